@@ -1,0 +1,3 @@
+from imagenet18.cli.app import main
+
+main()

@@ -1,0 +1,137 @@
+"""The agents of a run talk through node 0's, so that news from one reaches all with no laptop.
+
+A message is one line: a word, a node's rank, and the run's token.
+"""
+
+import hmac
+import select
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from imagenet18.formats.job import Job
+
+Word = Literal["hello", "go", "ping", "stop", "failed", "lost", "bye"]
+
+SILENCE_SECONDS = 60
+_PING_SECONDS = 2
+_LONGEST_MESSAGE = 1024
+
+
+def listen(job: Job) -> socket.socket:
+    """Raises OSError if the run's ports are taken. Holding one reserves both from other runs."""
+    with socket.create_server(("", job.master_port)):
+        pass
+    if job.master_addr == "127.0.0.1" or job.machines == 1:
+        return socket.create_server(("127.0.0.1", job.agent_port))
+    if ":" in job.master_addr:
+        return socket.create_server(("", job.agent_port), family=socket.AF_INET6)
+    return socket.create_server(("", job.agent_port))
+
+
+@dataclass
+class _Link:
+    node: int | None  # None until the other end has shown the token
+    heard: float = field(default_factory=time.monotonic)
+    unread: bytes = b""
+    finished: bool = False
+
+
+class Peers:
+    def __init__(self, job: Job, listener: socket.socket | None) -> None:
+        self._job = job
+        self._listener = listener
+        self._links: dict[socket.socket, _Link] = {}
+        self._pinged = 0.0
+        self.news: dict[str, int] = {}  # each word heard, with the first node that it was about
+
+    @property
+    def absent(self) -> list[int]:
+        expected = range(1, self._job.machines) if self._listener else [0]
+        present = {link.node for link in self._links.values()}
+        return [node for node in expected if node not in present]
+
+    def tell(self, word: Word) -> None:
+        self._spread(word, self._job.node)
+
+    def exchange(self, wait: float) -> None:
+        """Takes in what has arrived, waiting up to `wait` seconds for it."""
+        if not self._listener and not self._links and "go" not in self.news:
+            self._dial()
+        sockets = [*self._links, *filter(None, [self._listener])]
+        for ready in select.select(sockets, [], [], wait)[0]:
+            if ready is self._listener:
+                with suppress(OSError):
+                    self._add(ready.accept()[0], node=None)
+            else:
+                self._receive(ready)
+
+        now = time.monotonic()
+        for connection, link in list(self._links.items()):
+            if now - link.heard > SILENCE_SECONDS:
+                self._drop(connection)
+        if now - self._pinged > _PING_SECONDS:
+            self._pinged = now
+            self._send("ping", self._job.node)
+        if self._listener and not self.absent:
+            self.tell("go")
+
+    def close(self) -> None:
+        self._send("bye", self._job.node)
+        for connection in [*self._links, *filter(None, [self._listener])]:
+            connection.close()
+
+    def _dial(self) -> None:
+        with suppress(OSError):
+            address = (self._job.master_addr, self._job.agent_port)
+            self._add(socket.create_connection(address, timeout=2), node=0)
+            self._send("hello", self._job.node)
+
+    def _add(self, connection: socket.socket, node: int | None) -> None:
+        connection.settimeout(2)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._links[connection] = _Link(node)
+
+    def _receive(self, connection: socket.socket) -> None:
+        link = self._links[connection]
+        try:
+            received = connection.recv(65536)
+        except OSError:
+            received = b""
+        *lines, link.unread = (link.unread + received).split(b"\n")
+        understood = all(self._hear(link, line) for line in lines)
+        if not received or not understood or len(link.unread) > _LONGEST_MESSAGE:
+            self._drop(connection)
+
+    def _hear(self, link: _Link, line: bytes) -> bool:
+        parts = line.split()
+        if len(parts) != 3 or not hmac.compare_digest(parts[2], self._job.token.encode()):
+            return False
+        word, node = parts[0].decode(), int(parts[1])
+        link.heard = time.monotonic()
+        if word == "hello":
+            link.node = node
+        elif word == "bye":
+            link.finished = True
+        elif word != "ping":
+            self._spread(word, node)
+        return True
+
+    def _drop(self, connection: socket.socket) -> None:
+        link = self._links.pop(connection)
+        connection.close()
+        if link.node is not None and not link.finished:
+            self._spread("lost", link.node)
+
+    def _spread(self, word: str, node: int) -> None:
+        if word not in self.news:
+            self.news[word] = node
+            self._send(word, node)
+
+    def _send(self, word: str, node: int) -> None:
+        for connection, link in self._links.items():
+            if link.node is not None:
+                with suppress(OSError):  # the next read finds the link closed
+                    connection.sendall(f"{word} {node} {self._job.token}\n".encode())

@@ -1,0 +1,120 @@
+"""The launcher and its workers on this node.
+
+The launcher cannot be trusted with them: it puts each in a process group of its own, leaves them
+running if it is killed, and can take 30 s to report a death. So each worker holds a lock and
+leaves its outcome in a folder, and the agent watches that folder.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from imagenet18.agent.lifeline import die_with_parent
+from imagenet18.formats import locks
+from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Failure, Report
+
+FOLDER = Path("workers")
+_LAUNCHER_VERDICT_SECONDS = 1.0
+# Otherwise every log would open with nine lines about a choice that the plan has made.
+_QUIET = {"PYTHONWARNINGS": "ignore:The module torch.distributed.launch is deprecated"}
+
+
+class Workers:
+    def __init__(self, script: Path, log: Path) -> None:
+        self._log = log
+        self._log_start = log.stat().st_size
+        self._asked_to_stop: set[int] = set()
+        FOLDER.mkdir(exist_ok=True)
+        for leftover in FOLDER.iterdir():
+            leftover.unlink()
+        self._launcher = subprocess.Popen(
+            ["sh", script],
+            env=_QUIET | os.environ | {WORKERS_FOLDER_VARIABLE: str(FOLDER.resolve())},
+            start_new_session=True,
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+        )
+
+    def ask_to_stop(self) -> None:
+        """Safe to repeat, which also reaches the workers that have started since."""
+        for pid in set(_alive().values()) - self._asked_to_stop:
+            self._asked_to_stop.add(pid)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    def outcome(self) -> Report | None:
+        """None while all is well and there is work left."""
+        # In this order, a process that is seen dead has already written all it ever will.
+        status = self._launcher.poll()
+        started = {int(lock.stem) for lock in FOLDER.glob("*.lock")}
+        gone = started - _alive().keys()
+        reports = {int(f.stem): Report.decode(f.read_bytes()) for f in FOLDER.glob("*.json")}
+
+        failures = [report.failure for report in reports.values() if report.failure]
+        if (silent := gone - reports.keys()) and all(failure.echo for failure in failures):
+            failures.append(self._silent_death(min(silent)))
+        if not failures and status is not None and (status != 0 or not reports):
+            failures.append(self._launcher_failure(status))
+        if failures:
+            return Report("failed", time.time(), min(failures, key=lambda failure: failure.order))
+        if status is None:
+            return None
+        stopped = any(report.state == "stopped" for report in reports.values())
+        return Report("stopped" if stopped else "succeeded", time.time())
+
+    def kill(self) -> None:
+        if self._launcher.poll() is None:
+            _kill_group(self._launcher.pid)
+            self._launcher.wait()
+        kill_leftovers()
+
+    def _silent_death(self, rank: int) -> Failure:
+        noticed = time.time()
+        # Only the launcher, as its parent, learns which signal ended it.
+        with suppress(subprocess.TimeoutExpired):
+            if (status := self._launcher.wait(_LAUNCHER_VERDICT_SECONDS)) < 0:
+                return self._launcher_failure(status)
+        found = re.search(r"failed \(exitcode: (-?\d+)\)", self._log_tail())
+        how = _describe(int(found[1])) if found else "ended"
+        message = f"it {how} without raising an error"
+        if not found or int(found[1]) == -signal.SIGKILL:
+            message += ". If nobody killed it, the machine may have run out of memory"
+        return Failure(message, noticed, rank)
+
+    def _launcher_failure(self, status: int) -> Failure:
+        last_words = self._log_tail().strip().splitlines()[-6:] if status >= 0 else []
+        return Failure("\n".join([f"the launcher {_describe(status)}", *last_words]), time.time())
+
+    def _log_tail(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - 65536))
+            return log.read().decode(errors="replace")
+
+
+def kill_leftovers(patience: float = 30) -> None:
+    """Ends every worker with its loader processes, and waits until they are gone."""
+    deadline = time.monotonic() + patience
+    while (alive := _alive()) and time.monotonic() < deadline:
+        for pid in alive.values():
+            _kill_group(pid)
+        time.sleep(0.02)
+
+
+def _alive() -> dict[int, int]:
+    holders = {int(lock.stem): locks.holder(lock) for lock in FOLDER.glob("*.lock")}
+    return {rank: pid for rank, pid in holders.items() if pid}
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -1,0 +1,28 @@
+"""The code and schedules that travel to every node, as one archive."""
+
+import io
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+# A wheel carries these folders inside the package; a checkout and a node have them beside it.
+ROOT = PACKAGE / "_bundle" if (PACKAGE / "_bundle").is_dir() else PACKAGE.parent
+FOLDERS = (PACKAGE, ROOT / "training", ROOT / "schedules", ROOT / "setup_scripts")
+_SHIPPED = {".py", ".sh", ".txt", ".yaml"}
+
+
+def archive() -> bytes:
+    """A tar.gz that depends only on the files' names and contents, so its hash names the code."""
+    import gzip
+    import tarfile
+
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for folder in FOLDERS:
+            for path in sorted(folder.rglob("*")):
+                name = path.relative_to(folder.parent)
+                if path.suffix in _SHIPPED and "_bundle" not in name.parts:
+                    content = path.read_bytes()
+                    member = tarfile.TarInfo(name.as_posix())
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+    return gzip.compress(packed.getvalue(), compresslevel=6, mtime=0)

@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from imagenet18.cli.options import Json
+from imagenet18.errors import UsageError
+from imagenet18.plan.fleet import GENERATED_DATA
+from imagenet18.providers.local import absolute
+from imagenet18.runs.fetch import weights_of
+from imagenet18.runs.registry import find_run
+from imagenet18.runs.tools import call_local_tool
+from imagenet18.views.text import percent, print_json, say
+
+
+def evaluate(
+    source: Annotated[
+        str | None, Argument(metavar="[WEIGHTS|RUN]", help="Left out, the newest run.")
+    ] = None,
+    data: Annotated[
+        str | None, Option(metavar="DATA", help="A dataset's folder. Left out, the run's.")
+    ] = None,
+    size: Annotated[
+        int | None, Option(min=8, max=2048, help="Left out, the checkpoint's, else 224.")
+    ] = None,
+    rect: Annotated[bool | None, Option("--rect/--square", help="The shape of the crops.")] = None,
+    batch: Annotated[int | None, Option(min=1, help="Images that share a rectangle.")] = None,
+    json: Json = False,
+) -> None:
+    """Score a run's best model, or torchvision-named weights, on validation images.
+
+    \b
+    Example: imagenet18 eval resnet50.safetensors --data ~/imagenet --size 288 --rect
+    """
+    if source and _names_a_file(source):
+        weights = absolute(source)
+    else:
+        run = find_run(source)
+        weights, data = str(weights_of(run)), data or run.record.data
+    if not data:
+        raise UsageError("there is nothing to score the weights on", "give --data FOLDER")
+    data = data if data in GENERATED_DATA else absolute(data)
+    scores = call_local_tool(
+        "evaluate", weights=weights, data=data, size=size, rect=rect, batch=batch
+    )
+    if json:
+        print_json(scores)
+        return
+    protocol = scores["validation"]
+    shape = f"rectangles in groups of {protocol['batch']}" if protocol["rect"] else "squares"
+    say(f"top-1 {percent(scores['top1'])} ({scores['top1_hits']:,} of {scores['images']:,})")
+    say(f"top-5 {percent(scores['top5'])} ({scores['top5_hits']:,} of {scores['images']:,})")
+    say(f"Short side {protocol['short_side']}, central {protocol['size']} px {shape}, fp32")
+
+
+def _names_a_file(source: str) -> bool:
+    path = Path(source).expanduser()
+    return path.is_file() or "/" in source or path.suffix in (".pt", ".pth", ".safetensors")

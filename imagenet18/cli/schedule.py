@@ -1,0 +1,78 @@
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from imagenet18.cli.options import Epochs, GpusPerMachine, Json, Machines
+from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, resolve, stretch
+from imagenet18.views.schedule import epoch_row, print_phases, print_rate_curve
+from imagenet18.views.text import print_json, print_table, say, warn
+
+app = typer.Typer(help="List, show and check schedules.", no_args_is_help=True)
+
+Name = Annotated[str, Argument(metavar="NAME|FILE")]
+
+
+@app.command("list")
+def list_schedules(json: Json = False) -> None:
+    """List the built-in schedules.
+
+    \b
+    Example: imagenet18 schedule list
+    """
+    rows = [
+        {"name": name, "epochs": load_schedule(name).epochs, "summary": summary(name)}
+        for name in builtin_names()
+    ]
+    if json:
+        print_json({"schedules": rows})
+    else:
+        print_table(["name", ">epochs", "summary"], [list(row.values()) for row in rows])
+
+
+@app.command()
+def show(
+    schedule: Name,
+    machines: Machines = None,
+    gpus_per_machine: GpusPerMachine = None,
+    epochs: Epochs = None,
+    images: Annotated[int, Option(min=1, help="Training images.")] = IMAGENET_TRAIN_IMAGES,
+    json: Json = False,
+) -> None:
+    """Show a schedule's phases and rate curve, on its own fleet or another.
+
+    \b
+    Example: imagenet18 schedule show 16 --machines 12
+    """
+    loaded = stretch(load_schedule(schedule), epochs)
+    machines = machines or loaded.machines or 1
+    gpus = gpus_per_machine or loaded.gpus_per_machine
+    tuned = loaded.trainer
+    resolved = resolve(
+        loaded, machines * gpus, tuned.get("micro_batch"), tuned.get("batches_per_pushpull")
+    )
+    for warning in loaded.warnings:
+        warn(f"Warning: {warning}")
+    if json:
+        about = {"machines": machines, "gpus_per_machine": gpus, "target_top5": loaded.target_top5}
+        rows = [epoch_row(epoch, images) for epoch in resolved]
+        print_json(about | {"trainer": tuned, "epochs": rows})
+        return
+    say(f"{loaded.name}: {loaded.epochs} epochs of {images:,} images on {machines} x {gpus} GPUs\n")
+    print_phases(resolved, images)
+    say()
+    print_rate_curve(resolved)
+
+
+@app.command()
+def check(schedule: Name) -> None:
+    """Check a schedule, and name the phase and the fix if it is wrong.
+
+    \b
+    Example: imagenet18 schedule check mine.yaml
+    """
+    loaded = load_schedule(schedule)
+    for warning in loaded.warnings:
+        warn(f"Warning: {warning}")
+    say(f"{loaded.name} is sound: {loaded.epochs} epochs, {len(loaded.data)} data phases.")

@@ -1,0 +1,101 @@
+"""The plan: everything that a launch will do, decided before it does any of it."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from imagenet18.errors import UsageError
+from imagenet18.plan.fleet import Fleet
+from imagenet18.plan.options import Options
+from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts, resolve, stretch
+from imagenet18.recipe.settings import Settings, combine, to_flags
+
+SCHEDULE_FILE = "schedule.json"
+_LONGEST_INLINE_SCHEDULE = 60_000  # Linux limits one argument to 128 KiB
+_SMALL_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: str
+    options: Options
+    fleet: Fleet
+    schedule: Schedule
+    epochs: tuple[Epoch, ...]
+    settings: Settings
+    notes: tuple[str, ...]
+
+    @property
+    def trainer_argv(self) -> list[str]:
+        return [self.fleet.data, *to_flags(self.settings)]
+
+
+def base_name(name: str, machines: int) -> str:
+    """A name becomes a folder's, and is typed as an argument. Any other text is welcome."""
+    if not name.strip() or not name.isprintable() or "/" in name or name[0] in ".-":
+        raise UsageError(
+            f"a run cannot be named {name!r}",
+            "use printable text with no '/', nor '.' or '-' first",
+        )
+    if len(name.encode()) > 100:
+        raise UsageError("the name is longer than 100 bytes", "shorten --name")
+    return f"{name}-{machines}"
+
+
+def make_plan(
+    run: str, options: Options, fleet: Fleet, schedule: Schedule, flags: dict[str, Any]
+) -> Plan:
+    """`flags` are the trainer's, already parsed. They win over everything else."""
+    if options.master_addr is not None and not re.fullmatch(r"\w[\w.:-]*", options.master_addr):
+        raise UsageError(f"--master-addr {options.master_addr!r} is not an address or a host name")
+    overrides = {key: value for key, value in flags.items() if key not in ("schedule", "phases")}
+    chosen = _launcher_settings(run, options, fleet, schedule) | overrides
+    settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
+    schedule = stretch(schedule, settings.epochs)
+    epochs = resolve(schedule, fleet.world, settings.micro_batch, settings.batches_per_pushpull)
+    notes = (*fleet.notes, *schedule.warnings, *_notes(options, fleet, schedule, epochs))
+    return Plan(run, options, fleet, schedule, epochs, settings, notes)
+
+
+def schedule_text(schedule: Schedule) -> str:
+    return json.dumps(schedule.written, separators=(",", ":"), ensure_ascii=False)
+
+
+def _launcher_settings(
+    run: str, options: Options, fleet: Fleet, schedule: Schedule
+) -> dict[str, Any]:
+    text = schedule_text(schedule)
+    inline = len(text.encode()) <= _LONGEST_INLINE_SCHEDULE
+    return {
+        "name": run,
+        "phases": text if inline else None,
+        "schedule": None if inline else SCHEDULE_FILE,
+        "epochs": options.epochs,
+        "target_top5": options.target_top5,
+        "no_early_stop": not options.early_stop,
+        # Always named, so that a GPU that torch cannot use is an error and not a slow run.
+        "device": "cuda" if fleet.on_gpu else "cpu",
+    }
+
+
+def _notes(
+    options: Options, fleet: Fleet, schedule: Schedule, epochs: tuple[Epoch, ...]
+) -> list[str]:
+    notes = []
+    if options.rings == "recipe" and fleet.machines > 1:
+        notes.append("Only NCCL 2.4 and older read NCCL_RINGS; later versions choose their own.")
+    if schedule.tuned_world not in (None, fleet.world):
+        notes.append(
+            f"The schedule was tuned for {schedule.tuned_world} processes; "
+            f"its global batch is kept on {fleet.world}."
+        )
+    notes += [
+        f"From epoch {epoch.number} the global batch is rounded to {epoch.global_batch:,}, "
+        f"and the rate is multiplied by {epoch.rate_scale:.4g} to match."
+        for epoch in phase_starts(epochs)
+        if epoch.rate_scale != 1
+    ]
+    if (smallest := min(epoch.batch // epoch.passes for epoch in epochs)) < _SMALL_BATCH:
+        notes.append(f"Batch norm will see only {smallest} images at once, which costs accuracy.")
+    return notes

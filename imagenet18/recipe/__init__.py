@@ -1,0 +1,1 @@
+"""Schedules, rings and trainer settings: plain data and pure functions."""

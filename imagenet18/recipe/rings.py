@@ -1,0 +1,43 @@
+"""The recipe's ring orders. A ring visits the machines in one order, and their GPUs in another."""
+
+from math import gcd
+
+MAX_MACHINES = 64
+MAX_GPUS_PER_MACHINE = 8
+
+
+def machine_orders(machines: int) -> list[list[int]]:
+    """None for one machine, two for two or three, and four from there up."""
+    if machines == 1:
+        return []
+    ascending, skipping = list(range(machines)), _skipping(machines)
+    orders = [ascending, ascending[::-1], skipping, skipping[::-1]]
+    return orders if machines >= 4 else orders[:2]
+
+
+def gpu_orders(gpus: int) -> list[list[int]]:
+    ascending, half = list(range(gpus)), gpus // 2
+    halves_reversed = ascending[:half][::-1] + ascending[half:][::-1]
+    return [ascending, ascending[::-1], halves_reversed, _skipping(gpus)]
+
+
+def rings(machines: int, gpus: int) -> list[list[int]]:
+    """Each ring as a list of global ranks."""
+    return [
+        [machine * gpus + gpu for machine in machine_order for gpu in gpu_order]
+        for machine_order, gpu_order in zip(
+            machine_orders(machines), gpu_orders(gpus), strict=False
+        )
+    ]
+
+
+def nccl_rings(machines: int, gpus: int) -> str:
+    return " | ".join(" ".join(map(str, ring)) for ring in rings(machines, gpus))
+
+
+def _skipping(count: int) -> list[int]:
+    """An order that avoids neighbours. Only a stride coprime with the count visits everyone."""
+    strides = (stride for stride in range(3, count - 1) if gcd(stride, count) == 1)
+    if stride := 5 if count == 16 else next(strides, None):
+        return [index * stride % count for index in range(count)]
+    return [*range(0, count, 2), *range(1, count, 2)]

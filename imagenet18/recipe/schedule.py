@@ -1,0 +1,138 @@
+"""A checked schedule, and what it means for each epoch on a given number of processes."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+IMAGENET_TRAIN_IMAGES = 1_281_167
+IMAGENET_VAL_IMAGES = 50_000
+
+# At 32 px a ResNet's last feature map is one pixel, and batch norm cannot work on one value.
+MIN_BATCH = 2
+
+
+@dataclass(frozen=True)
+class DataPhase:
+    """What to load from epoch `start` on. A `keep_dl` phase arrives with its loader's values."""
+
+    start: int
+    size: int
+    batch: int
+    val_batch: int
+    trndir: str = ""
+    valdir: str = ""
+    min_scale: float = 0.08
+    rect_val: bool = False
+    keep_dl: bool = False
+
+
+@dataclass(frozen=True)
+class RatePhase:
+    """A learning rate that goes from `first` at epoch `start` to `last` at epoch `end`."""
+
+    start: int
+    end: int
+    first: float
+    last: float
+    epoch_step: bool = False
+
+    def at(self, epoch: int, step: int, steps: int) -> float:
+        """`step` counts from 1, so a ramp never uses `first` and ends exactly on `last`."""
+        if self.first == self.last:
+            return self.first
+        done = (epoch - self.start) * steps + (0 if self.epoch_step else step)
+        return self.first + (self.last - self.first) * done / ((self.end - self.start) * steps)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    data: tuple[DataPhase, ...]
+    rates: tuple[RatePhase, ...]
+    epochs: int
+    machines: int | None  # the fleet that it was tuned for; without one, `bs` is taken as written
+    gpus_per_machine: int
+    target_top5: float | None
+    trainer: dict[str, Any]
+    written: dict[str, Any]  # the same schedule as plain data, less its `trainer` section
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def tuned_world(self) -> int | None:
+        return self.machines * self.gpus_per_machine if self.machines else None
+
+
+@dataclass(frozen=True)
+class Epoch:
+    number: int
+    data: DataPhase
+    rate: RatePhase
+    world: int
+    batch: int  # one process's share of an optimiser step
+    passes: int  # forward passes that the share is cut into
+    rate_scale: float  # not 1 where the global batch had to be rounded
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch * self.world
+
+    def steps(self, images: int) -> int:
+        return math.ceil(images / self.global_batch)
+
+    def lr(self, step: int, steps: int) -> float:
+        return self.rate.at(self.number, step, steps) * self.rate_scale
+
+
+def resolve(
+    schedule: Schedule, world: int, micro_batch: int | None = None, passes: int | None = None
+) -> tuple[Epoch, ...]:
+    """Every epoch on `world` processes, keeping the global batch that the rates were tuned for."""
+    epochs = []
+    for number in range(schedule.epochs):
+        data = _current(schedule.data, number)
+        tuned = data.batch * (schedule.tuned_world or world)
+        share = max(round(tuned / world), min(MIN_BATCH, data.batch))
+        wanted = passes or math.ceil(share / (micro_batch or data.batch))
+        epochs.append(
+            Epoch(
+                number=number,
+                data=data,
+                rate=_current(schedule.rates, number),
+                world=world,
+                batch=share,
+                passes=max(1, min(wanted, share // MIN_BATCH)),
+                rate_scale=share * world / tuned,
+            )
+        )
+    return tuple(epochs)
+
+
+def phase_starts(epochs: tuple[Epoch, ...]) -> list[Epoch]:
+    return [epoch for epoch in epochs if epoch.number == epoch.data.start]
+
+
+def stretch(schedule: Schedule, epochs: int | None) -> Schedule:
+    """The same shape in more or fewer epochs. The first and last phases are the last to vanish."""
+    if epochs is None or epochs == schedule.epochs:
+        return schedule
+
+    def scaled(epoch: int) -> int:
+        if epoch in (0, schedule.epochs):
+            return epochs if epoch else 0
+        return min(max(round(epoch * epochs / schedule.epochs), 1), epochs - 1)
+
+    # Where two phases land on one epoch, the later one stays.
+    data = {scaled(p.start): replace(p, start=scaled(p.start)) for p in schedule.data}
+    rates = {}
+    for phase in schedule.rates:
+        start = scaled(phase.start)
+        rates[start] = replace(phase, start=start, end=max(scaled(phase.end), start + 1))
+    return replace(schedule, data=tuple(data.values()), rates=tuple(rates.values()), epochs=epochs)
+
+
+_Phase = TypeVar("_Phase", DataPhase, RatePhase)
+
+
+def _current(phases: tuple[_Phase, ...], epoch: int) -> _Phase:
+    return phases[bisect_right(phases, epoch, key=lambda phase: phase.start) - 1]

@@ -1,0 +1,175 @@
+"""The trainer's settings. One table serves its flags and a schedule's `trainer:` section.
+
+It needs no torch, so the launcher finds a typo before a machine is rented.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, NoReturn
+
+from imagenet18.errors import UsageError, suggest
+from imagenet18.recipe.values import Reader, boolean, number, one_of, read_value, text, whole
+
+ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101")
+MAX_EPOCHS = 10_000
+MAX_BATCH = 65_536
+
+# The original trainer's flags that have nothing left to do here.
+_IGNORED_SWITCHES = ("--distributed", "--skip-auto-shutdown")
+_IGNORED_OPTIONS = ("--local_rank", "--local-rank")
+
+
+def _setting(default: Any, read: Reader[Any], about: str, *aliases: str, tuned: bool = True) -> Any:
+    """`tuned` settings belong to a recipe, so a schedule may hold them. The rest describe a run."""
+    return field(
+        default=default, metadata={"read": read, "about": about, "aliases": aliases, "tuned": tuned}
+    )
+
+
+def _run_setting(default: Any, read: Reader[Any], about: str, *aliases: str) -> Any:
+    return _setting(default, read, about, *aliases, tuned=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    arch: str = _setting("resnet50", one_of(*ARCHITECTURES), ", ".join(ARCHITECTURES))
+    precision: str | None = _setting(
+        None, one_of("fp16", "bf16", "fp32"), "fp16, bf16 or fp32; left out, fp32 on a CPU"
+    )
+    loss_scale: float | None = _setting(
+        None, number(0, 2**24, above=True), "a fixed fp16 loss scale, in place of the dynamic one"
+    )
+    init_bn0: bool = _setting(
+        False, boolean, "zero each block's last batch-norm scale; draw the head with std 0.01"
+    )
+    no_bn_wd: bool = _setting(False, boolean, "no weight decay on batch-norm scales and shifts")
+    momentum: float = _setting(0.9, number(0, 0.9999), "SGD momentum")
+    weight_decay: float = _setting(1e-4, number(0, 1), "L2 penalty", "--wd")
+    no_crop: bool = _setting(False, boolean, "train and validate on the whole central square")
+    no_flip: bool = _setting(False, boolean, "do not mirror training images")
+    seed: int = _setting(0, whole(0, 2**32 - 1), "decides weights, order and augmentation")
+    micro_batch: int | None = _setting(
+        None, whole(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
+    )
+    batches_per_pushpull: int | None = _setting(
+        None, whole(1, MAX_BATCH), "forward passes in each optimiser step"
+    )
+    workers: int | None = _setting(None, whole(0, 256), "loader processes for each rank", "-j")
+    print_freq: int = _setting(5, whole(1, 10**9), "steps between log lines", "-p")
+
+    schedule: str | None = _run_setting(None, text, "a built-in schedule's name, or a file")
+    phases: str | None = _run_setting(None, text, "a schedule, written out in the flag")
+    epochs: int | None = _run_setting(None, whole(1, MAX_EPOCHS), "stretch the schedule to this")
+    target_top5: float | None = _run_setting(
+        None, number(0, 100, above=True), "end at this top-5 accuracy, on any data"
+    )
+    no_early_stop: bool = _run_setting(False, boolean, "run every epoch, target or not")
+    start_epoch: int = _run_setting(0, whole(0, MAX_EPOCHS), "skip the epochs before this one")
+    resume: str | None = _run_setting(None, text, "continue from this checkpoint")
+    evaluate: bool = _run_setting(False, boolean, "only validate what --resume loads", "-e")
+    short_epoch: bool = _run_setting(False, boolean, "11 batches to a pass, for a quick trial")
+    synthetic_data: bool = _run_setting(False, boolean, "the same as `synthetic` for DATA")
+    device: str | None = _run_setting(
+        None, one_of("cuda", "cpu"), "cuda or cpu; left out, as found"
+    )
+    dist_backend: str | None = _run_setting(None, one_of("nccl", "gloo"), "nccl or gloo")
+    dist_url: str = _run_setting("env://", text, "where the ranks meet")
+    name: str | None = _run_setting(None, text, "the run's name, for its events")
+    logdir: str = _run_setting("results", text, "where events and checkpoints go")
+
+
+SCHEDULE_READERS = {f.name: f.metadata["read"] for f in fields(Settings) if f.metadata["tuned"]}
+
+
+def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The settings that the flags give, and the words that are not flags."""
+    parser = flag_parser()
+    parsed, words = parser.parse_known_args(argv)
+    for word in words:
+        if word.startswith("-"):
+            name = word.partition("=")[0]
+            known = [flag for action in parser._actions for flag in action.option_strings]
+            raise UsageError(f"unknown trainer flag {name!r}", suggest(name, known))
+    given = vars(parsed)
+    settings = {
+        f.name: read_value(given[f.name], f.metadata["read"], f"trainer flag {_flag(f.name)}")
+        for f in fields(Settings)
+        if f.name in given
+    }
+    return settings, words
+
+
+def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Settings:
+    """Flags win over a schedule. Half precision is slow on a CPU, so there a flag must ask."""
+    precision = tuned.get("precision", "fp16") if on_gpu else "fp32"
+    chosen: dict[str, Any] = tuned | {"precision": precision} | flags
+    if chosen["precision"] != "fp16" and "loss_scale" not in flags:
+        chosen.pop("loss_scale", None)
+    settings = Settings(**chosen)
+    if settings.loss_scale and settings.precision != "fp16":
+        raise UsageError(f"--loss-scale does nothing in {settings.precision}", "add --fp16")
+    if settings.evaluate and not settings.resume:
+        raise UsageError("--evaluate has no weights to validate", "add --resume CHECKPOINT")
+    return settings
+
+
+def to_flags(settings: Settings) -> list[str]:
+    """The flags that `parse_flags` reads back as these settings."""
+    argv = []
+    for f in fields(Settings):
+        value = getattr(settings, f.name)
+        if value == f.default:
+            continue
+        if value is True:
+            argv.append(_flag(f.name))
+        elif (f.name, value) == ("precision", "fp16"):
+            argv.append("--fp16")
+        elif str(value).startswith("-"):
+            argv.append(f"{_flag(f.name)}={value}")
+        else:
+            argv += [_flag(f.name), str(value)]
+    return argv
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"trainer flags: {message}")
+
+
+def flag_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="python -m training",
+        usage="%(prog)s DATA [flags]",
+        description="Train on DATA: a dataset's folder, `demo` or `synthetic`.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    for setting in fields(Settings):
+        _add_flag(parser, setting)
+    parser.add_argument(
+        "--fp16", dest="precision", action="store_const", const="fp16", help="--precision fp16"
+    )
+    parser.add_argument(*_IGNORED_SWITCHES, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(*_IGNORED_OPTIONS, help=argparse.SUPPRESS)
+    return parser
+
+
+def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
+    name, about = setting.name, setting.metadata["about"]
+    spellings = [_flag(name), *setting.metadata["aliases"]]
+    if setting.default is not False:
+        default = "" if setting.default is None else f" (default: {setting.default})"
+        parser.add_argument(*spellings, dest=name, metavar="VALUE", help=about + default)
+        return
+    parser.add_argument(*spellings, dest=name, action="store_const", const="true", help=about)
+    if setting.metadata["tuned"]:
+        opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
+        about = f"undo a schedule's {name}"
+        parser.add_argument(
+            _flag(opposite), dest=name, action="store_const", const="false", help=about
+        )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,1 @@
+"""A node: somewhere to run commands and read results."""

@@ -1,0 +1,1 @@
+"""A run's life: plan, start, follow, stop, fetch."""

@@ -1,0 +1,1 @@
+"""Named files, wherever they are kept."""

@@ -1,0 +1,1 @@
+"""What the user sees. Text from users and logs is never read as markup."""

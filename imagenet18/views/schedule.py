@@ -1,0 +1,76 @@
+"""A schedule as a table of phases, a table of epochs and a curve."""
+
+from itertools import groupby
+from typing import Any
+
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
+from imagenet18.views.text import print_table, say
+
+_CURVE_WIDTH, _CURVE_HEIGHT = 68, 8
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
+
+
+def epoch_row(epoch: Epoch, images: int = IMAGENET_TRAIN_IMAGES) -> dict[str, Any]:
+    steps = epoch.steps(images)
+    return {
+        "epoch": epoch.number,
+        "size": epoch.data.size,
+        "batch": epoch.batch,
+        "trndir": epoch.data.trndir,
+        "min_scale": epoch.data.min_scale,
+        "rect_val": epoch.data.rect_val,
+        "global_batch": epoch.global_batch,
+        "steps": steps,
+        "lr_first": epoch.lr(1, steps),
+        "lr_last": epoch.lr(steps, steps),
+    }
+
+
+def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
+    """One row for each stretch of epochs with the same data and the same rule for the rate."""
+    rows = []
+    for _, group in groupby(epochs, key=lambda epoch: (epoch.data, epoch.rate)):
+        first, *rest = group
+        last = rest[-1] if rest else first
+        steps = first.steps(images or IMAGENET_TRAIN_IMAGES)
+        rates = dict.fromkeys(f"{lr:.3g}" for lr in (first.lr(1, steps), last.lr(steps, steps)))
+        rows.append(
+            [
+                f"{first.number}-{last.number}" if rest else first.number,
+                first.data.size,
+                f"{first.batch} in {first.passes}" if first.passes > 1 else first.batch,
+                first.global_batch,
+                *([steps] if images else []),
+                " to ".join(rates),
+                first.data.trndir or "full",
+                first.data.min_scale,
+                "rect" if first.data.rect_val else "square",
+            ]
+        )
+    steps_heading = [">steps"] if images else []
+    headings = [
+        "epochs",
+        ">px",
+        ">batch",
+        ">global",
+        *steps_heading,
+        "rate",
+        "data",
+        "scale",
+        "val",
+    ]
+    print_table(headings, rows)
+
+
+def print_rate_curve(epochs: tuple[Epoch, ...]) -> None:
+    rates = []
+    for column in range(_CURVE_WIDTH):
+        number, part = divmod((column + 0.5) * len(epochs) / _CURVE_WIDTH, 1)
+        rates.append(epochs[int(number)].lr(round(part * 1000), 1000))
+    peak = max(epoch.lr(step, 1000) for epoch in epochs for step in (1, 1000))
+    heights = [max(1, round(8 * _CURVE_HEIGHT * rate / (peak or 1))) for rate in rates]
+    for row in reversed(range(_CURVE_HEIGHT)):
+        label = f"{peak:.3g}" if row == _CURVE_HEIGHT - 1 else "" if row else "0"
+        bars = "".join(_EIGHTHS[min(8, max(0, height - 8 * row))] for height in heights)
+        say(f"{label:>8} │{bars}".rstrip())
+    say(f"{'epoch':>8}  0{len(epochs):>{_CURVE_WIDTH - 1}}")

@@ -1,0 +1,37 @@
+import json
+import math
+
+import pytest
+
+from imagenet18.errors import Error
+from imagenet18.formats.events import decode_events, encode_event
+from imagenet18.formats.files import replacing
+from imagenet18.formats.job import Failure, Report
+from imagenet18.formats.record import Record
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
+    (tmp_path / "f").write_text("old")
+    with pytest.raises(OSError, match="disk full"), replacing(tmp_path / "f") as draft:
+        draft.write_text("half")
+        raise OSError("disk full")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"f": "old"}
+
+
+def test_events_are_strict_json_and_a_torn_line_is_skipped():
+    line = encode_event("step", loss=math.nan)
+    assert b"NaN" not in line
+    assert [event["loss"] for event in decode_events([line, line[:20]])] == [None]
+
+
+def test_a_newer_version_is_named():
+    newer = json.dumps({"version": 99}).encode()
+    for read in (lambda: Record.decode(newer, "run.json"), lambda: list(decode_events([newer]))):
+        with pytest.raises(Error, match="format version 99"):
+            read()
+
+
+def test_an_added_key_does_not_trouble_a_reader():
+    report = Report("failed", 1.0, Failure("boom", 1.0, rank=3))
+    extended = json.loads(report.encode()) | {"added": 1}
+    assert Report.decode(json.dumps(extended).encode()) == report

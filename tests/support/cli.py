@@ -1,0 +1,98 @@
+"""The real command line, in a home of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return found
+
+
+def read_events(folder, kind):
+    path = Path(folder, "events.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+
+class Cli:
+    def __init__(self, folder, program=(sys.executable, "-m", "imagenet18")):
+        self.folder = folder
+        self.program = program
+        self.home = folder / "state"
+        self.env = os.environ | {
+            "IMAGENET18_HOME": str(self.home),
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+
+    def __call__(self, *arguments, status=0, **options):
+        argv = [*self.program, *map(str, arguments)]
+        options.setdefault("input", "")
+        done = subprocess.run(
+            argv,
+            cwd=self.folder,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            **options,
+        )
+        assert status is None or done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr or "--debug" in argv, done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        split = arguments.index("--") if "--" in arguments else len(arguments)
+        return json.loads(self(*arguments[:split], "--json", *arguments[split:], **options).stdout)
+
+    def error(self, *arguments, status=2):
+        return self(*arguments, status=status).stderr
+
+    def spawn(self, *arguments):
+        return subprocess.Popen(
+            [*self.program, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def node_folder(self, run, node):
+        return self.home / "runs" / run / "nodes" / str(node)
+
+    def wait_for_event(self, run, kind):
+        return wait_for(lambda: read_events(self.node_folder(run, 0) / "results", kind))
+
+    def pid(self, run, node, lock):
+        path = self.node_folder(run, node) / lock
+        wait_for(path.exists)
+        return int(path.read_text())
+
+    def processes(self):
+        """Every live process that descends from this command line."""
+        mark = f"IMAGENET18_HOME={self.home}\0".encode()
+        found = []
+        for environment in Path("/proc").glob("[0-9]*/environ"):
+            with suppress(OSError):
+                if mark in environment.read_bytes():
+                    found.append(int(environment.parent.name))
+        return found
+
+    def end_leftovers(self):
+        for pid in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""Datasets, and the loader that turns them into batches."""

@@ -1,0 +1,99 @@
+"""Datasets that need no files: `demo` can be learned, and `synthetic` only costs time."""
+
+import random
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES
+from training.data import pictures
+from training.data.source import Crops, Dataset, Images, Integers, Part, Pixels, Split
+
+# Each looks the same in a mirror, since training flips them.
+_SHAPES = (
+    "bars", "columns", "cross", "disc", "dots", "frame", "plus", "ring", "square", "triangle",
+)  # fmt: skip
+_DEMO_SIZES = np.array([(48, 48), (64, 48), (48, 64), (56, 48), (48, 56), (72, 48), (48, 52)])
+_DEMO_IMAGES: dict[Split, int] = {"train": 2560, "validation": 500}
+_SYNTHETIC_IMAGES = {"train": IMAGENET_TRAIN_IMAGES, "validation": IMAGENET_VAL_IMAGES}
+
+
+def open_demo(wanted: Collection[Part]) -> Dataset:
+    parts: dict[Part, Images] = {
+        (split, variant): _DemoImages(split, np.arange(_DEMO_IMAGES[split]) % len(_SHAPES))
+        for split, variant in wanted
+    }
+    return Dataset(list(_SHAPES), parts)
+
+
+def open_synthetic(wanted: Collection[Part]) -> Dataset:
+    images = {split: _Noise(np.arange(count) % 1000) for split, count in _SYNTHETIC_IMAGES.items()}
+    return Dataset([str(label) for label in range(1000)], {p: images[p[0]] for p in wanted})
+
+
+@dataclass(frozen=True)
+class _DemoImages:
+    """A light shape on a dark ground, in random colours, at a random size and place."""
+
+    split: Split
+    labels: Integers
+
+    def sizes(self, indices: Integers) -> Integers:
+        return np.asarray(_DEMO_SIZES[indices % len(_DEMO_SIZES)])
+
+    def render(self, indices: Integers, crops: Crops, out: Pixels) -> None:
+        pictures.paint(map(self._draw, indices.tolist()), crops, out)
+
+    def _draw(self, index: int) -> Image.Image:
+        chance = random.Random(f"{self.split} {index}")
+        width, height = _DEMO_SIZES[index % len(_DEMO_SIZES)].tolist()
+        ground, ink = (tuple(chance.randint(low, low + 110) for _ in "rgb") for low in (0, 145))
+        picture = Image.new("RGB", (width, height), ground)
+        side = chance.randint(24, 34)
+        corner = tuple((length - side) // 2 + chance.randint(-4, 4) for length in (width, height))
+        picture.paste(ink, (corner[0], corner[1]), _stencil(_SHAPES[self.labels[index]], side))
+        return picture
+
+
+@cache
+def _stencil(shape: str, side: int) -> Image.Image:
+    stencil = Image.new("L", (100, 100))
+    pen, whole, thirds = ImageDraw.Draw(stencil), (0, 0, 99, 99), (10, 50, 90)
+    strokes = {
+        "bars": [(0, at, 99, at) for at in thirds],
+        "columns": [(at, 0, at, 99) for at in thirds],
+        "cross": [whole, (0, 99, 99, 0)],
+        "plus": [(0, 50, 99, 50), (50, 0, 50, 99)],
+    }
+    for stroke in strokes.get(shape, []):
+        pen.line(stroke, fill=255, width=18)
+    if shape in ("disc", "ring"):
+        pen.ellipse(whole, fill=255 if shape == "disc" else 0, outline=255, width=16)
+    if shape in ("square", "frame"):
+        pen.rectangle(whole, fill=255 if shape == "square" else 0, outline=255, width=16)
+    if shape == "triangle":
+        pen.polygon([(50, 0), (0, 99), (99, 99)], fill=255)
+    if shape == "dots":
+        for x, y in ((0, 0), (0, 64), (64, 0), (64, 64)):
+            pen.ellipse((x, y, x + 35, y + 35), fill=255)
+    return stencil.resize((side, side), Image.Resampling.BILINEAR)
+
+
+@dataclass(frozen=True)
+class _Noise:
+    labels: Integers
+
+    def sizes(self, indices: Integers) -> Integers:
+        return np.tile([500, 375], (len(indices), 1))  # ImageNet's commonest
+
+    def render(self, indices: Integers, crops: Crops, out: Pixels) -> None:
+        noise = _noise(*out.shape[1:3])
+        np.take(noise, indices, axis=0, out=out, mode="wrap")
+
+
+@cache
+def _noise(height: int, width: int) -> Pixels:
+    return np.random.default_rng(0).integers(256, size=(7, height, width, 3), dtype=np.uint8)

@@ -1,0 +1,32 @@
+"""What a dataset's names mean: which are images, which are litter, and the order of classes."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|p[pg]m)$", re.IGNORECASE)
+SPLIT_NAMES = {"train": ("train",), "validation": ("val", "validation")}
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
+
+
+def is_image(name: str) -> bool:
+    return not is_litter(name) and bool(_IMAGE.search(name))
+
+
+def class_name(folder: str) -> str:
+    """macOS and Linux spell an accented letter differently."""
+    return unicodedata.normalize("NFC", folder)
+
+
+def in_label_order(classes: Iterable[str]) -> list[str]:
+    names = sorted(classes)
+    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    listed = sorted(names)
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more

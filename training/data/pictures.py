@@ -1,0 +1,57 @@
+"""Any image file to RGB pixels, through Pillow. EXIF orientation is ignored, as in torchvision."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from imagenet18.errors import Error
+from training.data.source import Crops, Pixels
+
+MAX_PIXELS = 150_000_000
+
+# Judged by content, whatever the name says. Pillow would hand some other formats to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+# Bad metadata around good pixels, and a size warning that MAX_PIXELS replaces.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+class DamagedImageError(Error):
+    pass
+
+
+@contextmanager
+def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
+    """Reads only the header. Whatever goes wrong in the block is reported under `name`."""
+    try:
+        with Image.open(file, formats=_FORMATS) as picture:
+            if picture.width * picture.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield picture
+    except Image.DecompressionBombError:
+        raise DamagedImageError(f"{name}: over the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise DamagedImageError(f"{name}: damaged, or not an image") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise DamagedImageError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def to_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
+        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+    return picture.convert("RGB")
+
+
+def paint(pictures: Iterable[Image.Image], crops: Crops, out: Pixels) -> None:
+    rows = zip(pictures, crops.sources.tolist(), crops.targets.tolist(), crops.flips, strict=True)
+    for canvas, (picture, source, (left, top, right, bottom), flip) in zip(out, rows, strict=True):
+        shape = (right - left, bottom - top)
+        crop = picture.resize(shape, Image.Resampling.BILINEAR, box=source)
+        if flip:
+            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if shape != (canvas.shape[1], canvas.shape[0]):
+            canvas[:] = 0
+        canvas[top:bottom, left:right] = np.asarray(crop)

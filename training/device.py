@@ -1,0 +1,60 @@
+"""The processor that a rank trains on. `cuda` overrides what differs on a GPU."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+
+from imagenet18.errors import UsageError
+
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Device:
+    is_gpu = False
+    backend = "gloo"
+
+    def __init__(self, target: torch.device) -> None:
+        self.target = target
+        self._mean = 255 * torch.tensor(MEAN, device=target).view(1, 3, 1, 1)
+        self._std = 255 * torch.tensor(STD, device=target).view(1, 3, 1, 1)
+
+    @property
+    def name(self) -> str:
+        return "CPU"
+
+    def check_precision(self, precision: str | None) -> None:
+        """Raises if the hardware cannot do it."""
+
+    def autocast(self, precision: str | None) -> AbstractContextManager[object]:
+        dtype = _DTYPES.get(precision or "")
+        return torch.autocast(self.target.type, dtype, enabled=dtype is not None)
+
+    def autotune(self, enabled: bool) -> None:
+        """Whether to search for the best kernels when a new shape comes. It takes seconds."""
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
+        """Starts a copy to the host, and returns the function that collects it."""
+        return tensor.tolist
+
+    def images(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Bytes in NHWC order are already laid out as channels-last."""
+        return self.upload(pixels).permute(0, 3, 1, 2).sub(self._mean).div_(self._std)
+
+
+def choose_device(wanted: str | None, local_rank: int) -> Device:
+    if wanted == "cpu" or (wanted is None and not torch.cuda.is_available()):
+        return Device(torch.device("cpu"))
+    if local_rank >= (found := torch.cuda.device_count()):
+        raise UsageError(
+            f"local rank {local_rank} needs a GPU, and torch {torch.__version__} can use {found}",
+            "start one process a GPU, with a torch that suits the driver; or pass --device cpu",
+        )
+    from training.cuda import CudaDevice
+
+    return CudaDevice(torch.device("cuda", local_rank))

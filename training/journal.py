@@ -1,0 +1,68 @@
+"""What the trainer tells the world: events for programs, and the original's lines for people."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from imagenet18.errors import UsageError
+from imagenet18.formats import events
+
+
+class Journal:
+    """Rank 0 is given the `folder` to write in, and the first rank of each node is `aloud`."""
+
+    def __init__(self, folder: Path | None, aloud: bool) -> None:
+        self._folder = folder
+        self._aloud = aloud
+        if folder:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._finish_torn_line(folder / events.FILE)
+            except OSError as error:
+                raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
+
+    def record(self, kind: str, **values: Any) -> None:
+        text = _TEXTS[kind](values).format_map(values)
+        if self._aloud:
+            print(text, flush=True)
+        if self._folder:
+            _append(self._folder / events.FILE, events.encode_event(kind, **values))
+            if kind != "step":
+                _append(self._folder / events.TEXT_FILE, f"{text}\n".encode(errors="replace"))
+
+    @staticmethod
+    def _finish_torn_line(path: Path) -> None:
+        with path.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, 2)
+                if file.read(1) != b"\n":
+                    file.write(b"\n")
+
+
+def _append(path: Path, content: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(content)
+
+
+_TEXTS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "start": lambda _: (
+        "Training {arch} in {precision} on {world} x {device}: {classes} classes, "
+        "{train_images:,} images, {epochs} epochs\n~~epoch\thours\ttop1\ttop5\n"
+    ),
+    "warning": lambda _: "Warning: {message}",
+    "phase": lambda event: (
+        "Batch size changed: {batch}"
+        if event["keep_dl"]
+        else "Dataset changed.\nImage size: {size}\nBatch size: {batch}"
+    ),
+    "step": lambda _: (
+        "Epoch: [{epoch}][{step}/{steps}]\tTime {seconds:.3f}\tLoss {loss:.4f}\tAcc@1 {top1:.3f}\t"
+        "Acc@5 {top5:.3f}\tData {data_seconds:.3f}\tLR {lr:.4g}\t{images_per_second:,.0f} img/s"
+    ),
+    "epoch": lambda _: (
+        "Epoch {epoch}: {images_per_second:,.0f} img/s; data {data_seconds:.1f} s, compute "
+        "{compute_seconds:.1f} s, validation {validation_seconds:.1f} s on {val_images:,} images\n"
+        "~~{epoch}\t{hours:.5f}\t\t{top1:.3f}\t\t{top5:.3f}\n"
+    ),
+    "end": lambda _: "Training ended: {reason}",
+}

@@ -1,0 +1,65 @@
+"""Scores a model. Ranks take different batches, or none, and meet only to add up their counts."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from training.data.loader import Batch
+from training.data.source import Images, Integers
+from training.model import score
+from training.world import World
+
+
+@dataclass(frozen=True)
+class Scores:
+    images: int
+    top1_hits: int
+    top5_hits: int
+    loss: float
+    interrupted: bool
+
+    @property
+    def top1(self) -> float:
+        return 100 * self.top1_hits / self.images
+
+    @property
+    def top5(self) -> float:
+        return 100 * self.top5_hits / self.images
+
+
+@torch.no_grad()
+def validate(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    world: World,
+    precision: str | None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Scores:
+    device = world.device
+    device.autotune(False)  # rectangles come in many shapes, each seen too briefly to repay it
+    model.eval()
+    sums = torch.zeros(3, dtype=torch.float64, device=device.target)
+    images, interrupted = 0, False
+    for _, pixels, labels in batches:
+        if interrupted := should_stop():
+            break
+        labels = device.upload(labels)
+        with device.autocast(precision):
+            logits = model(device.images(pixels))
+        sums += score(logits, labels, cross_entropy(logits.float(), labels))
+        images += len(labels)
+    counts = torch.cat([sums.cpu(), torch.tensor([images, interrupted])])
+    loss, top1, top5, total, interruptions = world.sum(counts).tolist()
+    return Scores(int(total), int(top1), int(top5), loss / max(total, 1), interruptions > 0)
+
+
+def all_sizes(images: Images, world: World) -> Integers:
+    """Every image's width and height. That can mean opening each file, so the ranks share it."""
+    sizes = np.zeros((len(images.labels), 2), dtype=np.int64)
+    mine = np.arange(world.rank, len(sizes), world.size)
+    sizes[mine] = images.sizes(mine)
+    return world.sum(torch.from_numpy(sizes)).cpu().numpy()
