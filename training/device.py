@@ -1,5 +1,7 @@
 """The processor that a rank trains on. `cuda` overrides what differs on a GPU."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -49,6 +51,7 @@ class Device:
 
 def choose_device(wanted: str | None, local_rank: int) -> Device:
     if wanted == "cpu" or (wanted is None and not torch.cuda.is_available()):
+        _keep_freed_memory()
         return Device(torch.device("cpu"))
     if local_rank >= (found := torch.cuda.device_count()):
         raise UsageError(
@@ -58,3 +61,11 @@ def choose_device(wanted: str | None, local_rank: int) -> Device:
     from training.cuda import CudaDevice
 
     return CudaDevice(torch.device("cuda", local_rank))
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the kernel, and every step would fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)

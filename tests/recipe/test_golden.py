@@ -13,7 +13,7 @@ from training.data.wordnet import imagenet_classes
 def test_every_epoch_matches_the_original(cli, name):
     golden = json.loads(shared("golden/schedules.json").read_text())[name]
     shown = cli.json("schedule", "show", name)["epochs"]
-    assert shown == [pytest.approx(row, rel=1e-8) for row in golden["epochs"]]
+    assert shown == [pytest.approx(row, abs=1e-11) for row in golden["epochs"]]
 
     as_python = [
         {key: tuple(value) if isinstance(value, list) else value for key, value in phase.items()}

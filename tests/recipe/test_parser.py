@@ -98,7 +98,7 @@ def test_limits(tmp_path):
     for text, expected in [
         ("#" * 1_000_001, "1 MB"),
         (bomb, "aliases expanded"),
-        ("[" * 100_000, "nests deeper"),
+        ("[" * 100_000, "nests deeper|nesting depth"),
         ("&a [*a]", "no complete anchor"),
     ]:
         (tmp_path / "s.yaml").write_text(text)

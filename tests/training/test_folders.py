@@ -85,7 +85,7 @@ def test_any_kind_of_image_under_any_name_is_the_same_grey(tmp_path, mode, form)
 
 
 def test_a_vast_image_is_refused_from_its_header(tmp_path):
-    (tmp_path / "x.ppm").write_bytes(b"P6 13000 13000 255 ")
+    (tmp_path / "x.ppm").write_bytes(b"P6 23000 23000 255 ")
     with (
         pytest.raises(Error, match="x: over the limit"),
         pictures.opened(str(tmp_path / "x.ppm"), "x"),

@@ -15,8 +15,8 @@ MAX_PIXELS = 150_000_000
 
 # Judged by content, whatever the name says. Pillow would hand some other formats to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-# Bad metadata around good pixels, and a size warning that MAX_PIXELS replaces.
-warnings.filterwarnings("ignore", module=r"PIL\.")
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", module=r"PIL\.")  # bad metadata around good pixels
 
 
 class DamagedImageError(Error):

@@ -23,7 +23,7 @@ from training.validation import all_sizes, validate
 from training.world import World
 
 _STANDARD = Protocol(size=224, short_side=255, rect=False, batch=128)
-_LARGEST_CPU_BATCH = 32  # more is no faster there, and takes gigabytes
+_LARGEST_CPU_BATCH = 16  # more is no faster there, and takes gigabytes
 
 
 def evaluate(
