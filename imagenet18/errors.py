@@ -23,6 +23,10 @@ class UsageError(Error):
     exit_status = 2
 
 
+class UnreachableError(Error):
+    """A node or a store did not answer. That says nothing about whether training goes on."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The fix for an unknown word: the nearest known one, or else all of them."""
     import difflib

@@ -1,9 +1,11 @@
 import os
+import runpy
 
 import pytest
 from hypothesis import settings
 
-from tests.support.cli import Cli
+from tests.rig import sandbox
+from tests.support.cli import GUARD, Cli
 from tests.support.datasets import TINY_SCHEDULE, make_dataset
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -11,6 +13,17 @@ settings.load_profile("seeded")
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves fill the cores
+os.environ["PYTHONPATH"] = str(GUARD)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import the same code
+runpy.run_path(str(GUARD / "sitecustomize.py"))
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(tmp_path_factory, monkeypatch):
+    log = tmp_path_factory.mktemp("guard") / "strangers"
+    monkeypatch.setenv("NETWORK_GUARD_LOG", str(log))
+    yield log
+    assert not log.exists(), log.read_text()
 
 
 @pytest.fixture
@@ -31,6 +44,40 @@ def tiny(tmp_path):
     path = tmp_path / "tiny.yaml"
     path.write_text(TINY_SCHEDULE)
     return path
+
+
+@pytest.fixture
+def sandboxes():
+    if reason := sandbox.why_not():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def hosts(cli, colours, sandboxes):
+    from tests.rig.hosts import Hosts
+
+    made = Hosts(cli.folder / "hosts", cli.folder / ".ssh", show=[colours])
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def dry_cloud(cli, colours):
+    """An account whose instances are listed, and never boot."""
+    from tests.rig.cloud import Cloud
+
+    cloud = Cloud(cli.folder / "cloud", show=[colours])
+    cloud.ec2.boots = False
+    cloud.sign_in(cli)
+    yield cloud
+    cloud.close()
+    assert not cloud.denied, "a call that the printed policy, or a node's, does not cover"
+
+
+@pytest.fixture
+def cloud(dry_cloud, sandboxes):
+    dry_cloud.ec2.boots = True
+    return dry_cloud
 
 
 def pytest_runtest_setup(item):

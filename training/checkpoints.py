@@ -3,31 +3,34 @@
 import io
 import os
 import warnings
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from imagenet18.errors import Error, UsageError
+from imagenet18.errors import UsageError
 from imagenet18.formats.files import check_version, replacing
+from imagenet18.formats.job import RESUME_FILES
 from imagenet18.store.folder import duplicate
 
 VERSION = 1
 FORMAT = "imagenet18"
+LAST, PREVIOUS = RESUME_FILES
 
 
-class CheckpointWriter:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+class Background:
+    """Writes one thing after another while training goes on."""
+
+    def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
 
-    def save(self, content: dict[str, Any], names: Sequence[str]) -> None:
-        """One content under several names. Its tensors must not change afterwards."""
+    def start(self, write: Callable[[], None]) -> None:
         self.wait()
-        self._writing = self._thread.submit(self._write, content, names)
+        self._writing = self._thread.submit(write)
 
     def wait(self) -> None:
         """Raises what the last write raised."""
@@ -35,19 +38,26 @@ class CheckpointWriter:
             self._writing = None
             writing.result()
 
-    def _write(self, content: dict[str, Any], names: Sequence[str]) -> None:
-        first, *others = (self._folder / name for name in names)
-        packed = io.BytesIO()  # torch.save would turn a full disk into a riddle
-        torch.save({"format": FORMAT, "version": VERSION, **_on_host(content)}, packed)
+
+def write_checkpoint(content: dict[str, Any], folder: Path, names: Sequence[str]) -> None:
+    """One content under several names. last.pt comes last, since a resume trusts the others."""
+    staged = folder / ".new.pt"
+    write_tensors({"format": FORMAT, "version": VERSION, **content}, staged)
+    for name in sorted(names, key=lambda name: name == LAST):
+        if name == LAST and (folder / LAST).exists():
+            duplicate(folder / LAST, folder / PREVIOUS)
+        duplicate(staged, folder / name)
+    staged.unlink()
+
+
+def write_tensors(content: dict[Any, Any], path: Path) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
         try:
-            with replacing(first) as draft, draft.open("wb") as file:
-                file.write(packed.getbuffer())
-                file.flush()
-                os.fsync(file.fileno())
-            for other in others:
-                duplicate(first, other)
-        except OSError as error:
-            raise Error(f"cannot write {first}: {error.strerror}") from error
+            torch.save(_on_host(content), file)
+        except RuntimeError as error:  # how torch passes on a full disk
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read_file(path: str) -> bytes:
@@ -57,11 +67,22 @@ def read_file(path: str) -> bytes:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
 
 
+def is_intact(raw: bytes) -> bool:
+    """torch.load does not check the archive's checksums, and would load a flipped bit."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged file can raise almost anything
+        return False
+
+
 def decode_checkpoint(raw: bytes, origin: str) -> dict[str, Any]:
     """One of ours, whole. From anyone else's weights, a dict with only the `model` key."""
-    content = _load(raw, origin)
+    content = load_tensors(raw, origin)
     if content.get("format") == FORMAT:
         check_version(content, VERSION, origin)
+        if not is_intact(raw):
+            raise UsageError(f"{origin} is damaged: its checksums do not match", f"try {PREVIOUS}")
         return content
     nested = [content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)]
     weights = nested[0] if nested else content
@@ -69,7 +90,7 @@ def decode_checkpoint(raw: bytes, origin: str) -> dict[str, Any]:
     return {"model": {_bare(str(name)): value for name, value in weights.items()}}
 
 
-def _load(raw: bytes, origin: str) -> dict[str, Any]:
+def load_tensors(raw: bytes, origin: str) -> dict[Any, Any]:
     try:
         if raw[8:9] == b"{":
             import safetensors.torch
@@ -77,7 +98,7 @@ def _load(raw: bytes, origin: str) -> dict[str, Any]:
             return dict(safetensors.torch.load(raw))
         with warnings.catch_warnings(action="ignore"):
             return dict(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True))
-    except Exception as error:  # a damaged file can raise almost anything
+    except Exception as error:
         raise UsageError(
             f"{origin} is damaged, or holds more than weights",
             "give a checkpoint, a .safetensors file, or a state_dict saved by torch.save",

@@ -1,8 +1,10 @@
 """All the code that only a GPU can run. Stock PyTorch calls, and as few as will do."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from imagenet18.errors import UsageError
 from training.device import Device
@@ -28,10 +30,27 @@ class CudaDevice(Device):
     def autotune(self, enabled: bool) -> None:
         torch.backends.cudnn.benchmark = enabled
 
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+    def memory(self) -> dict[str, float]:
+        return {
+            "allocated_gb": torch.cuda.memory_allocated() / 1e9,
+            "max_allocated_gb": torch.cuda.max_memory_allocated() / 1e9,
+            "cached_gb": torch.cuda.memory_reserved() / 1e9,
+            "max_cached_gb": torch.cuda.max_memory_reserved() / 1e9,
+        }
+
+    def now(self) -> Any:
+        mark = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        mark.record()
+        return mark
+
+    def between(self, earlier: Any, later: Any) -> float:
+        return float(earlier.elapsed_time(later)) / 1000
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        pinned = torch.from_numpy(array).pin_memory()
         # The host runs ahead of the GPU, so this copy overlaps the step before it.
         with torch.cuda.stream(self._copy_stream):
-            uploaded = tensor.to(self.target, non_blocking=True)
+            uploaded = pinned.to(self.target, non_blocking=True)
         compute_stream = torch.cuda.current_stream()
         compute_stream.wait_stream(self._copy_stream)
         uploaded.record_stream(compute_stream)
@@ -47,3 +66,16 @@ class CudaDevice(Device):
             return host.tolist()
 
         return collect
+
+
+def try_every_gpu(count: int) -> None:
+    """A torch that does not suit the GPU or driver imports well, and fails at its first kernel."""
+    for index in range(count):
+        try:
+            ones = torch.ones(1, 8, 8, 8, dtype=torch.float16, device=f"cuda:{index}")
+            torch.nn.functional.conv2d(ones, ones).item()
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"torch {torch.__version__} cannot use GPU {index}: {str(error).splitlines()[0]}",
+                "use an image or a --python whose torch suits this GPU and its driver",
+            ) from error

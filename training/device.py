@@ -2,10 +2,13 @@
 
 import ctypes
 import platform
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from imagenet18.errors import UsageError
 
@@ -37,14 +40,24 @@ class Device:
     def autotune(self, enabled: bool) -> None:
         """Whether to search for the best kernels when a new shape comes. It takes seconds."""
 
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
+    def memory(self) -> dict[str, float]:
+        return {}
+
+    def now(self) -> Any:
+        """A mark on the device's clock, for `between` to read once the device has passed it."""
+        return time.perf_counter()
+
+    def between(self, earlier: Any, later: Any) -> float:
+        return float(later - earlier)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], list[float]]:
         """Starts a copy to the host, and returns the function that collects it."""
         return tensor.tolist
 
-    def images(self, pixels: torch.Tensor) -> torch.Tensor:
+    def images(self, pixels: NDArray[Any]) -> torch.Tensor:
         """Bytes in NHWC order are already laid out as channels-last."""
         return self.upload(pixels).permute(0, 3, 1, 2).sub(self._mean).div_(self._std)
 

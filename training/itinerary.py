@@ -1,11 +1,13 @@
 """Every batch that one rank will need from here to the end of the run, in order."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from imagenet18.recipe.schedule import DataPhase, Epoch
 from imagenet18.recipe.settings import Settings
+from training.data.loader import Batch, batch_bytes, load
 from training.data.orders import (
     Order,
     Protocol,
@@ -18,6 +20,7 @@ from training.validation import all_sizes
 from training.world import World
 
 _SHORT_EPOCH_BATCHES = 11
+_MOST_WORKERS = 12
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,9 @@ class Leg:
     epoch: Epoch
     starts: range
     protocol: Protocol
-    validation: list[ValidationOrder]
+    validation: list[ValidationOrder] | None  # None if this epoch has none, on any rank
+    opens_phase: bool
+    closes_phase: bool
 
 
 def plan_legs(
@@ -36,22 +41,53 @@ def plan_legs(
     """`images_done` is how far the first of `epochs` has already got."""
     validation: dict[DataPhase, list[ValidationOrder]] = {}
     legs: list[Leg] = []
-    for epoch in epochs:
+    for epoch, following in zip(epochs, [*epochs[1:], None], strict=True):
         protocol = Protocol.of(epoch.data, settings)
-        if epoch.data not in validation:
+        if opens := epoch.data not in validation:
             validation[epoch.data] = _my_validation(epoch.data, protocol, dataset, settings, world)
         end = dataset.count("train")
         if settings.short_epoch:
             end = min(end, _SHORT_EPOCH_BATCHES * epoch.global_batch)
         starts = range(0 if legs else images_done, end, epoch.global_batch)
-        legs.append(Leg(epoch, starts, protocol, validation[epoch.data]))
+        validated = not following or (epoch.number + 1) % settings.val_every == 0
+        closes = not following or following.data != epoch.data
+        legs.append(
+            Leg(
+                epoch,
+                starts,
+                protocol,
+                validation[epoch.data] if validated else None,
+                opens,
+                closes,
+            )
+        )
     return legs
 
 
-def all_orders(legs: list[Leg], images: int, rank: int, settings: Settings) -> Iterator[Order]:
-    for leg in legs:
-        yield from training_orders(leg.epoch, images, leg.starts, rank, settings)
-        yield from leg.validation
+def batches_of(
+    legs: list[Leg], dataset: Dataset, settings: Settings, world: World
+) -> Generator[Batch, None, None]:
+    def orders() -> Iterator[Order]:
+        for leg in legs:
+            yield from training_orders(
+                leg.epoch, dataset.count("train"), leg.starts, world.rank, settings
+            )
+            yield from leg.validation or []
+
+    # One more than the even share, which the passes of a short last batch can come to.
+    usual = max(
+        (math.ceil(e.batch / e.passes) + 1) * e.data.size**2 * 3
+        for e in (leg.epoch for leg in legs)
+    )
+    largest = max([usual, *(batch_bytes(order) for leg in legs for order in leg.validation or [])])
+    workers = _default_workers(world) if settings.workers is None else settings.workers
+    return load(dataset.parts, orders(), workers, usual, largest)
+
+
+def _default_workers(world: World) -> int:
+    """On a CPU the model needs the cores, and one worker keeps up with it."""
+    spare_cores = (os.cpu_count() or 1) // world.local_size - 1
+    return max(1, min(spare_cores, _MOST_WORKERS)) if world.device.is_gpu else 1
 
 
 def _my_validation(

@@ -18,7 +18,7 @@ class Journal:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._finish_torn_line(folder / events.FILE)
-            except OSError as error:
+            except (PermissionError, NotADirectoryError, FileExistsError) as error:
                 raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
 
     def record(self, kind: str, **values: Any) -> None:
@@ -44,11 +44,18 @@ def _append(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+_TIME_SPLIT = (
+    "Epoch {epoch}: {images_per_second:,.0f} img/s; data {data_seconds:.1f} s, "
+    "compute {compute_seconds:.1f} s, network {network_seconds:.1f} s"
+)
 _TEXTS: dict[str, Callable[[dict[str, Any]], str]] = {
-    "start": lambda _: (
+    "start": lambda event: (
         "Training {arch} in {precision} on {world} x {device}: {classes} classes, "
-        "{train_images:,} images, {epochs} epochs\n~~epoch\thours\ttop1\ttop5\n"
+        "{train_images:,} images, {epochs} epochs\n"
+        + ("Resuming after step {position[steps]}\n" if event["position"]["steps"] else "")
+        + "~~epoch\thours\ttop1\ttop5\n"
     ),
+    "note": lambda _: "{message}",
     "warning": lambda _: "Warning: {message}",
     "phase": lambda event: (
         "Batch size changed: {batch}"
@@ -57,12 +64,19 @@ _TEXTS: dict[str, Callable[[dict[str, Any]], str]] = {
     ),
     "step": lambda _: (
         "Epoch: [{epoch}][{step}/{steps}]\tTime {seconds:.3f}\tLoss {loss:.4f}\tAcc@1 {top1:.3f}\t"
-        "Acc@5 {top5:.3f}\tData {data_seconds:.3f}\tLR {lr:.4g}\t{images_per_second:,.0f} img/s"
+        "Acc@5 {top5:.3f}\tData {data_seconds:.3f}\tNet {network_seconds:.3f}\tLR {lr:.4g}\t"
+        "{images_per_second:,.0f} img/s"
     ),
+    "unvalidated": lambda _: _TIME_SPLIT,
     "epoch": lambda _: (
-        "Epoch {epoch}: {images_per_second:,.0f} img/s; data {data_seconds:.1f} s, compute "
-        "{compute_seconds:.1f} s, validation {validation_seconds:.1f} s on {val_images:,} images\n"
+        _TIME_SPLIT + ", validation {validation_seconds:.1f} s on {val_images:,} images\n"
         "~~{epoch}\t{hours:.5f}\t\t{top1:.3f}\t\t{top5:.3f}\n"
     ),
+    "speed": lambda _: (
+        "{size} px, batch {batch}: {images_per_second:,.0f} img/s; plain loop, "
+        "{plain_images_per_second:,.0f}"
+    ),
+    "allreduce": lambda _: "{rings} rings, {compress}, {bytes:,} bytes: {seconds:.4f} s",
+    "link": lambda _: "node {sender} to node {receiver}: {gbit:.2f} Gbit/s",
     "end": lambda _: "Training ended: {reason}",
 }

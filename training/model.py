@@ -11,10 +11,20 @@ from imagenet18.errors import UsageError
 from imagenet18.recipe.settings import ARCHITECTURES
 
 
-def build_model(arch: str, classes: int, init_bn0: bool = False) -> nn.Module:
+def build_model(
+    arch: str, classes: int, init_bn0: bool = False, blurpool: bool = False
+) -> nn.Module:
     model = torchvision.models.get_model(arch, num_classes=classes, zero_init_residual=init_bn0)
     if init_bn0:
         nn.init.normal_(model.fc.weight, std=0.01)
+    for conv in model.modules() if blurpool else ():
+        if isinstance(conv, nn.Conv2d) and conv.stride[0] > 1 and conv.in_channels >= 16:
+            taps = torch.tensor([0.25, 0.5, 0.25])
+            kernel = taps.outer(taps).repeat(conv.in_channels, 1, 1, 1)
+            conv.register_buffer(
+                "blur", kernel, persistent=False
+            )  # so the names stay torchvision's
+            conv.register_forward_pre_hook(_blur)
     converted: nn.Module = model.to(memory_format=torch.channels_last)
     return converted
 
@@ -29,7 +39,9 @@ def parameter_groups(model: nn.Module, no_bn_wd: bool) -> list[dict[str, Any]]:
     return [{"params": norms, "weight_decay": 0.0}, {"params": others}]
 
 
-def model_from_weights(weights: Mapping[str, torch.Tensor], origin: str) -> nn.Module:
+def model_from_weights(
+    weights: Mapping[str, torch.Tensor], origin: str, blurpool: bool = False
+) -> nn.Module:
     """Tells the architecture and the class count from the weights themselves."""
     fix = f"give weights with torchvision's names, for one of: {', '.join(ARCHITECTURES)}"
     if "fc.weight" not in weights:
@@ -38,7 +50,7 @@ def model_from_weights(weights: Mapping[str, torch.Tensor], origin: str) -> nn.M
         arch = "resnet101" if "layer3.6.conv1.weight" in weights else "resnet50"
     else:
         arch = "resnet34" if "layer3.2.conv1.weight" in weights else "resnet18"
-    model = build_model(arch, len(weights["fc.weight"]))
+    model = build_model(arch, len(weights["fc.weight"]), blurpool=blurpool)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -51,3 +63,7 @@ def score(logits: torch.Tensor, labels: torch.Tensor, loss: torch.Tensor) -> tor
     """A batch's summed loss, top-1 hits and top-5 hits, left on the device."""
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
     return torch.stack([loss.double() * len(labels), hits[:, 0].sum(), hits.sum()])
+
+
+def _blur(conv: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return nn.functional.conv2d(inputs[0], conv.blur, padding=1, groups=conv.in_channels)

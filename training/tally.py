@@ -1,13 +1,15 @@
 """Each step's figures, summed over all ranks without making any of them wait.
 
 A step's sum is started at once, copied to the host a step later, and read a step after that. The
-same message carries each rank's wish to stop, so all ranks learn of it at the same step.
+same message carries each rank's wish to stop or to save, so all ranks act at the same step.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 
 from training.world import World
@@ -17,11 +19,15 @@ from training.world import World
 class Step:
     """What the host knows of a step without asking the device."""
 
-    number: int
+    number: int  # in its epoch
+    overall: int
     lr: float
+    momentum: float
     images: int  # over all ranks
+    images_seen: int
     seconds: float
     data_seconds: float
+    marks: tuple[Any, Any, Any]  # on the device's clock: begun, gradients computed, and reduced
 
 
 @dataclass(frozen=True)
@@ -30,23 +36,29 @@ class Totals:
     loss: float  # summed over the step's images
     top1: float
     top5: float
+    skipped: bool
     loss_scale: float
     stop: bool
+    save: bool
+    # These two are a few steps older: a GPU's clock cannot be read until it has caught up.
+    network_seconds: float
+    node_seconds: list[float]  # each node's own work, waiting aside
 
 
 class Tally:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._votes = torch.tensor([[0.0], [1.0]], dtype=torch.float64, device=world.device.target)
         self._summing: deque[tuple[Step, torch.Tensor, Callable[[], object]]] = deque()
         self._copying: deque[tuple[Step, Callable[[], list[float]]]] = deque()
+        self._timings = np.zeros(1 + world.machines)
 
     def add(
-        self, step: Step, score: torch.Tensor, loss_scale: torch.Tensor, stop: bool
+        self, step: Step, score: torch.Tensor, scaling: torch.Tensor, stop: bool, save: bool
     ) -> list[Totals]:
         """Returns the totals of the step before last, once there is one."""
         ready = self._advance()
-        message = torch.cat([score, loss_scale / self._world.size, self._votes[int(stop)]])
+        from_host = self._world.device.upload(np.array([stop, save, *self._timings]))
+        message = torch.cat([score, scaling.double() / self._world.size, from_host])
         self._summing.append((step, message, self._world.start_sum(message)))
         return ready
 
@@ -54,13 +66,22 @@ class Tally:
         return self._advance() + self._advance()
 
     def _advance(self) -> list[Totals]:
-        ready = []
+        ready, world = [], self._world
         if self._copying:
             step, collect = self._copying.popleft()
-            loss, top1, top5, loss_scale, votes = collect()
-            ready.append(Totals(step, loss, top1, top5, loss_scale, votes > 0))
+            loss, top1, top5, skipped, scale, stop, save, network, *nodes = collect()
+            ready.append(
+                Totals(
+                    step, loss, top1, top5, skipped > 0, scale, stop > 0, save > 0, network, nodes
+                )
+            )
+            begun, computed, reduced = step.marks
+            self._timings[0] = (
+                world.device.between(computed, reduced) / world.size * (world.size > 1)
+            )
+            self._timings[1 + world.node] = world.device.between(begun, computed) / world.local_size
         if self._summing:
             step, message, wait = self._summing.popleft()
             wait()
-            self._copying.append((step, self._world.device.download(message)))
+            self._copying.append((step, world.device.download(message)))
         return ready

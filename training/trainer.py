@@ -9,14 +9,17 @@ from typing import Any, Literal
 import torch
 
 from imagenet18.errors import Error
+from imagenet18.formats.beat import Pulse, Stage
 from imagenet18.recipe.settings import Settings
-from training.checkpoints import CheckpointWriter
+from training.checkpoints import LAST
 from training.data.loader import Batch
+from training.gauges import Gauges
 from training.itinerary import Leg
 from training.journal import Journal
+from training.keeper import Keeper, Position
 from training.learner import Learner
-from training.meter import Meter, diverged
-from training.tally import Step, Tally
+from training.meter import Meter
+from training.tally import Step, Tally, Totals
 from training.validation import Scores, validate
 from training.world import World
 
@@ -24,80 +27,116 @@ Reason = Literal["completed", "target reached", "stopped"]
 
 
 @dataclass
-class Position:
-    """How far a run has got."""
-
-    epoch: int = 0
-    images_done: int = 0  # of this epoch; when all are done, its validation comes next
-    images_seen: int = 0
-    elapsed: float = 0.0
-    best_top5: float = -1.0
-    best_top1: float = -1.0
-
-
-@dataclass
 class Trainer:
     settings: Settings
     world: World
     learner: Learner
+    keeper: Keeper
     journal: Journal
-    writer: CheckpointWriter
     position: Position
-    identity: dict[str, Any]  # what every checkpoint says about the run
     train_images: int
     val_images: int
     target_top5: float | None
     should_stop: Callable[[], bool]
+    pulse: Pulse
 
     def __post_init__(self) -> None:
         self._clock_zero = time.monotonic() - self.position.elapsed
-        self._meter = Meter(self.journal, self.settings.print_freq)
-        self._meter.images_seen = self.position.images_seen
+        self._saved_at, self._saved_step = time.monotonic(), self.position.steps
+        self._stall_seconds = 0.0
+        self._reducing = False
+        self._computed: Any = None
+        self.meter = Meter(self.journal, self.settings.print_freq, Gauges(self.world.device).read)
         self._tally = Tally(self.world)
+        self.learner.on_last_gradient(self._note_last_gradient)
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._clock_zero
 
     def run(self, legs: list[Leg], batches: Iterator[Batch]) -> Reason:
-        reason: Reason = "completed"
-        for leg, following in zip(legs, [*legs[1:], None], strict=True):
-            if leg is legs[0] or leg.epoch.number == leg.epoch.data.start:
+        """`legs` ends with the schedule's last epoch, even if that has been done already."""
+        position, stopped, leg = self.position, False, legs[0]
+        for next_leg in (each for each in legs if each.epoch.number >= position.epoch):
+            if self._on_target():
+                break
+            leg = next_leg
+            if leg.opens_phase:
                 self._announce_phase(leg, first=leg is legs[0])
-            scores = self._train(leg, batches) and self.validate(leg, batches)
-            if not scores:
-                reason = "stopped"
-                self._save_in_mid_epoch(leg)
+            if stopped := not self._run_epoch(leg, batches):
+                self._save(leg, [LAST])
                 break
-            ends_phase = not following or following.epoch.data != leg.epoch.data
-            self._save_epoch(leg, scores, ends_phase)
-            if self.target_top5 is not None and scores.top5 >= self.target_top5:
-                reason = "target reached"
-                break
-        self._save(leg, ["final.pt"], weights_only=True)
-        self.writer.wait()
+        reason: Reason = (
+            "stopped" if stopped else "target reached" if self._on_target() else "completed"
+        )
+        self.pulse.next_round(position.steps, patient=True)
+        self.pulse.beat(Stage.WAITING)
+        self._save(leg, ["final.pt"])
+        self.keeper.finish()
         self.journal.record("end", reason=reason, elapsed=self.elapsed)
         return reason
 
+    def train(self, leg: Leg, batches: Iterator[Batch]) -> bool:
+        """False if the ranks agreed to stop."""
+        epoch, position, steps = leg.epoch, self.position, leg.epoch.steps(self.train_images)
+        self.meter.begin_epoch(epoch.number, steps)
+        self.learner.model.train()
+        stop, mark = False, time.monotonic()
+        for taken, start in enumerate(leg.starts):
+            self.pulse.next_round(position.steps, patient=leg.opens_phase and taken < 3)
+            number = start // epoch.global_batch + 1
+            lr, momentum = (
+                epoch.lr(number, steps),
+                epoch.momentum(number, steps, self.settings.momentum),
+            )
+            score, images, waited, marks = self._passes(batches)
+            scaling = self.learner.step(lr, momentum)
+            position.images_done = min(start + epoch.global_batch, self.train_images)
+            position.steps += 1
+            position.images_seen += images
+
+            began, mark = mark, time.monotonic()
+            step = Step(
+                number,
+                position.steps,
+                lr,
+                momentum,
+                images,
+                position.images_seen,
+                mark - began,
+                waited,
+                marks,
+            )
+            due = 0 < self.settings.checkpoint_every <= mark - self._saved_at
+            arrived = self._tally.add(step, score, scaling, self.should_stop(), due)
+            if stop := self._heed(arrived, leg):
+                break
+        stop |= self._heed(self._tally.drain(), None)
+        self.meter.flush(self.elapsed)
+        return not stop
+
     def validate(self, leg: Leg, batches: Iterator[Batch]) -> Scores | None:
         """None if a stop cut it short."""
-        began, own_statistics = time.monotonic(), self.learner.statistics()
-        self.learner.agree_on_statistics()
-        mine = islice(batches, len(leg.validation))
-        precision = self.settings.precision
-        scores = validate(self.learner.model, mine, self.world, precision, self.should_stop)
+        began, learner, world = time.monotonic(), self.learner, self.world
+        self.pulse.next_round(self.position.steps, patient=leg.opens_phase)
+        # Without one set of statistics, each rank would validate a slightly different model.
+        own_statistics = learner.statistics()
+        learner.set_statistics(world.sum(own_statistics) / world.size)
+        mine = self._with_pulse(islice(batches, len(leg.validation or [])))
+        scores = validate(
+            learner.model, mine, world, self.settings.precision, leg.protocol.flip, self.should_stop
+        )
         if scores.interrupted:
-            self.learner.set_statistics(own_statistics)
+            learner.set_statistics(own_statistics)
             return None
         if scores.images != self.val_images and not self.settings.short_epoch:
             raise Error(
                 f"the ranks validated {scores.images:,} images, not {self.val_images:,}",
                 "give every node the same copy of the data",
             )
-        self.journal.record(
+        self._record_epoch(
             "epoch",
-            epoch=leg.epoch.number,
-            hours=self.elapsed / 3600,
+            leg,
             top1=scores.top1,
             top5=scores.top5,
             loss=scores.loss,
@@ -106,84 +145,103 @@ class Trainer:
             top5_hits=scores.top5_hits,
             validation=asdict(leg.protocol),
             validation_seconds=time.monotonic() - began,
-            **self._meter.epoch_figures(),
         )
         return scores
 
-    def _train(self, leg: Leg, batches: Iterator[Batch]) -> bool:
-        """False if the ranks agreed to stop."""
-        epoch, steps = leg.epoch, leg.epoch.steps(self.train_images)
-        self._meter.begin_epoch(epoch.number, steps)
-        self.learner.model.train()
-        stop, mark = False, time.monotonic()
-        for start in leg.starts:
-            number = start // epoch.global_batch + 1
-            score, images, waited = self._passes(batches)
-            self.learner.step(lr := epoch.lr(number, steps))
-            self.position.images_done = min(start + epoch.global_batch, self.train_images)
+    def _run_epoch(self, leg: Leg, batches: Iterator[Batch]) -> bool:
+        position, names = self.position, [LAST]
+        if not self.train(leg, batches):
+            return False
+        if leg.validation is None:
+            self._record_epoch("unvalidated", leg)
+        elif not (scores := self.validate(leg, batches)):
+            return False
+        # Top-5 is the recipe's measure. Top-1 breaks the ties that few classes make.
+        elif (scores.top5, scores.top1) > (position.best_top5, position.best_top1):
+            position.best_top5, position.best_top1 = scores.top5, scores.top1
+            names.append("best.pt")
+        if leg.closes_phase:
+            names.append(f"phase-{leg.epoch.data.start}-{leg.epoch.data.size}px.pt")
+        position.epoch, position.images_done = leg.epoch.number + 1, 0
+        self._save(leg, names)
+        return True
 
-            began, mark = mark, time.monotonic()
-            step = Step(number, lr, images * self.world.size, mark - began, waited)
-            arrived = self._tally.add(step, score, self.learner.loss_scale(), self.should_stop())
-            self._meter.add(arrived, self.elapsed)
-            if stop := any(totals.stop for totals in arrived):
-                break
-        arrived = self._tally.drain()
-        self._meter.add(arrived, self.elapsed)
-        self._meter.flush(self.elapsed)
-        return not (stop or any(totals.stop for totals in arrived))
-
-    def _passes(self, batches: Iterator[Batch]) -> tuple[torch.Tensor, int, float]:
-        """One step's gradients. Returns its score, its images, and the wait for them."""
+    def _passes(
+        self, batches: Iterator[Batch]
+    ) -> tuple[torch.Tensor, int, float, tuple[Any, Any, Any]]:
+        """One step's gradients. Returns its score, its images, the wait for them, and its marks."""
         device, scores, images, waited = self.world.device, [], 0, 0.0
-        while True:
+        begun, ends_step = device.now(), False
+        while not ends_step:
+            self.pulse.beat(Stage.LOADING)
             asked = time.monotonic()
             order, pixels, labels = next(batches)
             waited += time.monotonic() - asked
-            device.autotune(not order.ragged)  # a shape seen once an epoch never repays the search
+            self.pulse.beat(Stage.COMPUTING)
+            self._reducing = ends_step = order.ends_step
             inputs = device.images(pixels), device.upload(labels)
-            scores.append(self.learner.learn(*inputs, order.weight, reduce=order.ends_step))
-            images += len(labels)
-            if order.ends_step:
-                return torch.stack(scores).sum(dim=0), images, waited
+            scores.append(self.learner.learn(*inputs, order.weight, ends_step, order.ragged))
+            images += len(labels) * self.world.size
+        return torch.stack(scores).sum(dim=0), images, waited, (begun, self._computed, device.now())
+
+    def _note_last_gradient(self) -> None:
+        if self._reducing:
+            self._computed = self.world.device.now()
+            self.pulse.beat(Stage.WAITING)
+
+    def _heed(self, arrived: list[Totals], leg: Leg | None) -> bool:
+        """Acts on the ranks' votes, saving if `leg` is given. True if they are to stop."""
+        self.meter.add(arrived, self.elapsed)
+        if any(totals.stop for totals in arrived):
+            return True
+        # The votes that were on their way during the last save were answered by it.
+        if leg and any(t.save and t.step.overall > self._saved_step for t in arrived):
+            self._save(leg, [LAST])
+        return False
+
+    def _with_pulse(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        self.pulse.beat(Stage.LOADING)
+        for batch in batches:
+            self.pulse.beat(Stage.COMPUTING)
+            yield batch
+            self.pulse.beat(Stage.LOADING)
+        self.pulse.beat(Stage.WAITING)
+
+    def _on_target(self) -> bool:
+        return self.target_top5 is not None and self.position.best_top5 >= self.target_top5
+
+    def _save(self, leg: Leg, names: list[str]) -> None:
+        began, self.position.elapsed = time.monotonic(), self.elapsed
+        self.keeper.save(self.position, leg.protocol, names)
+        self._saved_at, self._saved_step = time.monotonic(), self.position.steps
+        self._stall_seconds += self._saved_at - began
 
     def _announce_phase(self, leg: Leg, first: bool) -> None:
-        epoch = leg.epoch
+        data = leg.epoch.data
         self.journal.record(
             "phase",
-            epoch=epoch.number,
-            size=epoch.data.size,
-            batch=epoch.batch,
-            global_batch=epoch.global_batch,
-            passes=epoch.passes,
-            keep_dl=epoch.data.keep_dl and not first,
-            trndir=epoch.data.trndir,
-            rect_val=epoch.data.rect_val,
+            **self._shape(leg),
+            global_batch=leg.epoch.global_batch,
+            passes=leg.epoch.passes,
+            keep_dl=data.keep_dl and not first,
+            trndir=data.trndir,
+            rect_val=data.rect_val,
+            images_seen=self.position.images_seen,
         )
 
-    def _save_epoch(self, leg: Leg, scores: Scores, ends_phase: bool) -> None:
-        position, names = self.position, ["last.pt"]
-        position.epoch, position.images_done = leg.epoch.number + 1, 0
-        # Top-5 is the recipe's measure. Top-1 breaks the ties that few classes make.
-        if (scores.top5, scores.top1) > (position.best_top5, position.best_top1):
-            position.best_top5, position.best_top1 = scores.top5, scores.top1
-            names.append("best.pt")
-        if ends_phase:
-            names.append(f"phase-{leg.epoch.data.start}-{leg.epoch.data.size}px.pt")
-        self._save(leg, names)
+    def _record_epoch(self, kind: str, leg: Leg, **scores: Any) -> None:
+        stalled, self._stall_seconds = self._stall_seconds, 0.0
+        self.journal.record(
+            kind,
+            **self._shape(leg),
+            hours=self.elapsed / 3600,
+            images_seen=self.position.images_seen,
+            checkpoint_seconds=stalled,
+            **self.meter.epoch_figures(),
+            **scores,
+        )
 
-    def _save_in_mid_epoch(self, leg: Leg) -> None:
-        of_each_rank = self.world.gather(self.learner.statistics())
-        self.learner.set_statistics(of_each_rank.mean(dim=0))
-        self._save(leg, ["last.pt"], statistics=of_each_rank)
-
-    def _save(self, leg: Leg, names: list[str], weights_only: bool = False, **extra: Any) -> None:
-        if not self.learner.is_finite():
-            raise diverged("the weights or the batch-norm statistics are not finite")
-        if self.world.rank != 0:
-            return
-        self.position.elapsed, self.position.images_seen = self.elapsed, self._meter.images_seen
-        snapshot = self.learner.snapshot()
-        state = {"model": snapshot["model"]} if weights_only else snapshot
-        about = {"position": asdict(self.position), "validation": asdict(leg.protocol)}
-        self.writer.save(self.identity | about | state | extra, names)
+    def _shape(self, leg: Leg) -> dict[str, int]:
+        epoch, world = leg.epoch, self.world
+        sizes = {"size": epoch.data.size, "batch": epoch.batch}
+        return {"epoch": epoch.number, **sizes, "machines": world.machines, "world": world.size}

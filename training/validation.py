@@ -37,6 +37,7 @@ def validate(
     batches: Iterable[Batch],
     world: World,
     precision: str | None,
+    flip: bool,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Scores:
     device = world.device
@@ -47,10 +48,10 @@ def validate(
     for _, pixels, labels in batches:
         if interrupted := should_stop():
             break
-        labels = device.upload(labels)
+        inputs, targets = device.images(pixels), device.upload(labels)
         with device.autocast(precision):
-            logits = model(device.images(pixels))
-        sums += score(logits, labels, cross_entropy(logits.float(), labels))
+            logits = (model(inputs) + model(inputs.flip(3))) / 2 if flip else model(inputs)
+        sums += score(logits, targets, cross_entropy(logits.float(), targets))
         images += len(labels)
     counts = torch.cat([sums.cpu(), torch.tensor([images, interrupted])])
     loss, top1, top5, total, interruptions = world.sum(counts).tolist()

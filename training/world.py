@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from imagenet18.errors import UsageError
 from training.device import Device
 
 _TIMEOUT = timedelta(minutes=30)
@@ -18,6 +19,15 @@ class World:
     device: Device
     rank: int = 0
     size: int = 1
+    local_size: int = 1
+
+    @property
+    def machines(self) -> int:
+        return self.size // self.local_size
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.local_size
 
     @classmethod
     def join(cls, device: Device, backend: str | None, url: str) -> "World":
@@ -26,7 +36,10 @@ class World:
             backend = backend or device.backend
             bound = device.target if backend == "nccl" else None
             dist.init_process_group(backend, url, _TIMEOUT, size, rank, device_id=bound)
-        return cls(device, rank, size)
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        if size % local_size:
+            raise UsageError("the nodes have different numbers of processes", "give each the same")
+        return cls(device, rank, size, local_size)
 
     def leave(self) -> None:
         if self.size > 1:

@@ -13,9 +13,9 @@ from typing import Literal
 
 from imagenet18.formats.job import Job
 
-Word = Literal["hello", "go", "ping", "stop", "failed", "lost", "bye"]
+Word = Literal["hello", "ready", "go", "ping", "stop", "stalled", "failed", "lost", "bye"]
 
-SILENCE_SECONDS = 60
+SILENCE_SECONDS = 45
 _PING_SECONDS = 2
 _LONGEST_MESSAGE = 1024
 
@@ -36,6 +36,7 @@ class _Link:
     node: int | None  # None until the other end has shown the token
     heard: float = field(default_factory=time.monotonic)
     unread: bytes = b""
+    ready: bool = False
     finished: bool = False
 
 
@@ -45,6 +46,7 @@ class Peers:
         self._listener = listener
         self._links: dict[socket.socket, _Link] = {}
         self._pinged = 0.0
+        self.ready = False  # "go" is said once every node is
         self.news: dict[str, int] = {}  # each word heard, with the first node that it was about
 
     @property
@@ -72,11 +74,14 @@ class Peers:
         for connection, link in list(self._links.items()):
             if now - link.heard > SILENCE_SECONDS:
                 self._drop(connection)
-        if now - self._pinged > _PING_SECONDS:
+        waiting = self.ready and "go" not in self.news
+        if waiting and not self._listener:
+            self._send("ready", self._job.node)
+        elif waiting and sum(link.ready for link in self._links.values()) == self._job.machines - 1:
+            self.tell("go")
+        elif now - self._pinged > _PING_SECONDS:
             self._pinged = now
             self._send("ping", self._job.node)
-        if self._listener and not self.absent:
-            self.tell("go")
 
     def close(self) -> None:
         self._send("bye", self._job.node)
@@ -113,6 +118,8 @@ class Peers:
         link.heard = time.monotonic()
         if word == "hello":
             link.node = node
+        elif word == "ready":
+            link.ready = True
         elif word == "bye":
             link.finished = True
         elif word != "ping":

@@ -12,10 +12,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.formats import locks
+from imagenet18.formats.beat import Beat
 from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Failure, Report
 
 FOLDER = Path("workers")
@@ -29,6 +31,8 @@ class Workers:
         self._log = log
         self._log_start = log.stat().st_size
         self._asked_to_stop: set[int] = set()
+        self._last_ticks: dict[int, int] = {}
+        self._moved = time.monotonic()
         FOLDER.mkdir(exist_ok=True)
         for leftover in FOLDER.iterdir():
             leftover.unlink()
@@ -60,15 +64,46 @@ class Workers:
         if not failures and status is not None and (status != 0 or not reports):
             failures.append(self._launcher_failure(status))
         if failures:
-            return Report("failed", time.time(), min(failures, key=lambda failure: failure.order))
+            cause = min(failures, key=lambda failure: failure.order)
+            return Report("failed", time.time(), self._stamped(cause))
         if status is None:
             return None
         stopped = any(report.state == "stopped" for report in reports.values())
         return Report("stopped" if stopped else "succeeded", time.time())
 
+    def is_stalled(self, allowance: float, patient_allowance: float) -> bool:
+        """True once no worker here has moved for as long as its stage allows."""
+        beats = self._beats()
+        ticks = {rank: beat.tick for rank, beat in beats.items()}
+        if ticks != self._last_ticks:
+            self._last_ticks, self._moved = ticks, time.monotonic()
+        patient = not beats or any(beat.patient for beat in beats.values())
+        return time.monotonic() - self._moved > (patient_allowance if patient else allowance)
+
+    def excuse(self) -> None:
+        """The workers have good reason to be idle."""
+        self._moved = time.monotonic()
+
+    def explain_stall(self) -> Failure:
+        """Puts every worker's stack in the log, and blames the one that is furthest behind."""
+        alive, beats, idle = _alive(), self._beats(), time.monotonic() - self._moved
+        for pid in alive.values():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR1)
+        time.sleep(1)
+        suspects = [Failure("no progress, and no worker to ask why", time.time(), tick=2**62)]
+        for rank in sorted(alive.keys() & beats.keys()):
+            stack = (FOLDER / f"{rank}.stack").read_text(errors="replace")
+            print(f"Stack of rank {rank}:\n{stack or '(it does not answer)'}", flush=True)
+            doing = beats[rank].doing if stack else "frozen"
+            message = f"no progress for {idle:.0f} s, and this rank is behind: it is {doing}"
+            tick = beats[rank].tick if stack else -1
+            suspects.append(Failure(message, time.time(), rank, tick=tick))
+        return self._stamped(min(suspects, key=lambda failure: failure.order))
+
     def kill(self) -> None:
         if self._launcher.poll() is None:
-            _kill_group(self._launcher.pid)
+            kill_group(self._launcher.pid)
             self._launcher.wait()
         kill_leftovers()
 
@@ -85,6 +120,13 @@ class Workers:
             message += ". If nobody killed it, the machine may have run out of memory"
         return Failure(message, noticed, rank)
 
+    def _stamped(self, failure: Failure) -> Failure:
+        steps = [beat.step for beat in self._beats().values()]
+        return replace(failure, step=max(steps, default=0))
+
+    def _beats(self) -> dict[int, Beat]:
+        return {int(file.stem): Beat.read(file) for file in FOLDER.glob("*.beat")}
+
     def _launcher_failure(self, status: int) -> Failure:
         last_words = self._log_tail().strip().splitlines()[-6:] if status >= 0 else []
         return Failure("\n".join([f"the launcher {_describe(status)}", *last_words]), time.time())
@@ -100,7 +142,7 @@ def kill_leftovers(patience: float = 30) -> None:
     deadline = time.monotonic() + patience
     while (alive := _alive()) and time.monotonic() < deadline:
         for pid in alive.values():
-            _kill_group(pid)
+            kill_group(pid)
         time.sleep(0.02)
 
 
@@ -109,7 +151,7 @@ def _alive() -> dict[int, int]:
     return {rank: pid for rank, pid in holders.items() if pid}
 
 
-def _kill_group(leader: int) -> None:
+def kill_group(leader: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 

@@ -1,32 +1,69 @@
 """The command line: its commands, and how errors and signals become exit statuses."""
 
+import os
 import signal
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from imagenet18 import __version__
-from imagenet18.cli import config, evaluate, launch, logs, ls, rings, schedule, status, stop
+from imagenet18.cli import config
 from imagenet18.errors import Error
 from imagenet18.views.text import say, warn
 
-app = typer.Typer(
-    help='Train ResNet-50 on a GPU fleet with the "ImageNet in 18 minutes" recipe.',
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-app.command("launch")(launch.launch)
-app.command("status")(status.status)
-app.command("ls")(ls.ls)
-app.command("logs")(logs.logs)
-app.command("tail")(logs.tail)
-app.command("stop")(stop.stop)
-app.command("eval")(evaluate.evaluate)
-app.command("rings")(rings.rings)
-app.add_typer(schedule.app, name="schedule")
+# Each command's module and attribute, and its line in the list. Loading them all would take longer
+# than most of them need to run.
+COMMANDS = {
+    "launch": ("launch", "launch", "Get a fleet, train on it, and bring the model home."),
+    "estimate": ("estimate", "estimate", "Estimate a launch's time and price."),
+    "doctor": ("doctor", "doctor", "Check that a launch could go ahead."),
+    "status": ("status", "status", "Say how a run is doing, and what it has cost."),
+    "ls": ("ls", "ls", "List your runs."),
+    "logs": ("logs", "logs", "Print a node's log."),
+    "tail": ("logs", "tail", "Follow a node's log."),
+    "ssh": ("ssh", "ssh", "Open a shell on a node."),
+    "stop": ("stop", "stop", "Checkpoint a run, end it and give its machines back."),
+    "resume": ("resume", "resume", "Continue a stopped, failed or lost run."),
+    "down": ("down", "down", "End a run at once, and remove all that was made for it."),
+    "fetch": ("fetch", "fetch", "Bring a run's results to this computer."),
+    "eval": ("evaluate", "evaluate", "Score a run or a file of weights."),
+    "export": ("export", "export", "Write a run's weights under torchvision's names."),
+    "report": ("report", "report", "Write an HTML report and a DAWNBench TSV."),
+    "tensorboard": ("tensorboard", "tensorboard", "Open runs in TensorBoard."),
+    "data": ("data", "app", "Pack and verify datasets."),
+    "schedule": ("schedule", "app", "List, show and check schedules."),
+    "rings": ("rings", "rings", "Draw the recipe's ring orders."),
+    "bench": ("bench", "app", "Measure the loader, a training step, or the network."),
+}
+
+
+def build_app(needed: set[str]) -> typer.Typer:
+    """The commands that are not `needed` are only listed."""
+    app = typer.Typer(
+        help='Train ResNet-50 on a GPU fleet with the "ImageNet in 18 minutes" recipe.',
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_before_any_command)
+    for name, (module, attribute, summary) in COMMANDS.items():
+        command = (
+            getattr(import_module(f"imagenet18.cli.{module}"), attribute)
+            if name in needed
+            else _listed
+        )
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, short_help=summary)
+        else:
+            app.command(name, short_help=summary)(command)
+    return app
+
+
+def _listed() -> None:
+    raise AssertionError("a command that is on the command line is always loaded")
 
 
 def _print_version(wanted: bool) -> None:
@@ -35,7 +72,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _before_any_command(
     context: typer.Context,
     debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")] = False,
@@ -63,8 +99,11 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, signal.default_int_handler)
+    # A config's keys are checked against every command's options, and completion offers them all.
+    named = [word for word in arguments if word in COMMANDS][:1]
+    everything = (named and config.files()) or "_IMAGENET18_COMPLETE" in os.environ
     try:
-        app(arguments, prog_name="imagenet18")
+        build_app(set(COMMANDS if everything else named))(arguments, prog_name="imagenet18")
     except Exception as error:
         if debug:
             import traceback

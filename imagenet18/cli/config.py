@@ -18,15 +18,27 @@ from imagenet18.recipe.values import Reader, boolean, read_table, text
 FILE = "imagenet18.yaml"
 
 # Meant for one command, these would do harm in another.
-_ONLY_IN_A_SECTION = {("down", "all"), ("down", "purge"), ("resume", "machines")}
+_ONLY_IN_A_SECTION = {
+    *(("down", key) for key in ("all", "purge", "region")),
+    *(("resume", key) for key in ("machines", "hosts", "max_cost", "max_hours")),
+    ("ls", "region"),
+    ("eval", "data"),
+}
+
+
+def files() -> list[Path]:
+    """Those that exist, the weakest first."""
+    user_folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return [
+        p for p in (user_folder / FILE, user_folder / "imagenet18" / FILE, Path(FILE)) if p.exists()
+    ]
 
 
 def load_defaults(root: typer.Context) -> dict[str, Any]:
     """In the nested form of click's `default_map`."""
-    user_folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     defaults: dict[str, Any] = {}
-    for path in (user_folder / FILE, user_folder / "imagenet18" / FILE, Path(FILE)):
-        if path.exists() and (table := document.parse(document.read_text(path), str(path))):
+    for path in files():
+        if table := document.parse(document.read_text(path), str(path)):
             if not isinstance(table, Table):
                 raise UsageError(f"{path} is not a list of options", "write `option: value` a line")
             _apply(table, root, str(path), defaults)

@@ -5,9 +5,9 @@ from typer import Argument, Option
 
 from imagenet18.cli.options import Json
 from imagenet18.errors import UsageError
-from imagenet18.plan.fleet import GENERATED_DATA
-from imagenet18.providers.local import absolute
+from imagenet18.paths import absolute, located
 from imagenet18.runs.fetch import weights_of
+from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.tools import call_local_tool
 from imagenet18.views.text import percent, print_json, say
@@ -15,7 +15,7 @@ from imagenet18.views.text import percent, print_json, say
 
 def evaluate(
     source: Annotated[
-        str | None, Argument(metavar="[WEIGHTS|RUN]", help="Left out, the newest run.")
+        str | None, Argument(metavar="WEIGHTS|RUN", help="Left out, the newest run.")
     ] = None,
     data: Annotated[
         str | None, Option(metavar="DATA", help="A dataset's folder. Left out, the run's.")
@@ -35,11 +35,13 @@ def evaluate(
     if source and _names_a_file(source):
         weights = absolute(source)
     else:
-        run = find_run(source)
-        weights, data = str(weights_of(run)), data or run.record.data
-    if not data:
-        raise UsageError("there is nothing to score the weights on", "give --data FOLDER")
-    data = data if data in GENERATED_DATA else absolute(data)
+        observe(run := find_run(source))
+        weights, data = str(weights_of(run)), data or run.options.data or run.record.data
+    if not data or data.startswith(("s3://", "node:")):
+        raise UsageError(
+            "there is nothing on this computer to score the weights on", "give --data FOLDER"
+        )
+    data = located(data)
     scores = call_local_tool(
         "evaluate", weights=weights, data=data, size=size, rect=rect, batch=batch
     )
@@ -48,6 +50,7 @@ def evaluate(
         return
     protocol = scores["validation"]
     shape = f"rectangles in groups of {protocol['batch']}" if protocol["rect"] else "squares"
+    shape += ", and their mirror images" * protocol["flip"]
     say(f"top-1 {percent(scores['top1'])} ({scores['top1_hits']:,} of {scores['images']:,})")
     say(f"top-5 {percent(scores['top5'])} ({scores['top5_hits']:,} of {scores['images']:,})")
     say(f"Short side {protocol['short_side']}, central {protocol['size']} px {shape}, fp32")

@@ -2,10 +2,12 @@ from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import RunName
+from imagenet18.cli.options import WHERE, RunName, with_options
 from imagenet18.errors import UsageError
+from imagenet18.plan.options import Options
 from imagenet18.runs.follow import log_lines
 from imagenet18.runs.registry import find_run
+from imagenet18.runs.run import Run
 from imagenet18.views.text import clean, warn
 
 Node = Annotated[int, Option(min=0, metavar="N", help="Whose log.")]
@@ -14,7 +16,9 @@ Lines = Annotated[int | None, Option("--lines", "-n", min=0, help="Only the last
 Follow = Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")]
 
 
+@with_options(WHERE)
 def logs(
+    where: Options,
     run: RunName = None,
     node: Node = 0,
     every: All = False,
@@ -26,8 +30,27 @@ def logs(
     \b
     Example: imagenet18 logs --node 3 -n 50
     """
-    found = find_run(run)
-    machines = found.record.machines
+    _print_logs(find_run(run, where), node, every, lines, follow)
+
+
+@with_options(WHERE)
+def tail(
+    where: Options, run: RunName = None, node: Node = 0, every: All = False, lines: Lines = 20
+) -> None:
+    """Follow a node's log from its last lines until the run ends.
+
+    \b
+    Example: imagenet18 tail --all
+    """
+    _print_logs(find_run(run, where), node, every, lines, follow=True)
+
+
+def _print_logs(found: Run, node: int, every: bool, lines: int | None, follow: bool) -> None:
+    machines = (
+        max(attempt.machines for attempt in found.record.attempts)
+        if found.record.fetched
+        else found.record.machines
+    )
     if node >= machines:
         raise UsageError(f"{found.name} has no node {node}", f"give 0 to {machines - 1}")
     for rank, line in log_lines(found, range(machines) if every else [node], lines, follow):
@@ -37,12 +60,3 @@ def logs(
     if follow:
         cause = f": {found.record.error}" if found.record.error else ""
         warn(f"{found.name} {found.record.state}{cause}")
-
-
-def tail(run: RunName = None, node: Node = 0, every: All = False, lines: Lines = 20) -> None:
-    """Follow a node's log from its last lines until the run ends.
-
-    \b
-    Example: imagenet18 tail --all
-    """
-    logs(run, node, every, lines, follow=True)

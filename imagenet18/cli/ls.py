@@ -1,21 +1,37 @@
-from imagenet18.cli.options import Json
-from imagenet18.remote.node import in_parallel
-from imagenet18.runs.registry import all_runs
+from typing import Any
+
+from imagenet18.cli.options import WHERE, Json, with_options
+from imagenet18.errors import Error
+from imagenet18.parallel import in_parallel
+from imagenet18.plan.options import Options
+from imagenet18.runs.registry import all_runs, learn_from_the_cloud
+from imagenet18.runs.run import Run
 from imagenet18.runs.status import status_of
 from imagenet18.views.status import print_runs
 from imagenet18.views.text import print_json, say, warn
 
 
-def ls(json: Json = False) -> None:
-    """List the runs, oldest first.
+@with_options(WHERE)
+def ls(where: Options, json: Json = False) -> None:
+    """List your runs: those known here, and those in every enabled AWS region.
 
     \b
     Example: imagenet18 ls
     """
-    runs, problems = all_runs()
-    for problem in problems:
+
+    def look(run: Run) -> dict[str, Any] | None:
+        try:
+            run.sync()
+            return status_of(run)
+        except Error as error:
+            problems.append(Error(f"{run.name}: {error.problem}", error.fix))
+            return None
+
+    problems = learn_from_the_cloud(where)
+    runs, unreadable = all_runs()
+    statuses = list(filter(None, in_parallel(look, runs, width=8)))
+    for problem in problems + unreadable:
         warn(f"Warning: {problem}")
-    statuses = in_parallel(status_of, runs)
     if json:
         print_json({"runs": statuses})
     elif statuses:

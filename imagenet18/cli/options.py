@@ -1,6 +1,7 @@
 """Options that several commands share, declared once."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -12,61 +13,122 @@ from imagenet18.recipe.settings import MAX_EPOCHS
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before spending or deleting.")]
-RunName = Annotated[str | None, Argument(metavar="[RUN]", help="Left out, the newest run.")]
+Detach = Annotated[bool, Option(help="Return once training can go on alone.")]
+DryRun = Annotated[bool, Option(help="Print the plan and each node's command.")]
+RunName = Annotated[str | None, Argument(metavar="RUN", help="Left out, the newest run.")]
 Machines = Annotated[int | None, Option(min=1, max=MAX_MACHINES, help="How many machines.")]
 GpusPerMachine = Annotated[
     int | None, Option(min=1, max=MAX_GPUS_PER_MACHINE, help="On a CPU, processes.")
 ]
 Epochs = Annotated[int | None, Option(min=1, max=MAX_EPOCHS, help="Stretch the schedule to this.")]
+MaxSide = Annotated[
+    int | None, Option(min=8, help="In a pack, shrink each image's long side to this.")
+]
+MaxCost = Annotated[
+    float | None, Option(min=0, max=1e7, metavar="USD", help="AWS: for all attempts together.")
+]
+MaxHours = Annotated[float | None, Option(min=0, max=1e4, help="AWS: for all attempts together.")]
+Hosts = Annotated[str | None, Option(metavar="FILE", help="SSH: [user@]host[:port] a line.")]
+Profile = Annotated[str | None, Option(metavar="NAME", help="AWS: the credentials to use.")]
 
 
 def _text(metavar: str, about: str) -> Any:
     return Annotated[str | None, Option(metavar=metavar, help=about)]
 
 
+def _texts(metavar: str, about: str) -> Any:
+    return Annotated[list[str] | None, Option(metavar=metavar, help=f"{about} May be repeated.")]
+
+
+def _switch(about: str) -> Any:
+    return Annotated[bool, Option(help=about)]
+
+
 # Each key is a field of `Options`, which holds its default.
-LAUNCH: dict[str, Any] = {
+WHERE: dict[str, Any] = {
+    "profile": Profile,
+    "region": _text("NAME", "AWS: the region."),
+    "output": _text("s3://...", "AWS: where results go, in place of imagenet18's own bucket."),
+}
+SIZING: dict[str, Any] = {
     "provider": Annotated[Literal["aws", "ssh", "local"], Option(help="Where the nodes are.")],
     "machines": Machines,
     "gpus_per_machine": GpusPerMachine,
-    "name": Annotated[str, Option(metavar="TEXT", help="The run is called NAME-MACHINES.")],
     "schedule": _text("NAME|FILE", "Left out, the recipe nearest to the fleet's size."),
-    "data": _text("DATA", "A folder, node:PATH, demo or synthetic."),
+    "data": _text("DATA", "A folder, s3://PREFIX, node:PATH, demo or synthetic."),
     "epochs": Epochs,
+    "early_stop": _switch("End when the target is reached."),
+    "hosts": Hosts,
+    "instance_type": _text("TYPE", "AWS: the machine to rent."),
+    "spot": _switch("AWS: spare capacity, cheaper, and EC2's to take back."),
+    **WHERE,
+    "trainer_flags": Annotated[list[str] | None, Argument(metavar="-- TRAINER FLAGS")],
+}
+LAUNCH: dict[str, Any] = SIZING | {
+    "name": _text("TEXT", "The run is called NAME-MACHINES."),
     "target_top5": Annotated[
         float | None, Option(min=0.001, max=100, help="End at this accuracy, on any data.")
     ],
-    "early_stop": Annotated[bool, Option(help="End when the target is reached.")],
-    "rings": Annotated[Literal["recipe", "none"], Option(help="Ring orders for NCCL.")],
+    "max_side": MaxSide,
+    "rings": Annotated[
+        Literal["recipe", "striped", "none"], Option(help="How gradients go round.")
+    ],
     "launcher": Annotated[Literal["launch", "torchrun"], Option(help="Which of torch's.")],
     "master_addr": _text("ADDRESS", "Node 0, as the other nodes reach it."),
-    "instance_type": Annotated[str, Option(metavar="TYPE", help="AWS: the machine to rent.")],
-    "hosts": _text("FILE", "SSH: [user@]host[:port] a line."),
+    "interface": _text("NAME", "The nodes' network interface for training."),
+    "max_restarts": Annotated[int, Option(min=0, max=100, help="After a crash or a lost machine.")],
+    "stall_timeout": _text("TIME", "End an attempt that makes no progress for this long."),
+    "max_cost": MaxCost,
+    "max_hours": MaxHours,
+    "keep": _text("TIME", "AWS: keep the machines this long after the end."),
+    "zone": _text("NAME", "AWS: the only zone to try."),
+    "subnet": _texts("ID", "AWS: in place of the default VPC's."),
+    "security_group": _texts("ID", "AWS: in place of a group made for the run."),
+    "tag": _texts("KEY=VALUE", "AWS: put on all that is made for the run."),
+    "ami": _text("ID", "AWS: in place of the Deep Learning AMI."),
+    "disk_gb": Annotated[int | None, Option(min=8, max=65_536, help="AWS: the root disk.")],
+    "capacity_reservation": _text("ID", "AWS: a reservation or a Capacity Block."),
+    "instance_profile": _text("NAME", "AWS: in place of imagenet18's own."),
+    "ssh_cidr": _text("CIDR", "AWS: who may connect. Left out, this computer's address."),
+    "private_ips": _switch("AWS: no public addresses."),
+    "efa": Annotated[Literal["off", "one", "all"], Option(help="AWS: how many EFA interfaces.")],
+    "placement_group": _switch("AWS: put the machines close together."),
+    "ssh_key": _text("FILE", "SSH: the key to log in with."),
+    "known_hosts": _text("FILE", "SSH: in place of ~/.ssh/known_hosts."),
+    "jump": _text("HOST", "SSH and AWS: a jump host."),
     "python": _text("PATH", "The nodes' Python, with torch installed."),
-    "trainer_flags": Annotated[list[str] | None, Argument(metavar="[-- TRAINER FLAGS]")],
+    "workdir": _text("PATH", "SSH and AWS: the nodes' folder for code, caches and results."),
+    "wheelhouse": _text("FOLDER", "SSH and AWS: wheels for the packages that a node lacks."),
 }
 
 
 def with_options(declared: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Shows typer the `declared` options, and hands them to the command as one `options`."""
+    """Shows typer the `declared` options, and hands them to the command as its first argument."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         def wrapper(**given: Any) -> None:
-            chosen = {name: given.pop(name) for name in declared}
-            frozen: dict[str, Any] = {
-                k: tuple(v) if isinstance(v, list) else v for k, v in chosen.items()
-            }
-            command(Options(**{k: v for k, v in frozen.items() if v is not None}), **given)
+            command(Options.of({name: given.pop(name) for name in declared}), **given)
 
         defaults = {k: None if v == () else v for k, v in vars(Options()).items()}
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = [
-            inspect.Parameter(name, kind, default=defaults[name], annotation=annotation)
-            for name, annotation in declared.items()
-        ] + list(inspect.signature(command).parameters.values())[1:]
+            *list(inspect.signature(command).parameters.values())[1:],
+            *(
+                inspect.Parameter(n, kind, default=defaults[n], annotation=a)
+                for n, a in declared.items()
+            ),
+        ]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
         wrapper.__doc__ = command.__doc__
         return wrapper
 
     return decorate
+
+
+def split_at_dashes(run: str | None, rest: list[str] | None) -> tuple[str | None, list[str]]:
+    """With RUN left out, the parser takes the first word after `--` for it."""
+    after = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    if run is not None and [run, *(rest or [])] == after:
+        return None, after
+    return run, rest or []

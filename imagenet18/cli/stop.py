@@ -1,24 +1,23 @@
-from imagenet18.cli.options import RunName
+from imagenet18.cli.options import WHERE, Json, RunName, with_options
+from imagenet18.cli.terminal import bring_home
+from imagenet18.plan.options import Options
 from imagenet18.runs import stop as stopping
-from imagenet18.runs.fetch import fetch
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.status import status_of
 from imagenet18.views.status import print_status
-from imagenet18.views.text import warn
+from imagenet18.views.text import print_json, warn
 
 
-def stop(run: RunName = None) -> None:
-    """Checkpoint a run and end it. Returns when it has ended.
+@with_options(WHERE)
+def stop(where: Options, run: RunName = None, json: Json = False) -> None:
+    """Checkpoint a run, end it and give its machines back.
 
     \b
     Example: imagenet18 stop imagenet-16
     """
-    found = find_run(run)
-    if observe(found).final:
-        warn(f"{found.name} had already ended.")
-    else:
-        warn(f"Stopping {found.name}")
-        stopping.stop(found)
-        fetch(found)
-    print_status(status_of(found))
+    found = find_run(run, where)
+    warn(f"{found.name} had already ended." if observe(found).final else f"Stopping {found.name}")
+    stopping.stop(found)
+    bring_home(found)
+    print_json(status_of(found)) if json else print_status(status_of(found))

@@ -4,7 +4,9 @@ import json
 import math
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from imagenet18.formats.files import check_version
@@ -34,6 +36,16 @@ def decode_events(lines: Iterable[bytes]) -> Iterator[Event]:
             continue  # the trainer was killed in mid-line
         check_version(event, VERSION, FILE)
         yield event
+
+
+def read_events(folder: Path, skip_steps: bool = False) -> Iterator[Event]:
+    with suppress(FileNotFoundError), (folder / FILE).open("rb") as file:
+        yield from decode_events(line for line in file if not (skip_steps and is_step(line)))
+
+
+def is_step(line: bytes) -> bool:
+    """Nearly every line is one, and this is far quicker than decoding it."""
+    return b'"kind": "step"' in line
 
 
 @dataclass

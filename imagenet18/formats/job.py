@@ -8,9 +8,11 @@ from imagenet18.formats.files import decode, encode, known_fields
 VERSION = 1
 
 FINAL_STATES = ("succeeded", "failed", "stopped", "lost")
-STOP_REQUEST = "stop-request"
-# Set by the agent: the folder where each worker keeps a lock, and leaves its outcome.
+# Set by the agent: the folder where each worker keeps a lock and a pulse, and leaves its outcome.
 WORKERS_FOLDER_VARIABLE = "IMAGENET18_WORKERS"
+# What a run continues from: the newest checkpoint, then the one before it.
+RESUME_FILES = ("last.pt", "previous.pt")
+SPARE_FOLDER = "spare"  # in node 1's results: a copy of node 0's, in case that node is lost
 
 
 def log_name(node: int) -> str:
@@ -25,6 +27,38 @@ def task_name(node: int) -> str:
     return f"task-{node}.cmd"
 
 
+def stop_name(attempt: int) -> str:
+    return f".stop-{attempt}"
+
+
+def belongs_to(name: str, node: int) -> bool:
+    """All nodes' results share one flat folder in the end, and the trainer's come from node 0."""
+    if name.startswith(("node-", "task-")):
+        return name in (log_name(node), state_name(node), task_name(node))
+    return node == 0 and (name.endswith(".pt") or name.startswith(("event", "bench")))
+
+
+@dataclass(frozen=True)
+class Rental:
+    """The duties of a node that is paid for by the second."""
+
+    output: str
+    region: str
+    deadline: float
+    lease_file: str
+    keep_seconds: float
+    spot: bool
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Data on its way to `folder`: from S3, or with no `source`, from the launcher."""
+
+    source: str | None
+    folder: str
+    variants: list[str]  # the schedule's trndir and valdir, in the order that it needs them
+
+
 @dataclass(frozen=True)
 class Job:
     run_id: str
@@ -35,6 +69,11 @@ class Job:
     master_addr: str
     master_port: int
     token: str  # lets the agents of one run recognise each other
+    attempt: int = 1
+    stall_seconds: float = 300
+    followed: bool = False  # a command is watching, and may restart the run on these machines
+    rental: Rental | None = None
+    delivery: Delivery | None = None
 
     @property
     def agent_port(self) -> int:
@@ -45,7 +84,8 @@ class Job:
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        return cls(**known_fields(cls, decode(raw, VERSION, "the job")))
+        content = known_fields(cls, decode(raw, VERSION, "the job"))
+        return cls(**content | _nested(content, rental=Rental, delivery=Delivery))
 
 
 @dataclass(frozen=True)
@@ -54,11 +94,14 @@ class Failure:
     time: float
     rank: int | None = None
     echo: bool = False  # only the consequence of a failure elsewhere, such as a closed connection
+    lasting: bool = False  # starting again would only meet it again
+    step: int = 0
+    tick: int | None = None  # of a stalled rank; see `Beat`
 
     @property
-    def order(self) -> tuple[bool, float]:
+    def order(self) -> tuple[bool, float, float]:
         """Sorts the root cause first."""
-        return self.echo, self.time
+        return self.echo, -2 if self.tick is None else self.tick, self.time
 
 
 @dataclass(frozen=True)
@@ -69,7 +112,9 @@ class Report:
     time: float
     failure: Failure | None = None
     run_id: str = ""
+    attempt: int = 1
     note: str = ""
+    unsaved: bool = False  # its results have not reached S3, and will go when the node does
 
     @classmethod
     def lost(cls, why: str, time: float) -> Self:
@@ -84,7 +129,13 @@ class Report:
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        content: dict[str, Any] = known_fields(cls, decode(raw, VERSION, "a node's state"))
-        if content.get("failure"):
-            content["failure"] = Failure(**known_fields(Failure, content["failure"]))
-        return cls(**content)
+        content = known_fields(cls, decode(raw, VERSION, "a node's state"))
+        return cls(**content | _nested(content, failure=Failure))
+
+
+def _nested(content: dict[str, Any], **kinds: Any) -> dict[str, Any]:
+    return {
+        key: kind(**known_fields(kind, content[key]))
+        for key, kind in kinds.items()
+        if content.get(key)
+    }

@@ -1,7 +1,7 @@
 """A process shows that it is alive by locking a file that holds its id.
 
 Unlike a bare process id, a lock cannot outlive its owner or pass to a stranger. These are POSIX
-record locks: a forked child does not inherit one, and a process must not probe its own.
+record locks: a forked child does not inherit one.
 """
 
 import fcntl
@@ -12,18 +12,27 @@ from pathlib import Path
 
 from imagenet18.formats.files import replacing
 
+_held: dict[Path, int] = {}
 
-def hold(path: Path) -> int:
-    """Locks `path` until this process ends or closes the descriptor that is returned."""
+
+def hold(path: Path) -> None:
+    """Locks `path` until `let_go`, or until this process ends."""
     with replacing(path) as draft:  # so that nobody sees the file before it is locked
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT, 0o644)
         fcntl.lockf(descriptor, fcntl.LOCK_EX)
         os.write(descriptor, str(os.getpid()).encode())
-    return descriptor
+    _held[path] = descriptor
+
+
+def let_go(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    os.close(_held.pop(path))
 
 
 def holder(path: Path) -> int | None:
     """The id of the live process that holds `path`, if any."""
+    if path in _held:
+        return os.getpid()  # to open and close the file would release our own lock
     try:
         with path.open("rb") as file:
             try:

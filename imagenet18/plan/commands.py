@@ -4,8 +4,9 @@ import shlex
 from dataclasses import dataclass
 from string import Template
 
+from imagenet18.plan.fleet import NodeFacts
 from imagenet18.plan.plan import Plan
-from imagenet18.recipe.rings import nccl_rings
+from imagenet18.recipe.rings import STRIPING_ENV, nccl_rings
 
 DEFAULT_PORT = 29500
 
@@ -50,7 +51,7 @@ def node_commands(plan: Plan, port: int = DEFAULT_PORT) -> list[NodeCommand]:
             "training",
             *trainer,
         ]
-        commands.append(NodeCommand(rank, shared_env | node.env, argv))
+        commands.append(NodeCommand(rank, shared_env | _interface_env(node) | node.env, argv))
     return commands
 
 
@@ -59,7 +60,14 @@ def _nccl_env(plan: Plan) -> dict[str, str]:
     if plan.options.rings == "none" or fleet.machines == 1:
         return env
     rings = nccl_rings(fleet.machines, fleet.gpus_per_machine)
-    return {"NCCL_RINGS": rings, "NCCL_SINGLE_RING_THRESHOLD": "10"} | env
+    striping = STRIPING_ENV if plan.settings.striped else {}
+    return {"NCCL_RINGS": rings, "NCCL_SINGLE_RING_THRESHOLD": "10"} | striping | env
+
+
+def _interface_env(node: NodeFacts) -> dict[str, str]:
+    """Left to themselves, NCCL may pick a container's bridge and gloo the loopback."""
+    name = node.interface
+    return {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name} if name else {}
 
 
 def _past_the_launcher(argument: str) -> str:

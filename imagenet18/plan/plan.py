@@ -2,12 +2,15 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from imagenet18.errors import UsageError
 from imagenet18.plan.fleet import Fleet
+from imagenet18.plan.forecast import Forecast, forecast
+from imagenet18.plan.money import Budget, Spent, make_budget, parse_duration
 from imagenet18.plan.options import Options
+from imagenet18.recipe.estimate import Speed
 from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts, resolve, stretch
 from imagenet18.recipe.settings import Settings, combine, to_flags
 
@@ -17,13 +20,28 @@ _SMALL_BATCH = 8
 
 
 @dataclass(frozen=True)
+class Past:
+    """What a plan knows of the run that it continues, and of others on the same hardware."""
+
+    run_id: str | None = None
+    attempts: int = 0
+    epoch: int = 0
+    spent: Spent = field(default_factory=Spent)
+    speeds: dict[str, tuple[Speed, ...]] = field(default_factory=dict)  # by `hardware_key`
+
+
+@dataclass(frozen=True)
 class Plan:
     run: str
+    run_id: str | None  # a new run has none until it starts
+    attempt: int
     options: Options
     fleet: Fleet
     schedule: Schedule
     epochs: tuple[Epoch, ...]
     settings: Settings
+    forecast: Forecast | None
+    budget: Budget | None
     notes: tuple[str, ...]
 
     @property
@@ -43,19 +61,53 @@ def base_name(name: str, machines: int) -> str:
     return f"{name}-{machines}"
 
 
+def hardware_key(options: Options, fleet: Fleet, settings: Settings) -> str:
+    """Runs with the same key can speak for each other's speed."""
+    place = fleet.instance.name if fleet.instance else options.hosts or options.provider
+    return f"{place} {settings.device} {settings.arch} {settings.precision}"
+
+
 def make_plan(
-    run: str, options: Options, fleet: Fleet, schedule: Schedule, flags: dict[str, Any]
+    run: str, options: Options, fleet: Fleet, schedule: Schedule, flags: dict[str, Any], past: Past
 ) -> Plan:
     """`flags` are the trainer's, already parsed. They win over everything else."""
     if options.master_addr is not None and not re.fullmatch(r"\w[\w.:-]*", options.master_addr):
         raise UsageError(f"--master-addr {options.master_addr!r} is not an address or a host name")
+    if not parse_duration(options.stall_timeout, "--stall-timeout"):
+        raise UsageError("--stall-timeout cannot be 0", "give a time, such as 5m")
     overrides = {key: value for key, value in flags.items() if key not in ("schedule", "phases")}
-    chosen = _launcher_settings(run, options, fleet, schedule) | overrides
+    chosen = _launcher_settings(run, options, fleet, schedule, past) | overrides
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
     schedule = stretch(schedule, settings.epochs)
     epochs = resolve(schedule, fleet.world, settings.micro_batch, settings.batches_per_pushpull)
+
+    has_target = bool(schedule.target_top5) and not settings.no_early_stop
+    measured = past.speeds.get(hardware_key(options, fleet, settings), ())
+    remaining = epochs[min(max(past.epoch, settings.start_epoch), len(epochs) - 1) :]
+    expected, budget = forecast(fleet, remaining, settings, has_target, measured), None
+    if fleet.instance and expected:
+        slowest = expected.seconds * expected.slowest
+        budget = make_budget(options, fleet.ceiling_hourly_usd, slowest, past.spent)
     notes = (*fleet.notes, *schedule.warnings, *_notes(options, fleet, schedule, epochs))
-    return Plan(run, options, fleet, schedule, epochs, settings, notes)
+    if budget and expected and budget.seconds < expected.expected_seconds:
+        share = budget.seconds / expected.expected_seconds
+        notes += (
+            f"{budget.reason} will not reach the end: it allows {share:.0%} of the estimate.",
+        )
+    attempt = past.attempts + 1
+    return Plan(
+        run,
+        past.run_id,
+        attempt,
+        options,
+        fleet,
+        schedule,
+        epochs,
+        settings,
+        expected,
+        budget,
+        notes,
+    )
 
 
 def schedule_text(schedule: Schedule) -> str:
@@ -63,7 +115,7 @@ def schedule_text(schedule: Schedule) -> str:
 
 
 def _launcher_settings(
-    run: str, options: Options, fleet: Fleet, schedule: Schedule
+    run: str, options: Options, fleet: Fleet, schedule: Schedule, past: Past
 ) -> dict[str, Any]:
     text = schedule_text(schedule)
     inline = len(text.encode()) <= _LONGEST_INLINE_SCHEDULE
@@ -76,6 +128,9 @@ def _launcher_settings(
         "no_early_stop": not options.early_stop,
         # Always named, so that a GPU that torch cannot use is an error and not a slow run.
         "device": "cuda" if fleet.on_gpu else "cpu",
+        "striped": options.rings == "striped",
+        "spare": fleet.keeps_a_spare,
+        "auto_resume": past.attempts > 0,
     }
 
 
@@ -84,7 +139,7 @@ def _notes(
 ) -> list[str]:
     notes = []
     if options.rings == "recipe" and fleet.machines > 1:
-        notes.append("Only NCCL 2.4 and older read NCCL_RINGS; later versions choose their own.")
+        notes.append("Only NCCL 2.4 and older read NCCL_RINGS; --rings striped works on any.")
     if schedule.tuned_world not in (None, fleet.world):
         notes.append(
             f"The schedule was tuned for {schedule.tuned_world} processes; "

@@ -1,23 +1,27 @@
 """Every node on this computer, each in a folder of its own."""
 
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
 
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
-from imagenet18.formats.record import Machine, Record
-from imagenet18.plan.fleet import GENERATED_DATA, Fleet, NodeFacts
+from imagenet18.formats.record import Machine
+from imagenet18.paths import absolute
+from imagenet18.plan.fleet import GENERATED_DATA, Finding, Fleet, NodeFacts
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
+from imagenet18.providers.base import Ledger, Provider, Tell
 from imagenet18.remote.local import LocalNode
 
 _LOOPBACK = "127.0.0.1"
 
 
-class LocalProvider:
-    def describe(self, options: Options, tuned_machines: int | None, device: str | None) -> Fleet:
+class LocalProvider(Provider):
+    def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
+        options = self.options
         machines = options.machines or 1
         gpus = [] if device == "cpu" else _visible_gpus()
         each = options.gpus_per_machine or max(1, min(len(gpus) // machines, 8))
@@ -33,7 +37,7 @@ class LocalProvider:
         nodes = []
         for first in range(0, world, each):
             own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + each])} if on_gpu else {}
-            nodes.append(NodeFacts(_python(options), _LOOPBACK, env | own))
+            nodes.append(NodeFacts(_python(options), _LOOPBACK, env | own, _loopback_interface()))
         return Fleet(
             summary=f"{machines} x {each} {'GPU' if on_gpu else 'CPU process'}, on this computer",
             nodes=tuple(nodes),
@@ -42,28 +46,28 @@ class LocalProvider:
             data=_data(options.data or "demo"),
             setup=("make a folder for each node",),
             notes=tuple(notes),
+            keeps_a_spare=machines > 1,
         )
 
-    def check(self, plan: Plan) -> None:
-        pass  # all that can be wrong here, the survey of the nodes finds
+    def check(self, plan: Plan) -> list[Finding]:
+        python, data = plan.fleet.nodes[0].python, plan.fleet.data
+        if not shutil.which(python):
+            return [Finding("python", "failure", f"there is no {python}", "check --python")]
+        if data not in GENERATED_DATA and not (Path(data).is_dir() or Path(f"{data}-sz").is_dir()):
+            fix = "give a dataset's folder, or `demo`; `imagenet18 data prepare` reads archives"
+            return [Finding("data", "failure", f"there is no folder {data}", fix)]
+        return [Finding("machines", "ok", plan.fleet.summary), Finding("data", "ok", data)]
 
-    def acquire(self, plan: Plan, record: Record, folder: Path) -> list[Machine]:
-        homes = [folder / "nodes" / str(rank) for rank in range(plan.fleet.machines)]
-        return [
-            Machine(rank, "localhost", str(home), node.python, str(home / plan.settings.logdir))
-            for rank, (home, node) in enumerate(zip(homes, plan.fleet.nodes, strict=True))
-        ]
+    def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
+        workdir, machines = run.folder / "nodes", []
+        for rank, node in enumerate(plan.fleet.nodes):
+            folder = workdir / str(rank)
+            paths = map(str, (workdir, folder, folder / plan.settings.logdir))
+            machines.append(Machine(rank, "localhost", node.python, *paths))
+        return machines
 
-    def connect(self, record: Record, machine: Machine) -> LocalNode:
+    def connect(self, run: Ledger, machine: Machine) -> LocalNode:
         return LocalNode()
-
-    def release(self, record: Record) -> None:
-        pass  # nothing was borrowed
-
-
-def absolute(path: str) -> str:
-    """A node's folder is not the user's. Links stay, as resized copies stand beside their names."""
-    return os.path.normpath(Path(path).expanduser().absolute())
 
 
 def _data(data: str) -> str:
@@ -78,15 +82,13 @@ def _python(options: Options) -> str:
 
 
 def _shared_env(threads: int) -> dict[str, str]:
-    loopback = "lo" if any(name == "lo" for _, name in socket.if_nameindex()) else "lo0"
     # In a node's folder its own copy of the code comes first. This is for a pasted command.
     paths = filter(None, [str(bundle.ROOT), os.environ.get("PYTHONPATH")])
-    return {
-        "NCCL_SOCKET_IFNAME": loopback,
-        "GLOO_SOCKET_IFNAME": loopback,
-        "OMP_NUM_THREADS": str(threads),
-        "PYTHONPATH": os.pathsep.join(paths),
-    }
+    return {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def _loopback_interface() -> str:
+    return "lo" if any(name == "lo" for _, name in socket.if_nameindex()) else "lo0"
 
 
 def _cores() -> int:

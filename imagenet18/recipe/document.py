@@ -52,10 +52,13 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is over the limit of 1 MB", "check that it is the right file")
-    text = _decode(raw)
-    if "\0" in text:
+    if "\0" in (text := decode_text(raw)):
         raise UsageError(f"{path} is not a text file", "save it as plain text, in UTF-8")
-    return re.sub(r"\r+\n?", "\n", text).translate(_ODD_SPACES)
+    return text
+
+
+def decode_text(raw: bytes) -> str:
+    return re.sub(r"\r+\n?", "\n", _decode(raw)).translate(_ODD_SPACES)
 
 
 def parse(text: str, origin: str) -> Value:

@@ -14,6 +14,7 @@ from imagenet18.recipe.values import Reader, boolean, number, one_or_pair, read_
 _PHASE_READERS: dict[str, Reader[Any]] = {
     "ep": one_or_pair(whole(0, MAX_EPOCHS)),
     "sz": whole(8, 2048),
+    "val_sz": whole(8, 2048),
     "bs": whole(1, MAX_BATCH),
     "trndir": text,
     "valdir": text,
@@ -21,10 +22,13 @@ _PHASE_READERS: dict[str, Reader[Any]] = {
     "rect_val": boolean,
     "keep_dl": boolean,
     "lr": one_or_pair(number(0, 100)),
+    "momentum": one_or_pair(number(0, 0.9999, above=True)),
     "epoch_step": boolean,
 }
 # The keys that describe a loader, each with its name in a DataPhase.
-_LOADER_KEYS = {"sz": "size"} | {key: key for key in ("trndir", "valdir", "min_scale", "rect_val")}
+_LOADER_KEYS = {"sz": "size", "val_sz": "val_size"} | {
+    key: key for key in ("trndir", "valdir", "min_scale", "rect_val")
+}
 
 
 @dataclass(frozen=True)
@@ -119,8 +123,8 @@ def _entry(item: Value, index: int, origin: str) -> _Entry:
         raise entry.error(f"ep {list(entry.span)} holds no epoch", "end it after it starts")
     if "bs" not in keys and (idle := [key for key in (*_LOADER_KEYS, "keep_dl") if key in keys]):
         raise entry.error(f"{idle[0]} can never fire without bs", "add bs to make a data phase")
-    if "lr" not in keys and "epoch_step" in keys:
-        raise entry.error("epoch_step can never fire without lr", "move it to a rate phase")
+    if "lr" not in keys and (idle := [key for key in ("epoch_step", "momentum") if key in keys]):
+        raise entry.error(f"{idle[0]} can never fire without lr", "move it to a rate phase")
     if "bs" not in keys and "lr" not in keys:
         raise entry.error("it can never fire", "add bs and sz for data, or lr for a rate")
     return entry
@@ -136,22 +140,28 @@ def _rate_phases(entries: list[_Entry], epochs: int) -> tuple[RatePhase, ...]:
     phases = []
     successors = [entry.span[0] for entry in entries[1:]] + [epochs]
     for entry, successor in zip(entries, successors, strict=True):
-        (start, end), lr = entry.span, entry.keys["lr"]
-        if isinstance(lr, tuple) and start == end:
+        (start, end), lr, momentum = entry.span, entry.keys["lr"], entry.keys.get("momentum")
+        ramps = isinstance(lr, tuple) or isinstance(momentum, tuple)
+        first, last = _ends(lr)
+        if ramps and start == end:
             raise entry.error("a ramp needs an end", f"write ep as [{start}, END]")
         if start == epochs:
             raise entry.error(
                 f"it can never fire: the schedule ends as epoch {epochs} begins",
                 f"give the last rate an end, as in ep: [{start}, {start + 1}]",
             )
-        if isinstance(lr, tuple) and end < successor:
+        if ramps and end < successor:
             raise entry.error(
                 f"the ramp ends at epoch {end}, which leaves a gap until epoch {successor}",
-                f"end it at {successor}, or hold the rate with {{ep: {end}, lr: {lr[1]:g}}}",
+                f"end it at {successor}, or hold the rate with {{ep: {end}, lr: {last:g}}}",
             )
-        first, last = lr if isinstance(lr, tuple) else (lr, lr)
-        phases.append(RatePhase(start, end, first, last, "epoch_step" in entry.keys))
+        stepped = "epoch_step" in entry.keys
+        phases.append(RatePhase(start, end, first, last, stepped, momentum and _ends(momentum)))
     return tuple(phases)
+
+
+def _ends(value: float | tuple[float, float]) -> tuple[float, float]:
+    return value if isinstance(value, tuple) else (value, value)
 
 
 def _data_phases(entries: list[_Entry], epochs: int) -> tuple[DataPhase, ...]:
@@ -188,7 +198,7 @@ def _new_loader(entry: _Entry) -> DataPhase:
         )
     given = {name: keys[key] for key, name in _LOADER_KEYS.items() if key in keys}
     given.setdefault("valdir", keys.get("trndir", ""))
-    val_batch = max(keys["bs"], {128: 512, 224: 256}.get(keys["sz"], 128))
+    val_batch = max(keys["bs"], {128: 512, 224: 256}.get(keys.get("val_sz", keys["sz"]), 128))
     return DataPhase(start=keys["ep"], batch=keys["bs"], val_batch=val_batch, **given)
 
 

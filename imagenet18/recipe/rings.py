@@ -5,6 +5,15 @@ from math import gcd
 MAX_MACHINES = 64
 MAX_GPUS_PER_MACHINE = 8
 
+# With stripes: NCCL must use rings for their order to matter, and must launch the work of several
+# communicators in the host's order, or they can deadlock.
+STRIPING_ENV = {"NCCL_ALGO": "allreduce:ring", "NCCL_LAUNCH_ORDER_IMPLICIT": "1"}
+
+# The GPUs of a p3.16xlarge that share an NVLink: two fully linked fours, and a link across.
+NVLINKS = {
+    (a, b) for a in range(8) for b in range(8) if a != b and (a // 4 == b // 4 or a % 4 == b % 4)
+}
+
 
 def machine_orders(machines: int) -> list[list[int]]:
     """None for one machine, two for two or three, and four from there up."""
@@ -33,6 +42,11 @@ def rings(machines: int, gpus: int) -> list[list[int]]:
 
 def nccl_rings(machines: int, gpus: int) -> str:
     return " | ".join(" ".join(map(str, ring)) for ring in rings(machines, gpus))
+
+
+def links(order: list[int]) -> list[tuple[int, int]]:
+    """Each hop of a ring, the last one back to the first."""
+    return list(zip(order, [*order[1:], order[0]], strict=True))
 
 
 def _skipping(count: int) -> list[int]:

@@ -24,6 +24,7 @@ class DataPhase:
     valdir: str = ""
     min_scale: float = 0.08
     rect_val: bool = False
+    val_size: int | None = None
     keep_dl: bool = False
 
 
@@ -36,13 +37,17 @@ class RatePhase:
     first: float
     last: float
     epoch_step: bool = False
+    momentum: tuple[float, float] | None = None  # its first and last, if it is not the trainer's
 
     def at(self, epoch: int, step: int, steps: int) -> float:
+        return self.along(self.first, self.last, epoch, step, steps)
+
+    def along(self, first: float, last: float, epoch: int, step: int, steps: int) -> float:
         """`step` counts from 1, so a ramp never uses `first` and ends exactly on `last`."""
-        if self.first == self.last:
-            return self.first
+        if first == last:
+            return first
         done = (epoch - self.start) * steps + (0 if self.epoch_step else step)
-        return self.first + (self.last - self.first) * done / ((self.end - self.start) * steps)
+        return first + (last - first) * done / ((self.end - self.start) * steps)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,11 @@ class Schedule:
     trainer: dict[str, Any]
     written: dict[str, Any]  # the same schedule as plain data, less its `trainer` section
     warnings: tuple[str, ...] = ()
+
+    @property
+    def variants(self) -> list[str]:
+        """The copies of the data that it reads, in the order that it needs them."""
+        return list(dict.fromkeys(name for p in self.data for name in (p.trndir, p.valdir)))
 
     @property
     def tuned_world(self) -> int | None:
@@ -82,6 +92,11 @@ class Epoch:
 
     def lr(self, step: int, steps: int) -> float:
         return self.rate.at(self.number, step, steps) * self.rate_scale
+
+    def momentum(self, step: int, steps: int, otherwise: float) -> float:
+        return self.rate.along(
+            *self.rate.momentum or (otherwise, otherwise), self.number, step, steps
+        )
 
 
 def resolve(

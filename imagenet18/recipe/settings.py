@@ -12,6 +12,7 @@ from imagenet18.errors import UsageError, suggest
 from imagenet18.recipe.values import Reader, boolean, number, one_of, read_value, text, whole
 
 ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101")
+COMPRESSIONS = ("none", "fp16", "bf16", "fp16-residual")
 MAX_EPOCHS = 10_000
 MAX_BATCH = 65_536
 
@@ -48,6 +49,16 @@ class Settings:
     weight_decay: float = _setting(1e-4, number(0, 1), "L2 penalty", "--wd")
     no_crop: bool = _setting(False, boolean, "train and validate on the whole central square")
     no_flip: bool = _setting(False, boolean, "do not mirror training images")
+    label_smoothing: float = _setting(0.0, number(0, 0.9), "of the training loss")
+    nesterov: bool = _setting(False, boolean, "Nesterov momentum")
+    blurpool: bool = _setting(False, boolean, "blur before each strided convolution")
+    val_flip: bool = _setting(False, boolean, "validate on each image and its mirror image")
+    val_every: int = _setting(1, whole(1, MAX_EPOCHS), "epochs between validations")
+    compile: bool = _setting(False, boolean, "torch.compile, once for each training shape")
+    compress: str | None = _setting(
+        None, one_of(*COMPRESSIONS), "of gradients; left out, the precision on several machines"
+    )
+    checkpoint_every: float = _setting(120.0, number(0, 10**6), "seconds; 0 for epoch ends only")
     seed: int = _setting(0, whole(0, 2**32 - 1), "decides weights, order and augmentation")
     micro_batch: int | None = _setting(
         None, whole(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
@@ -56,6 +67,7 @@ class Settings:
         None, whole(1, MAX_BATCH), "forward passes in each optimiser step"
     )
     workers: int | None = _setting(None, whole(0, 256), "loader processes for each rank", "-j")
+    cache: str = _setting("auto", one_of("auto", "on", "off"), "keep a pack's images decoded")
     print_freq: int = _setting(5, whole(1, 10**9), "steps between log lines", "-p")
 
     schedule: str | None = _run_setting(None, text, "a built-in schedule's name, or a file")
@@ -67,6 +79,10 @@ class Settings:
     no_early_stop: bool = _run_setting(False, boolean, "run every epoch, target or not")
     start_epoch: int = _run_setting(0, whole(0, MAX_EPOCHS), "skip the epochs before this one")
     resume: str | None = _run_setting(None, text, "continue from this checkpoint")
+    auto_resume: bool = _run_setting(False, boolean, "continue from --logdir's newest checkpoint")
+    spare: bool = _run_setting(False, boolean, "node 1 writes checkpoints too, in case 0 is lost")
+    striped: bool = _run_setting(False, boolean, "cut each gradient bucket across the rings")
+    bench: str | None = _run_setting(None, one_of("step", "network"), "measure, and do not train")
     evaluate: bool = _run_setting(False, boolean, "only validate what --resume loads", "-e")
     short_epoch: bool = _run_setting(False, boolean, "11 batches to a pass, for a quick trial")
     synthetic_data: bool = _run_setting(False, boolean, "the same as `synthetic` for DATA")
@@ -77,6 +93,11 @@ class Settings:
     dist_url: str = _run_setting("env://", text, "where the ranks meet")
     name: str | None = _run_setting(None, text, "the run's name, for its events")
     logdir: str = _run_setting("results", text, "where events and checkpoints go")
+
+    def compression(self, machines: int) -> str:
+        """By default, gradients cross between machines in the precision they were computed in."""
+        halved = machines > 1 and self.precision in ("fp16", "bf16")
+        return self.compress or (str(self.precision) if halved else "none")
 
 
 SCHEDULE_READERS = {f.name: f.metadata["read"] for f in fields(Settings) if f.metadata["tuned"]}
@@ -107,8 +128,10 @@ def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Se
     if chosen["precision"] != "fp16" and "loss_scale" not in flags:
         chosen.pop("loss_scale", None)
     settings = Settings(**chosen)
-    if settings.loss_scale and settings.precision != "fp16":
+    if settings.loss_scale and "fp16" not in f"{settings.precision} {settings.compress}":
         raise UsageError(f"--loss-scale does nothing in {settings.precision}", "add --fp16")
+    if settings.nesterov and not settings.momentum:
+        raise UsageError("--nesterov needs momentum", "raise --momentum")
     if settings.evaluate and not settings.resume:
         raise UsageError("--evaluate has no weights to validate", "add --resume CHECKPOINT")
     return settings

@@ -1,18 +1,17 @@
 """The interface to a node. Everything that a run does to a machine goes through it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from imagenet18.errors import Error
+from imagenet18.errors import UnreachableError
 from imagenet18.store.base import Store
 
-T = TypeVar("T")
-R = TypeVar("R")
 
+class RefusedError(UnreachableError):
+    """A host answered, but its key, our key or its Python was wrong. Waiting will not help."""
 
-class UnreachableError(Error):
-    """A node did not answer. That says nothing about whether it is still training."""
+    exit_status = 2
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,6 @@ class Node(Protocol):
         stdin: bytes = b"",
         timeout: float = 60,
     ) -> Result:
-        """Raises UnreachableError when `timeout` seconds pass. Files are sent as `stdin`."""
+        """Raises once `timeout` seconds have passed."""
 
     def files(self, folder: str) -> Store: ...
-
-
-def in_parallel(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Results in the items' order. An error or Ctrl-C does not wait for the slower calls."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(max_workers=64)
-    try:
-        return list(pool.map(action, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,19 +1,26 @@
 """Asks the nodes how a run is doing, and brings the record up to date once it has ended."""
 
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
+from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import events, locks
 from imagenet18.formats.events import Progress, decode_events
-from imagenet18.formats.job import FINAL_STATES, Report, state_name
+from imagenet18.formats.job import FINAL_STATES, Failure, Report, state_name
 from imagenet18.formats.record import Machine
-from imagenet18.remote.node import UnreachableError, in_parallel
+from imagenet18.parallel import in_parallel
+from imagenet18.plan.money import parse_duration
 from imagenet18.runs.fetch import fetch
 from imagenet18.runs.run import Run
+from imagenet18.store.base import Store
 from imagenet18.store.lines import lines_backwards
 
-# An older heartbeat only prompts a question to the node, so a wrong clock does no harm.
-_FRESH_SECONDS = 3
+# An older heartbeat only prompts further questions, so a wrong clock here does no harm.
+_FRESH_ON_NODE_SECONDS, _FRESH_IN_VAULT_SECONDS = 3, 6
+_DOUBTFUL_SECONDS, _STALE_SECONDS = 30, 300  # by S3's clock
+_LONGEST_START_SECONDS = 1800
+_LONGEST_LEASE_SECONDS = 900  # of a node that ended badly
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Observation:
     state: str
     node_states: list[str]
     error: str | None = None
+    failure: Failure | None = None
 
     @property
     def final(self) -> bool:
@@ -28,49 +36,62 @@ class Observation:
 
 
 def observe(run: Run) -> Observation:
-    if not run.record.final:
-        launching = locks.holder(run.launch_lock)
-        run.reload()
-        if run.record.state == "running":
-            reports = in_parallel(lambda machine: _report(run, machine), run.record.nodes)
-        elif launching or run.record.final:
+    if run.record.final:
+        return _recorded(run)
+    launching = locks.holder(run.launch_lock)
+    run.reload()
+    record = run.record
+    if record.final or launching:
+        return _recorded(run)
+    if (
+        record.state != "running" and not run.launch_lock.exists()
+    ):  # another computer is starting it
+        run.sync()
+        if run.record.final or time.time() - record.updated < _LONGEST_START_SECONDS:
             return _recorded(run)
-        else:
-            reports = in_parallel(lambda machine: _abandoned(run, machine), run.record.nodes)
-        seen = conclude(reports)
-        if not seen.final:
-            return seen
-        _settle(run, seen, max((report.time for report in reports), default=time.time()))
-    return _recorded(run)
+
+    started = record.state != "provisioning"
+    reports = in_parallel(lambda machine: _report(run, machine), record.nodes if started else [])
+    if (seen := conclude(reports)).final:
+        _settle(run, record.attempt, seen, reports)
+        return _recorded(run)
+    return seen
 
 
 def conclude(reports: list[Report]) -> Observation:
     """The run's state from its nodes'. Of several failures, the one that caused the others."""
+    if not reports:
+        return Observation("lost", [], "the launch was killed before training began")
+    if any(report.failure for report in reports):
+        # Once its peers have lost it too, a node is more than out of our own reach.
+        silent = Report.lost("it answers neither its peers nor this computer", time.time())
+        reports = [silent if report.state == "unreachable" else report for report in reports]
     states = [report.state for report in reports]
     if not all(report.final for report in reports):
         return Observation("running", states)
     failures = [(report.failure, node) for node, report in enumerate(reports) if report.failure]
-    if not reports:
-        return Observation("lost", [], "the launch was killed before training began")
     if not failures:
         notes = next((report.note for report in reports if report.note), None)
         return Observation("stopped" if "stopped" in states else "succeeded", states, notes)
     failure, node = min(failures, key=lambda found: found[0].order)
     who = f"node {node}" if failure.rank is None else f"rank {failure.rank}, on node {node}"
-    return Observation(states[node], states, f"{who}: {failure.message}")
+    failure = replace(failure, step=max(found.step for found, _ in failures))
+    return Observation(states[node], states, f"{who}: {failure.message}", failure)
 
 
 def read_progress(run: Run) -> Progress:
     """Reads back from the end only as far as the last validation, however long the run."""
     progress = Progress()
-    for _, line in lines_backwards(run.results(0), events.FILE):
-        if "step" in progress.latest and b'"kind": "step"' in line:
-            continue
-        for event in decode_events([line]):
-            progress.latest.setdefault(event["kind"], event)
-        if {"epoch", "step"} <= progress.latest.keys():
-            break
-    return progress
+    if not (run.record.final and run.record.progress):
+        with suppress(UnreachableError):
+            for _, line in lines_backwards(run.results(0), events.FILE):
+                if "step" in progress.latest and events.is_step(line):
+                    continue
+                for event in decode_events([line]):
+                    progress.latest.setdefault(event["kind"], event)
+                if {"epoch", "step"} <= progress.latest.keys():
+                    break
+    return Progress(run.record.progress | progress.latest)
 
 
 def _recorded(run: Run) -> Observation:
@@ -80,31 +101,80 @@ def _recorded(run: Run) -> Observation:
 
 
 def _report(run: Run, machine: Machine) -> Report:
-    def read() -> Report | None:
-        raw = run.results(machine.rank).read(state_name(machine.rank))
-        return Report.decode(raw) if raw else None
+    """Failing to reach a node never means that it is lost. Only EC2 or a stale heartbeat does."""
+    if not (vault := run.vault):
+        return _ask_node(run, machine) or Report("unreachable", time.time())
+    published, age = None, None
+    with suppress(UnreachableError):
+        published = _read(run, vault, machine)
+        if published and (
+            published.final or time.time() - published.time < _FRESH_IN_VAULT_SECONDS
+        ):
+            run.read_directly.discard(machine.rank)
+            return published
+        age = vault.age(state_name(machine.rank)) if published else time.time() - run.record.updated
+        if why := run.provider.gone(run.record).get(machine.rank):
+            last = _read(run, vault, machine)  # it may have said its last word meanwhile
+            return (
+                last
+                if last and last.final
+                else Report.lost(why, last.time if last else time.time())
+            )
+    if direct := _ask_node(run, machine):
+        run.read_directly.add(machine.rank)
+        return direct
+    if age is not None and age < _DOUBTFUL_SECONDS:
+        return published or Report("preparing", time.time())
+    if age is not None and age > _STALE_SECONDS:
+        return Report.lost(
+            f"it has sent no heartbeat for {age / 60:.0f} minutes", time.time() - age
+        )
+    return Report("unreachable", time.time())
 
+
+def _ask_node(run: Run, machine: Machine) -> Report | None:
     try:
-        report = read()
-        if report and not report.final and abs(time.time() - report.time) > _FRESH_SECONDS:
+        report = _read(run, store := run.node_results(machine), machine)
+        if report and not report.final and abs(time.time() - report.time) > _FRESH_ON_NODE_SECONDS:
             run.call_agent(machine, "probe")
-            report = read()
+            report = _read(run, store, machine)
     except UnreachableError:
-        return Report("unreachable", time.time())
-    return report or Report.lost("it has no record of the run", time.time())
+        return None
+    never_began = run.record.state != "running"
+    why = "the launch was killed before it began" if never_began else "its folder is gone"
+    return report or Report.lost(why, time.time())
 
 
-def _abandoned(run: Run, machine: Machine) -> Report:
-    """The launch was killed. If that was at its very end, the agents are training."""
-    if run.results(machine.rank).sizes().get(state_name(machine.rank)):
-        return _report(run, machine)
-    return Report.lost("the launch was killed before it started this node", 0)
+def _read(run: Run, store: Store, machine: Machine) -> Report | None:
+    raw = store.read(state_name(machine.rank))
+    report = Report.decode(raw) if raw else None
+    return report if report and report.attempt >= run.record.attempt else None
 
 
-def _settle(run: Run, seen: Observation, ended: float) -> None:
+def _settle(run: Run, attempt: int, seen: Observation, reports: list[Report]) -> None:
+    run.sync()  # what was seen may be of an attempt that another computer has since started
     with run.editing():
-        if not run.record.final:
-            ended = max(ended, run.record.created)
-            run.save(state=seen.state, node_states=seen.node_states, error=seen.error, ended=ended)
+        if not run.record.final and run.record.attempt == attempt:
+            began = run.record.attempts[-1].started
+            ended = min(time.time(), max((r.time for r in reports), default=run.record.updated))
+            unsaved = any(report.unsaved for report in reports)
+            kept = parse_duration(run.options.keep, "--keep")
+            lingering = _LONGEST_LEASE_SECONDS if unsaved or seen.state == "lost" else kept
+            latest = read_progress(run).latest
+            run.save(
+                state=seen.state,
+                node_states=seen.node_states,
+                unsaved=unsaved,
+                progress={kind: latest[kind] for kind in ("step", "epoch") if kind in latest},
+                attempts=run.amend_attempt(
+                    state=seen.state,
+                    error=seen.error,
+                    ended=max(ended, began),
+                    paid_until=max(ended, began) + lingering,
+                    step=seen.failure.step if seen.failure else 0,
+                    lasting=bool(seen.failure and seen.failure.lasting),
+                ),
+            )
     if run.record.provider == "local":
-        fetch(run)  # which costs nothing here
+        with suppress(Error, OSError):
+            fetch(run)  # which costs nothing here

@@ -1,19 +1,18 @@
-"""The runs that this computer knows: one folder each, under the state folder."""
+"""The runs that this computer knows, one folder each, and those it can learn of from the cloud."""
 
 import itertools
 import os
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from imagenet18.errors import Error, UsageError, suggest
 from imagenet18.formats import locks, record
+from imagenet18.paths import home
+from imagenet18.plan.options import Options
+from imagenet18.plan.plan import base_name
+from imagenet18.providers.aws.account import has_credentials
 from imagenet18.runs.run import Run
-
-
-def home() -> Path:
-    if chosen := os.environ.get("IMAGENET18_HOME"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "imagenet18")
 
 
 def folder_of(name: str) -> Path:
@@ -21,7 +20,7 @@ def folder_of(name: str) -> Path:
 
 
 def claiming() -> AbstractContextManager[None]:
-    """While this is held, no other launch can take a name."""
+    """While this is held, no other command can take a name or start an attempt."""
     return locks.exclusive(home() / "runs.lock")
 
 
@@ -42,16 +41,58 @@ def all_runs() -> tuple[list[Run], list[Error]]:
     return sorted(runs, key=lambda run: run.record.created), problems
 
 
-def find_run(name: str | None) -> Run:
-    """Left out, the newest. A damaged record might be the newest, so then none is guessed."""
-    if name and "/" not in name and os.path.exists(folder_of(name) / record.FILE):  # noqa: PTH110
+def learn_from_the_cloud(where: Options) -> list[Error]:
+    """Makes a folder here for each of the caller's AWS runs that has none. Returns what failed."""
+    if not (where.profile or where.region or where.output or has_credentials()):
+        return []
+    from imagenet18.providers.aws.search import find_runs
+
+    known = {run.record.id: run for run in all_runs()[0]}
+    try:
+        records, holding, problems = find_runs(where, set(known))
+    except Error as error:
+        return [Error(f"AWS could not be searched: {error.problem}", error.fix)]
+    for run_id in holding & known.keys():
+        if known[run_id].record.released:  # the tags are the truth
+            known[run_id].note(released=False)
+    with claiming():
+        for found in sorted(records, key=lambda found: found.created):
+            name = found.run if _is_safe(found.run) else f"run-{found.machines}"
+            if folder_of(name).exists():
+                name = unused_name(base_name(str(found.options["name"]), found.machines))
+            options = found.options | {"profile": where.profile}
+            released = found.released and found.id not in holding
+            Run(folder_of(name), replace(found, run=name)).note(options=options, released=released)
+    return problems
+
+
+def find_run(name: str | None, where: Options | None = None) -> Run:
+    """By name or id; left out, the newest. The cloud is asked only if this computer has none."""
+    if not (run := _known_run(name)):
+        problems = learn_from_the_cloud(where or Options())
+        if not (run := _known_run(name)):
+            raise _not_found(name, problems)
+    run.sync()
+    return run
+
+
+def _known_run(name: str | None) -> Run | None:
+    if name and _is_safe(name) and os.path.exists(folder_of(name) / record.FILE):  # noqa: PTH110
         return Run.open(folder_of(name))
     runs, problems = all_runs()
-    if problems and not name:
+    if problems and not name:  # the damaged one might be the newest
         raise Error(problems[0].problem, "name the run that you mean")
-    if not runs:
-        raise UsageError(f"there are no runs in {home()}", "start one with `imagenet18 launch`")
-    if name:
-        known = [run.name for run in runs[-20:]]
-        raise UsageError(f"there is no run named {name!r}", suggest(name, known))
-    return runs[-1]
+    return next((run for run in reversed(runs) if name in (None, run.record.id)), None)
+
+
+def _not_found(name: str | None, problems: list[Error]) -> UsageError:
+    caveat = f" ({problems[0].problem})" if problems else ""
+    if known := [run.name for run in all_runs()[0][-20:]]:
+        return UsageError(f"there is no run named {name!r}{caveat}", suggest(name or "", known))
+    return UsageError(
+        f"there are no runs in {home()}{caveat}", "start one with `imagenet18 launch`"
+    )
+
+
+def _is_safe(name: str) -> bool:
+    return "/" not in name and name[:1] not in ("", ".")

@@ -1,159 +1,182 @@
 """From a plan to agents that need nothing more from this computer. One path for every provider."""
 
-import json
-import os
 import secrets
 import shutil
+import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 
-from imagenet18 import bundle
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import locks
-from imagenet18.formats.job import STOP_REQUEST, Job
-from imagenet18.formats.record import Machine, Record
-from imagenet18.plan.commands import DEFAULT_PORT, master_address, node_commands
-from imagenet18.plan.plan import SCHEDULE_FILE, Plan, base_name, schedule_text
-from imagenet18.remote.node import in_parallel
-from imagenet18.runs import registry
+from imagenet18.formats.record import Attempt, Machine, Record
+from imagenet18.parallel import in_parallel
+from imagenet18.plan.plan import Plan, base_name, hardware_key
+from imagenet18.providers.base import Provider, Tell
+from imagenet18.runs import prepare, registry, staging
+from imagenet18.runs.agents import start_agents
+from imagenet18.runs.fetch import carry_over
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run
-from imagenet18.runs.tools import call_tool
+from imagenet18.runs.stop import release
 
-_SURVEY_SECONDS = 1800  # listing a million files on a cold network disk
-_PORT_TRIES = 10
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def start(plan: Plan, tell: Callable[[str], None]) -> Run:
-    """On any error or interruption, training never starts and the machines are given back."""
-    run, lock = _claim(plan)
-    try:
-        run.save(nodes=run.provider.acquire(plan, run.record, run.folder), state="preparing")
-        tell("Uploading the code")
-        _upload(run, plan)
-        tell("Checking the nodes and the data")
-        plan = _survey(run, plan)
-        tell("Starting the agents")
-        _start_agents(run, plan)
-        run.save(state="running")
-    except BaseException as error:
-        _roll_back(run, error)
-        raise
-    finally:
-        os.close(lock)
+def new_run(provider: Provider, plan: Plan) -> Run:
+    """It has no folder until `start` claims one."""
+    record = Record(
+        run=plan.run,
+        id=secrets.token_hex(6),
+        provider=plan.options.provider,
+        created=time.time(),
+        state="provisioning",
+        machines=plan.fleet.machines,
+        gpus_per_machine=plan.fleet.gpus_per_machine,
+        data=plan.fleet.data,
+        epochs=len(plan.epochs),
+        options={},
+        schedule={},
+        trainer_flags=[],
+        schedule_name=plan.schedule.name,
+    )
+    run = Run(registry.folder_of(plan.run), record)
+    run.provider = provider
     return run
 
 
-def _claim(plan: Plan) -> tuple[Run, int]:
-    base = base_name(plan.options.name, plan.fleet.machines)
-    with registry.claiming():
-        for other in registry.all_runs()[0]:
-            same = base_name(other.record.options["name"], other.record.machines) == base
-            if same and not observe(other).final:
+def refuse_a_live_namesake(name: str, machines: int) -> None:
+    base = base_name(name, machines)
+    for other in registry.all_runs()[0]:
+        if other.name == base or other.name.rpartition(".")[0] == base:
+            other.sync()
+            if not observe(other).final:
                 raise UsageError(
                     f"{other.name} is still live", "give another --name, or `imagenet18 stop` it"
                 )
-        if registry.folder_of(plan.run).exists():
-            raise UsageError(f"another launch has just taken {plan.run}", "launch again")
-        record = Record(
-            run=plan.run,
-            id=secrets.token_hex(6),
-            provider=plan.options.provider,
-            created=time.time(),
+
+
+def start(run: Run, plan: Plan, tell: Tell, followed: bool) -> None:
+    """On any error or interruption, training never starts and the machines are given back."""
+    before = run.record
+    _claim(run, plan)
+    try:
+        run.publish()
+        run.save(nodes=run.provider.acquire(plan, run, tell), state="preparing")
+        plan = replace(plan, fleet=run.provider.describe(plan.fleet.machines, plan.settings.device))
+        _prepare_and_go(run, plan, before.nodes, tell, followed)
+        run.save(state="running", node_states=[])
+    except BaseException as error:
+        with _undisturbed():
+            _roll_back(run, error, _harmless(tell))
+        raise
+    finally:
+        locks.let_go(run.launch_lock)
+
+
+def _prepare_and_go(
+    run: Run, plan: Plan, former: list[Machine], tell: Tell, followed: bool
+) -> None:
+    tell("Uploading the code and checking the nodes")
+    one_per_disk = prepare.upload_code(run, plan)
+    prepare.set_up(run, plan, one_per_disk)
+    source = staging.local_source(plan)
+    shipment = staging.Shipment(run, plan, source, one_per_disk) if source else None
+    if shipment:
+        shipment.send_first_phase(tell)
+    plan = prepare.survey(run, plan)
+    if plan.attempt > 1 and not run.vault:
+        carry_over(run, former)
+    tell("Starting the agents")
+    start_agents(run, plan, followed)
+    if shipment:
+        shipment.send_the_rest(tell)
+
+
+def _claim(run: Run, plan: Plan) -> None:
+    """Saves the new attempt, unless another command has just begun one."""
+    with registry.claiming():
+        if plan.attempt == 1:
+            refuse_a_live_namesake(plan.options.name, plan.fleet.machines)
+            if run.folder.exists():
+                raise UsageError(f"another launch has just taken {plan.run}", "launch again")
+        else:
+            run.reload()
+            if run.record.attempt != plan.attempt - 1:
+                raise UsageError(f"another command has just resumed {run.name}")
+        now, fleet = time.time(), plan.fleet
+        attempts = run.record.attempts
+        if attempts:  # machines that were kept are now ended, or paid for by the new attempt
+            attempts = run.amend_attempt(paid_until=min(now, attempts[-1].paid_until or now))
+        deadline = now + plan.budget.seconds if plan.budget else None
+        record = replace(
+            run.record,
             state="provisioning",
-            machines=plan.fleet.machines,
-            gpus_per_machine=plan.fleet.gpus_per_machine,
-            data=plan.fleet.data,
-            epochs=len(plan.epochs),
-            options=asdict(plan.options),
+            machines=fleet.machines,
+            gpus_per_machine=fleet.gpus_per_machine,
             schedule=plan.schedule.written,
             trainer_flags=plan.trainer_argv[1:],
+            hardware=hardware_key(plan.options, fleet, plan.settings),
+            attempts=[*attempts, Attempt(now, fleet.machines, fleet.hourly_usd, deadline)],
+            node_states=["requested"] * fleet.machines,
+            unsaved=False,
+            fetched=False,
+            released=False,
         )
-        run = Run(registry.folder_of(plan.run), record)
-        lock = locks.hold(run.launch_lock)
-        run.save()
-    return run, lock
+        run.provider.make_storage()
+        cloud = run.provider.claim(plan, record)
+        locks.hold(run.launch_lock)
+        run.record, options = record, asdict(plan.options) | {"region": cloud.get("region")}
+        run.read_directly.clear()
+        run.note(cloud=cloud, options=options, updated=now)
 
 
-def _upload(run: Run, plan: Plan) -> None:
-    archive = bundle.archive()
-
-    def upload(machine: Machine) -> None:
-        node = run.node(machine)
-        unpack = ["sh", "-c", 'mkdir -p "$1" && tar -xzmf - -C "$1"', "sh", machine.folder]
-        if (result := node.run(unpack, stdin=archive)).status:
-            raise Error(f"cannot unpack the code on node {machine.rank}: {result.complaint}")
-        if plan.settings.schedule == SCHEDULE_FILE:
-            node.files(machine.folder).write(SCHEDULE_FILE, schedule_text(plan.schedule).encode())
-
-    in_parallel(upload, run.record.nodes)
-
-
-def _survey(run: Run, plan: Plan) -> Plan:
-    """The plan, with what the nodes have said about themselves."""
-
-    def survey(machine: Machine) -> bool:
-        arguments = {"argv": plan.trainer_argv, "world": plan.fleet.world, "node": machine.rank}
-        place = run.node(machine), machine.python, machine.folder
-        return bool(call_tool(*place, "survey", arguments, _SURVEY_SECONDS)["has_launch_module"])
-
-    # Nodes that share a host have the same answer, so its first speaks for all.
-    spokesmen = {machine.host: machine for machine in reversed(run.record.nodes)}
-    answers = dict(zip(spokesmen, in_parallel(survey, spokesmen.values()), strict=True))
-    nodes = tuple(
-        replace(facts, has_launch_module=answers[machine.host])
-        for facts, machine in zip(plan.fleet.nodes, run.record.nodes, strict=True)
-    )
-    return replace(plan, fleet=replace(plan.fleet, nodes=nodes))
-
-
-def _start_agents(run: Run, plan: Plan) -> None:
-    """Node 0 goes first and settles the port. None trains until all have met."""
-    token, port = secrets.token_hex(16), DEFAULT_PORT
-
-    def start_agent(machine: Machine) -> int | None:
-        """Returns a port to try if this one is taken."""
-        job = Job(
-            run_id=run.record.id,
-            node=machine.rank,
-            machines=plan.fleet.machines,
-            script=commands[machine.rank].script(machine.folder),
-            results=machine.results,
-            master_addr=master_address(plan),
-            master_port=port,
-            token=token,
-        )
-        result = run.call_agent(machine, "start", job.encode())
-        answer = {} if result.status else json.loads(result.stdout.splitlines()[-1])
-        if "refused" in answer:
-            raise UsageError(answer["refused"], "give another --logdir")
-        if not any(answer.values()):
-            raise Error(f"the agent did not start on node {machine.rank}: {result.complaint}")
-        return int(answer["free_port"]) if "free_port" in answer else None
-
-    first, *others = run.record.nodes
-    for _ in range(_PORT_TRIES):
-        commands = node_commands(plan, port)
-        if (free_port := start_agent(first)) is None:
-            in_parallel(start_agent, others)
-            return
-        port = free_port
-    raise Error("node 0 has no free port for the rendezvous")
-
-
-def _roll_back(run: Run, error: BaseException) -> None:
+def _roll_back(run: Run, error: BaseException, tell: Tell) -> None:
     def withdraw(machine: Machine) -> None:
         with suppress(Error, OSError):
-            run.node(machine).files(machine.results).write(STOP_REQUEST, b"")
+            run.call_agent(machine, "kill")
+            if forget:
+                run.node(machine).run(["rm", "-rf", "--", machine.folder])
 
-    if not isinstance(error, UsageError):  # which is raised only while no agent runs
+    # Bad input that cost nothing leaves no trace. It is found only while no agent runs.
+    forget = isinstance(error, UsageError) and run.record.attempt == 1 and not run.vault
+    failed = isinstance(error, Exception)
+    state, cause = ("failed", str(error)) if failed else ("stopped", "its start was interrupted")
+    if failed and not isinstance(error, UsageError) and run.record.attempt > 1:
+        state = "lost"  # still worth resuming, as it was before this try
+    ending = {"state": state, "error": cause, "lasting": isinstance(error, UsageError)}
+    run.save(state=state, node_states=[], attempts=run.amend_attempt(ended=time.time(), **ending))
+    if not run.vault:
         in_parallel(withdraw, run.record.nodes)
-    run.provider.release(run.record)
-    if isinstance(error, UsageError):
-        shutil.rmtree(run.folder)
-    elif isinstance(error, Exception):
-        run.save(state="failed", error=str(error), ended=time.time())
-    else:
-        run.save(state="stopped", ended=time.time())
+    try:
+        release(run, tell)
+    except Error as trouble:
+        tell(f"Error: {trouble}")
+    if forget:
+        shutil.rmtree(run.folder, ignore_errors=True)
+
+
+def _harmless(tell: Tell) -> Tell:
+    def try_to_tell(text: str) -> None:
+        with suppress(OSError):  # a closed terminal must not stop a rollback
+            tell(text)
+
+    return try_to_tell
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """An impatient Ctrl-C must not leave machines behind. A later one is obeyed."""
+    began = time.monotonic()
+
+    def insist(*_: object) -> None:
+        if time.monotonic() - began > 15:
+            raise KeyboardInterrupt
+
+    handlers = {number: signal.signal(number, insist) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

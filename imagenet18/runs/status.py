@@ -1,30 +1,43 @@
 """A run's status as plain data: what `status --json` prints."""
 
+import shlex
 import time
 from contextlib import suppress
 from typing import Any
 
-from imagenet18.formats.events import Progress
-from imagenet18.remote.node import UnreachableError
+from imagenet18.errors import Error
 from imagenet18.runs.observe import observe, read_progress
 from imagenet18.runs.run import Run
 
 
 def status_of(run: Run) -> dict[str, Any]:
-    seen, progress = observe(run), Progress()
-    with suppress(UnreachableError):
-        progress = read_progress(run)
-    record = run.record
+    seen = observe(run)
+    progress = read_progress(run)
+    if seen.final and not run.record.released:
+        with suppress(Error):  # `down` will say why, if it is ever needed
+            run.provider.tidy(run)
+    record, now = run.record, time.time()
     hosts = {machine.rank: machine.host for machine in record.nodes}
+    attempt, name = record.attempts[-1], shlex.quote(run.name)
+    resumable = seen.state in ("stopped", "failed", "lost") and bool(record.schedule)
     return {
         "run": run.name,
         "id": record.id,
         "provider": record.provider,
+        "region": record.cloud.get("region"),
         "state": seen.state,
         "error": seen.error,
+        "attempt": record.attempt,
+        "continue_with": f"imagenet18 resume {name}" if resumable else None,
         "dir": str(run.folder),
+        "fetched": record.fetched,
+        "output": record.cloud.get("output"),
+        "released": record.released,
         "created": record.created,
-        "seconds": (record.ended or time.time()) - record.created,
+        "seconds": record.seconds(now),
+        "usd": record.usd(now),
+        "hourly_usd": attempt.hourly_usd,
+        "deadline": attempt.deadline,
         "epoch": progress.get("step", "epoch"),
         "epochs": record.epochs,
         "step": progress.get("step", "step"),

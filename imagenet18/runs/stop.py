@@ -1,36 +1,125 @@
-"""Ends a run in good order."""
+"""The ways to end a run: `stop` in good order, `down` at once, and giving the machines back."""
 
 import os
+import shutil
 import signal
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
-from imagenet18.errors import Error
+from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import locks
-from imagenet18.formats.job import FINAL_STATES, STOP_REQUEST
-from imagenet18.remote.node import UnreachableError, in_parallel
+from imagenet18.formats.job import FINAL_STATES, stop_name
+from imagenet18.formats.record import Machine
+from imagenet18.parallel import in_parallel
+from imagenet18.providers.base import Tell
+from imagenet18.runs.fetch import fetch
 from imagenet18.runs.follow import observations
-from imagenet18.runs.observe import Observation
 from imagenet18.runs.run import Run
 
 
-def stop(run: Run) -> Observation:
+def stop(run: Run) -> None:
     """Returns once every worker is gone. One agent's hearing of it is enough."""
-    interrupted = asked = False
+    _forbid_restarts(run)
+    _interrupt(run.launch_lock)
+    asked = False
     for seen in observations(run):
-        if set(seen.node_states) - set(FINAL_STATES) == {"unreachable"}:
+        if not seen.final and not asked:
+            asked = _ask_to_stop(run)
+        if set(seen.node_states) - set(FINAL_STATES) == {"unreachable"} and not run.vault:
             raise Error(f"some of {run.name}'s nodes do not answer", "try again when they do")
-        if seen.state == "running" and not asked:
-            asked = any(in_parallel(lambda rank: _ask(run, rank), range(run.record.machines)))
-        elif not interrupted and not asked and (launcher := locks.holder(run.launch_lock)):
-            interrupted = True
-            with suppress(ProcessLookupError):
-                os.kill(launcher, signal.SIGTERM)  # it rolls back
-    return seen
 
 
-def _ask(run: Run, rank: int) -> bool:
-    try:
-        run.results(rank).write(STOP_REQUEST, b"")
-    except UnreachableError:
+def finish(run: Run, tell: Tell, keep: bool = False) -> None:
+    """Brings an ended run's results home, and unless `keep`, gives its machines back."""
+    if keep or run.record.unsaved or not run.vault:
+        fetch(run)  # while the nodes are still there
+    if not keep:
+        try:
+            release(run, tell)
+        finally:
+            fetch(run)
+
+
+def release(run: Run, tell: Tell) -> None:
+    if not run.record.released:
+        paid_until = min(time.time(), run.record.attempts[-1].paid_until or time.time())
+        run.provider.release(run, tell)
+        run.save(attempts=run.amend_attempt(paid_until=paid_until))
+
+
+def down(run: Run, tell: Tell, purge: bool) -> None:
+    _forbid_restarts(run)
+    _interrupt(run.launch_lock)
+    if run.folder.exists():
+        run.reload()
+    if not run.record.final:
+        ending = {"state": "stopped", "error": "it was ended by `down`", "ended": time.time()}
+        run.save(state="stopped", node_states=[], attempts=run.amend_attempt(**ending))
+    if vault := run.vault:
+        run.note(released=False)  # look again, whatever the record says
+        release(run, tell)
+        if purge:
+            vault.remove([name for name, _ in vault.walk()])
+    else:
+        _clear_own_nodes(run, tell, purge)
+    if purge:
+        shutil.rmtree(run.folder, ignore_errors=True)
+
+
+def restarts_are_forbidden(run: Run) -> bool:
+    name = stop_name(run.record.attempt)
+    with suppress(UnreachableError):
+        return (run.folder / name).exists() or bool(run.vault and run.vault.read(name))
+    return False
+
+
+def _forbid_restarts(run: Run) -> None:
+    (run.folder / stop_name(run.record.attempt)).touch()
+
+
+def _interrupt(lock: Path) -> None:
+    """The command that is starting the run rolls back."""
+    if launcher := locks.holder(lock):
+        with suppress(ProcessLookupError):
+            os.kill(launcher, signal.SIGTERM)
+        while locks.holder(lock):
+            time.sleep(0.1)
+
+
+def _ask_to_stop(run: Run) -> bool:
+    def ask(machine: Machine) -> bool:
+        with suppress(UnreachableError):
+            run.node_results(machine).write(name, b"stop\n")
+            return True
         return False
-    return True
+
+    name, vault = stop_name(run.record.attempt), run.vault
+    with suppress(UnreachableError):
+        if vault:
+            vault.write(name, b"stop\n")
+            if len(run.read_directly) < run.record.machines:
+                return True
+    return any(in_parallel(ask, run.record.nodes))
+
+
+def _clear_own_nodes(run: Run, tell: Tell, purge: bool) -> None:
+    """The results come home before the nodes' folders go. The caches stay."""
+
+    def on_each(action: Callable[[Machine], object]) -> None:
+        def attempt(machine: Machine) -> Error | None:
+            try:
+                action(machine)
+            except UnreachableError as error:
+                return None if run.record.is_lost(machine) else error
+            return None
+
+        if unreached := list(filter(None, in_parallel(attempt, run.record.nodes))):
+            raise Error(unreached[0].problem, "run `imagenet18 down` again when it answers")
+
+    on_each(lambda machine: run.call_agent(machine, "kill"))
+    if not purge:
+        fetch(run)
+    on_each(lambda machine: run.node(machine).run(["rm", "-rf", "--", machine.folder], timeout=600))
+    release(run, tell)

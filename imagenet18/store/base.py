@@ -1,7 +1,7 @@
 """The interface to a flat set of files."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 
 class Store(Protocol):
@@ -12,6 +12,8 @@ class Store(Protocol):
         """Nothing if the file does not exist, or ends before `offset`."""
 
     def write(self, name: str, content: bytes) -> None: ...
+
+    def upload(self, source: IO[bytes], name: str) -> None: ...
 
     def download(self, name: str, destination: Path) -> None:
         """Leaves the whole file at `destination`, or nothing."""

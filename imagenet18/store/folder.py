@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from imagenet18.formats.files import replacing, write_whole
 
@@ -34,6 +35,14 @@ class FolderStore:
 
     def write(self, name: str, content: bytes) -> None:
         write_whole(self.path / name, content)
+
+    def upload(self, source: IO[bytes], name: str) -> None:
+        with replacing(self.path / name) as draft, draft.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+    def remove(self, names: list[str]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
 
     def download(self, name: str, destination: Path) -> None:
         duplicate(self.path / name, destination)

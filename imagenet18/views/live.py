@@ -1,48 +1,57 @@
-"""A run's progress as it happens: bars in a terminal, and plain lines anywhere else."""
+"""Shows a run as it happens: a board in a terminal, and plain lines anywhere else."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.live import Live
 
 from imagenet18.formats.events import Event
-from imagenet18.runs.observe import Observation
-from imagenet18.views.text import clean, console, duration, percent
+from imagenet18.formats.record import Record
+from imagenet18.views.board import Board
+from imagenet18.views.text import clean, console
+
+_PLAIN_STEP_SECONDS = 30
 
 
-def show_live(updates: Iterable[tuple[Observation, list[Event]]], epochs: int) -> None:
-    out = console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(24), TextColumn("{task.fields[figures]}")
-    with Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as bars:
-        run_bar = bars.add_task("starting", total=None, figures="")
-        for _, events in updates:
+class Screen:
+    def __init__(self, record: Callable[[], Record]) -> None:
+        """`record` gives the run's record as it is at that moment."""
+        self._record = record
+        self._out = console(stderr=True)
+        self._board = Board(record())
+        self._shown: set[tuple[str, float, str]] = set()
+        self._last_line = time.monotonic()
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        live = Live(console=self._out, get_renderable=self._draw, transient=True)
+        with live if self._out.is_terminal else nullcontext():
+            yield
+
+    def tell(self, text: str) -> None:
+        self._out.print(clean(text), soft_wrap=True)
+        self._last_line = time.monotonic()
+
+    def watch(self, updates: Iterable[tuple[str, list[str], list[Event]]]) -> None:
+        """Each update is the run's state, its nodes' states, and the events since the last."""
+        self._board = board = Board(self._record())
+        for board.state, board.node_states, events in updates:
             for event in events:
-                if line := describe(event):
-                    out.print(clean(line), soft_wrap=True)
-                if event["kind"] == "step":
-                    bars.update(
-                        run_bar,
-                        description="epoch {epoch}, step {step}/{steps}".format_map(event),
-                        total=epochs,
-                        completed=event["epoch"] + event["step"] / event["steps"],
-                        figures=f"{event['images_per_second']:,.0f} img/s",
-                    )
+                board.add(event)
+                # After a restart the events are read again from their beginning.
+                if (line := board.line(event)) and (
+                    key := (event["kind"], event["time"], line)
+                ) not in self._shown:
+                    self._shown.add(key)
+                    self.tell(line)
+            overdue = time.monotonic() - self._last_line > _PLAIN_STEP_SECONDS
+            if overdue and events and not self._out.is_terminal and (line := board.step_line()):
+                self.tell(line)
 
-
-def describe(event: Event) -> str | None:
-    """The line that an event leaves on the screen, if it leaves one."""
-    match event["kind"]:
-        case "start":
-            return "Training {arch} in {precision} on {world} x {device}".format_map(event)
-        case "warning":
-            return f"Warning: {event['message']}"
-        case "phase":
-            return f"Phase: {event['size']} px, global batch {event['global_batch']:,}"
-        case "epoch":
-            return (
-                f"  epoch {event['epoch']:<3} top-1 {percent(event['top1']):>7}  "
-                f"top-5 {percent(event['top5']):>7}  {event['images_per_second'] or 0:>8,.0f} img/s"
-                f"  {duration(event['hours'] * 3600):>7}"
-            )
-        case "end":
-            return f"Training ended: {event['reason']}"
-    return None
+    def _draw(self) -> Board | str:
+        board = self._board
+        board.record = record = self._record()
+        if record.state != "running":  # there are no agents to ask yet, or any more
+            board.state, board.node_states = record.state, record.node_states
+        return board if record.attempts else ""

@@ -4,12 +4,14 @@ import time
 from collections import Counter
 from typing import Any
 
-from imagenet18.views.text import duration, percent, print_table, say
+from imagenet18.formats.job import FINAL_STATES
+from imagenet18.views.text import command, duration, percent, print_table, say
 
 
 def print_status(status: dict[str, Any]) -> None:
+    attempts = f" and {status['attempt']} attempts" * (status["attempt"] > 1)
     say(f"Run       {status['run']} ({status['provider']})")
-    say(f"State     {status['state']}, after {duration(status['seconds'])}")
+    say(f"State     {status['state']}, after {duration(status['seconds'])}{attempts}")
     if status["step"] is not None:
         say(
             f"Progress  epoch {status['epoch']} of 0-{status['epochs'] - 1}, step "
@@ -22,23 +24,38 @@ def print_status(status: dict[str, Any]) -> None:
         )
     states = Counter(node["state"] for node in status["nodes"])
     say(f"Nodes     {', '.join(f'{count} {state}' for state, count in states.items())}")
-    say(f"Results   {status['dir']}")
-    if status["error"]:
-        say(f"Cause     {status['error']}")
+    if status["usd"] is not None:
+        say(f"Cost      about ${status['usd']:,.2f}{_what_remains(status)}")
+    waiting = f", after `{command('fetch', status['run'])}`" * (not status["fetched"])
+    say(f"Results   {status['dir']}{waiting}")
+    for label, key in (("In S3", "output"), ("Cause", "error"), ("Continue", "continue_with")):
+        if status[key]:
+            say(f"{label:<10}{status[key]}")
+
+
+def _what_remains(status: dict[str, Any]) -> str:
+    if status["released"]:
+        return "; the machines have been given back"
+    latest = time.strftime("%H:%M on %b %d", time.localtime(status["deadline"]))
+    if status["state"] in FINAL_STATES:
+        return f"; `{command('down', status['run'])}` makes sure that nothing is left"
+    return f" so far, at ${status['hourly_usd']:,.2f} an hour, until {latest} at the latest"
 
 
 def print_runs(statuses: list[dict[str, Any]]) -> None:
     rows = [
         (
             status["run"],
-            status["provider"],
-            status["state"],
+            status["region"] or status["provider"],
+            status["state"] + "*" * (status["usd"] is not None and not status["released"]),
             time.strftime("%b %d %H:%M", time.localtime(status["created"])),
             duration(status["seconds"]),
             status["epoch"],
-            percent(status["top1"]),
             percent(status["top5"]),
+            status["usd"] and f"${status['usd']:,.2f}",
         )
         for status in statuses
     ]
-    print_table(["run", "on", "state", "started", ">time", ">epoch", ">top-1", ">top-5"], rows)
+    print_table(["run", "on", "state", "started", ">time", ">epoch", ">top-5", ">cost"], rows)
+    if any(row[2].endswith("*") for row in rows):
+        say("* may still have machines")

@@ -29,6 +29,7 @@ def talk_until(word, *agents):
 def test_news_reaches_everyone_and_only_a_silent_exit_is_a_loss(job_and_hub):
     job, hub = job_and_hub
     one, two = (Peers(replace(job, node=node), None) for node in (1, 2))
+    hub.ready = one.ready = two.ready = True
     talk_until("go", hub, one, two)
     two.tell("failed")
     two.close()

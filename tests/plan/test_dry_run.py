@@ -9,6 +9,7 @@ from torch.distributed.elastic.utils import macros
 
 from imagenet18.plan.commands import node_commands
 from imagenet18.plan.options import Options
+from imagenet18.providers import get_provider
 from imagenet18.runs.planning import plan_launch
 from training.request import read_request
 
@@ -64,7 +65,9 @@ def test_awkward_text_survives_the_shell_and_the_launcher(cli):
 def test_commands_hold_for_every_size_of_fleet():
     for machines in (1, 2, 3, 5, 12, 24, 63, 64):
         for gpus in range(1, 9):
-            plan = plan_launch(Options(machines=machines, gpus_per_machine=gpus, data="node:/d"))
+            plan = plan_launch(
+                get_provider(Options(machines=machines, gpus_per_machine=gpus, data="node:/d"))
+            )
             commands = node_commands(plan)
             assert [command.rank for command in commands] == list(range(machines))
             parsed, argv = trainer_argv(commands[-1].argv)

@@ -29,7 +29,7 @@ phases:
 
 def local(data, schedule, machines=2):
     where = ["--provider", "local", "--machines", machines]
-    return ["launch", *where, "--data", data, "--schedule", schedule]
+    return ["launch", *where, "--max-restarts", 0, "--data", data, "--schedule", schedule]
 
 
 def test_two_nodes_train_resnet50_in_fp16_on_photographs_while_tail_follows(cli):
@@ -54,7 +54,7 @@ def test_two_nodes_train_resnet50_in_fp16_on_photographs_while_tail_follows(cli)
     assert phases == [(32, 4, False), (32, 8, True), (40, 8, False), (48, 8, False)]
     assert [e["validation"]["rect"] for e in read_events(results, "epoch")][2:] == [False, True]
     assert {path.stem for path in results.glob("*.pt")} == {
-        *("best", "last", "final"),
+        *("best", "last", "previous", "final"),
         *("phase-0-32px", "phase-1-32px", "phase-2-40px", "phase-3-48px"),
     }
     model = torch.load(results / "final.pt", weights_only=True)["model"]

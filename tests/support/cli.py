@@ -10,13 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+GUARD = ROOT / "tests/rig/guard"
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 
@@ -31,7 +32,11 @@ class Cli:
         self.folder = folder
         self.program = program
         self.home = folder / "state"
-        self.env = os.environ | {
+        folder.mkdir(exist_ok=True)
+        theirs = ("AWS_", "SSH_", "XDG_", "IMAGENET18_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(theirs)} | {
+            "HOME": str(folder),
+            "AWS_EC2_METADATA_DISABLED": "true",
             "IMAGENET18_HOME": str(self.home),
             "XDG_CONFIG_HOME": str(folder / "config"),
             "CUDA_VISIBLE_DEVICES": "",

@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from imagenet18.formats.beat import Pulse
 from tests.support.cli import ROOT
 from training.assembly import train
 from training.request import read_request
@@ -19,7 +20,9 @@ def train_here(*argv, stop_at_poll=None):
         return stop_at_poll is not None and next(polls) >= stop_at_poll
 
     return train(
-        read_request([*map(str, argv), "--device", "cpu", "--workers", "0"], 1), should_stop
+        read_request([*map(str, argv), "--device", "cpu", "--workers", "0"], 1),
+        should_stop,
+        Pulse(),
     )
 
 

@@ -13,12 +13,14 @@ from training.model import model_from_weights
 from training.tools.evaluate import evaluate, output_of_each_class
 
 
-@pytest.fixture(scope="module")
-def pretrained():
+@pytest.fixture
+def pretrained(monkeypatch):
     from huggingface_hub import hf_hub_download
 
     shared("golden/eval.json")
-    return hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+    with monkeypatch.context() as downloading:
+        downloading.delenv("NETWORK_GUARD_LOG")
+        return hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -77,13 +77,14 @@ def test_an_overflow_at_the_first_step_skips_it_and_harms_nothing(device, fixed,
     learner = Learner(
         build_model("resnet18", 3), Settings(precision="fp16", loss_scale=fixed), world
     )
-    images = world.device.images(torch.randint(256, (8, 32, 32, 3), dtype=torch.uint8))
-    labels = world.device.upload(torch.arange(8) % 3)
+    images = world.device.images(
+        np.random.default_rng(0).integers(256, size=(8, 32, 32, 3), dtype=np.uint8)
+    )
+    labels = world.device.upload(np.arange(8) % 3)
     before = learner.model.conv1.weight.clone()
     learner.learn(images, labels, weight=1e9, reduce=True)
-    learner.step(0.01)
+    assert world.device.download(learner.step(0.01))() == [1, scale_after]
     assert torch.equal(learner.model.conv1.weight, before)
-    assert world.device.download(learner.loss_scale())() == [scale_after]
 
     learner.learn(images, labels, weight=0.01, reduce=True)
     learner.step(0.01)

@@ -1,11 +1,11 @@
 """Opens whatever DATA names."""
 
-import os
 from pathlib import Path
 
-from imagenet18.errors import UsageError
-from imagenet18.recipe.schedule import MIN_BATCH, Epoch
-from training.data import folders, generated
+from imagenet18.paths import absolute
+from imagenet18.recipe.schedule import Epoch
+from training.data import folders, generated, packed
+from training.data.classes import check_several
 from training.data.source import Dataset, Part
 
 _FEW_STEPS = 10
@@ -16,17 +16,10 @@ def open_for_training(location: str, epochs: tuple[Epoch, ...]) -> Dataset:
     """Opens every phase's data now, so that none is found wanting after an hour."""
     wanted: set[Part] = {("train", epoch.data.trndir) for epoch in epochs}
     wanted |= {("validation", epoch.data.valdir) for epoch in epochs}
-    if location in _GENERATED:
-        dataset = _GENERATED[location](wanted)
-    else:
-        dataset = folders.open_folders(_root(location), wanted)
+    dataset = open_parts(location, wanted)
+    check_several(dataset.classes, location)
 
     images = dataset.count("train")
-    if len(dataset.classes) < 2 or images < MIN_BATCH:
-        raise UsageError(
-            f"{location} has only one class, {dataset.classes[0]!r}",
-            "if that is a wrapper around the class folders, move them up out of it",
-        )
     widest = max(epochs, key=lambda epoch: epoch.global_batch)
     if (steps := widest.steps(images)) < _FEW_STEPS:
         dataset.warnings.append(
@@ -37,11 +30,16 @@ def open_for_training(location: str, epochs: tuple[Epoch, ...]) -> Dataset:
 
 
 def open_for_scoring(location: str) -> Dataset:
+    root = Path(absolute(location))
+    if location in _GENERATED or packed.read_manifest(root):
+        return open_parts(location, {("validation", "")})
+    return folders.open_for_scoring(root)
+
+
+def open_parts(location: str, wanted: set[Part]) -> Dataset:
     if location in _GENERATED:
-        return _GENERATED[location]([("validation", "")])
-    return folders.open_for_scoring(_root(location))
-
-
-def _root(location: str) -> Path:
-    # Links are not resolved: the resized copies stand beside the name that the user gave.
-    return Path(os.path.normpath(Path(location).expanduser().absolute()))
+        return _GENERATED[location](wanted)
+    root = Path(absolute(location))
+    if manifest := packed.read_manifest(root):
+        return packed.open_pack(root, manifest, wanted)
+    return folders.open_folders(root, wanted)

@@ -1,53 +1,156 @@
-"""Orders to batches. One stream serves a whole run, so no epoch or phase waits for a restart."""
+"""Orders to batches. One stream serves a whole run, so no epoch or phase waits for a restart.
 
+Workers draw each batch straight into a ring of shared memory. Batches come back in the order
+they were asked for, and none depends on which worker drew it. There is no torch here.
+"""
+
+import math
+import multiprocessing
 import signal
+import sys
+import traceback
+from collections import deque
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, Dataset
+import numpy as np
 
 from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.errors import Error
+from training.data import shared_memory
 from training.data.orders import Order
-from training.data.source import Images, Part
+from training.data.source import Images, Integers, Part, Pixels
 
-Batch = tuple[Any, torch.Tensor, torch.Tensor]  # its order, uint8 NHWC pixels, labels
+Batch = tuple[Any, Pixels, Integers]  # its order, NHWC pixels, labels
+
+_AHEAD = 2  # batches for each worker
 
 
 def load(
-    parts: Mapping[Part, Images], orders: Iterable[Order], workers: int, pin: bool
+    parts: Mapping[Part, Images], orders: Iterable[Order], workers: int, usual: int, largest: int
 ) -> Generator[Batch, None, None]:
-    loader: Iterable[Any] = DataLoader(
-        _Renderer(parts),
-        sampler=orders,
-        batch_size=None,
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_start_worker,
-    )
-    for batch in loader:
-        if isinstance(batch, Error):
-            raise batch
-        yield batch
+    """A batch's pixels last until the next is asked for. `usual` and `largest` are in bytes."""
+    if not workers:
+        buffer = np.empty(largest, np.uint8)
+        for order in orders:
+            yield order, _draw(parts, order, buffer, 0), parts[order.part].labels[order.indices]
+        return
+
+    crew = _Crew(parts, workers, max((_AHEAD * workers + 2) * usual, 3 * largest))
+    try:
+        for order in orders:
+            while not crew.submit(order):
+                yield crew.collect()
+        while crew.pending:
+            yield crew.collect()
+    finally:
+        crew.dismiss()
 
 
-class _Renderer(Dataset[Batch | Error]):
-    def __init__(self, parts: Mapping[Part, Images]) -> None:
+def batch_bytes(order: Order) -> int:
+    return math.prod(order.shape)
+
+
+class _Crew:
+    def __init__(self, parts: Mapping[Part, Images], workers: int, capacity: int) -> None:
         self._parts = parts
-
-    def __getitem__(self, order: Order) -> Batch | Error:
-        images = self._parts[order.part]
-        pixels = torch.empty(order.shape, dtype=torch.uint8)
+        self._workers: deque[tuple[BaseProcess, Connection]] = deque()
+        self.pending: deque[tuple[Order, int, BaseProcess, Connection]] = deque()
+        self._head = 0
+        path = shared_memory.reserve(capacity)
         try:
-            images.render(order.indices, order.crops(images.sizes(order.indices)), pixels.numpy())
-        except Error as error:
-            return error  # raised here, it would reach the user wrapped in a traceback
-        return order, pixels, torch.from_numpy(images.labels[order.indices])
+            self._ring = _map(path)
+            context: Any = multiprocessing.get_context(
+                "fork" if sys.platform == "linux" else "spawn"
+            )
+            for _ in range(workers):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_work, args=(parts, path, theirs), daemon=True)
+                process.start()
+                theirs.close()
+                self._workers.append((process, ours))
+            for process, pipe in self._workers:
+                _hear(process, pipe)
+        finally:
+            path.unlink()  # everyone has it mapped, and now no crash can leave it behind
+
+    def submit(self, order: Order) -> bool:
+        """False while there is enough in hand, or no room in the ring."""
+        size = batch_bytes(order)
+        offset = self._head if self._head + size <= len(self._ring) else 0
+        if len(self.pending) > _AHEAD * len(self._workers) or any(
+            offset < start + batch_bytes(other) and start < offset + size
+            for other, start, _, _ in self.pending
+        ):
+            return False
+        self._workers.rotate(-1)
+        process, pipe = self._workers[0]
+        with suppress(OSError):  # `collect` will say how it died
+            pipe.send((order, offset))
+        self.pending.append((order, offset, process, pipe))
+        self._head = offset + size
+        return True
+
+    def collect(self) -> Batch:
+        order, offset, process, pipe = self.pending.popleft()
+        _hear(process, pipe)
+        return (
+            order,
+            _view(self._ring, order, offset),
+            self._parts[order.part].labels[order.indices],
+        )
+
+    def dismiss(self) -> None:
+        for process, pipe in self._workers:
+            process.kill()
+            process.join()
+            pipe.close()
 
 
-def _start_worker(_: int) -> None:
+def _hear(process: BaseProcess, pipe: Connection) -> None:
+    try:
+        trouble = pipe.recv()
+    except (EOFError, OSError):
+        process.join()
+        if process.exitcode == -signal.SIGBUS:
+            raise shared_memory.exhausted("a loader met a bus error") from None
+        raise RuntimeError(f"a loader process died, with status {process.exitcode}") from None
+    if trouble:
+        raise trouble
+
+
+def _work(parts: Mapping[Part, Images], path: Path, pipe: Connection) -> None:
     die_with_parent()
     # torchrun signals a rank's whole process group, and the rank needs a few more batches to stop.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ring = _map(path)
+    pipe.send(None)
+    while True:
+        order, offset = pipe.recv()
+        try:
+            _draw(parts, order, ring, offset)
+            pipe.send(None)
+        except Error as error:
+            pipe.send(error)
+        except Exception as error:
+            traceback.print_exc()
+            pipe.send(RuntimeError(f"in a loader: {type(error).__name__}: {error}"))
+
+
+def _draw(parts: Mapping[Part, Images], order: Order, ring: Pixels, offset: int) -> Pixels:
+    images, pixels = parts[order.part], _view(ring, order, offset)
+    images.render(order.indices, order.crops(images.sizes(order.indices)), pixels)
+    return pixels
+
+
+def _view(ring: Pixels, order: Order, offset: int) -> Pixels:
+    return ring[offset : offset + batch_bytes(order)].reshape(order.shape)
+
+
+def _map(path: Path) -> Pixels:
+    return np.asarray(np.memmap(path, np.uint8, "r+"))

@@ -63,11 +63,13 @@ class Protocol:
     short_side: int
     rect: bool
     batch: int
+    flip: bool = False
 
     @classmethod
     def of(cls, phase: DataPhase, settings: Settings) -> "Protocol":
         margin = 1 if settings.no_crop else crops.VALIDATION_MARGIN
-        return cls(phase.size, int(margin * phase.size), phase.rect_val, phase.val_batch)
+        size = phase.val_size or phase.size
+        return cls(size, int(margin * size), phase.rect_val, phase.val_batch, settings.val_flip)
 
 
 def training_orders(

@@ -1,5 +1,6 @@
 """Any image file to RGB pixels, through Pillow. EXIF orientation is ignored, as in torchvision."""
 
+import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -35,7 +36,7 @@ def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
         raise DamagedImageError(f"{name}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise DamagedImageError(f"{name}: damaged, or not an image") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise DamagedImageError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
 

@@ -40,6 +40,7 @@ class Dataset:
     classes: list[str]
     parts: dict[Part, Images]
     warnings: list[str] = field(default_factory=list)
+    packed: bool = False
 
     def count(self, split: Split) -> int:
         return max((len(v.labels) for (s, _), v in self.parts.items() if s == split), default=0)

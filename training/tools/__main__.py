@@ -5,23 +5,27 @@ import json
 import sys
 import traceback
 
+from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.errors import Error
 from training.extras import needing
 
-_EXTRAS = {"survey": "train", "evaluate": "train"}
+_NEED_NO_TORCH = ("forecast", "prepare", "check", "bench_loader")
 
 
 def main(tool: str) -> int:
+    die_with_parent()
     arguments = json.load(sys.stdin)
     answers, sys.stdout = sys.stdout, sys.stderr  # a library's chatter must not spoil the answer
     try:
-        with needing(_EXTRAS[tool]):
+        with needing("data" if tool in _NEED_NO_TORCH else "train"):
             module = importlib.import_module(f"training.tools.{tool}")
-        answer, status = getattr(module, tool)(**arguments), 0
+            answer, status = getattr(module, tool)(**arguments), 0
     except Error as error:
         answer, status = {"problem": error.problem, "fix": error.fix}, error.exit_status
     except KeyboardInterrupt:
         return 130
+    except OSError as error:
+        answer, status = {"problem": str(error), "fix": ""}, 1
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         answer, status = {"problem": problem, "fix": "", "traceback": traceback.format_exc()}, 1

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
+import numpy as np
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.files import known_fields
@@ -14,11 +14,12 @@ from training.checkpoints import decode_checkpoint, read_file
 from training.data import names
 from training.data.crops import VALIDATION_MARGIN
 from training.data.datasets import open_for_scoring
-from training.data.loader import Batch, load
+from training.data.loader import Batch, batch_bytes, load
 from training.data.orders import Protocol, validation_orders
 from training.data.wordnet import imagenet_classes
 from training.device import choose_device
 from training.model import model_from_weights
+from training.tools.export import read_sidecar
 from training.validation import all_sizes, validate
 from training.world import World
 
@@ -29,11 +30,11 @@ _LARGEST_CPU_BATCH = 16  # more is no faster there, and takes gigabytes
 def evaluate(
     weights: str, data: str, size: int | None, rect: bool | None, batch: int | None
 ) -> dict[str, Any]:
-    saved = decode_checkpoint(read_file(weights), weights)
-    model = model_from_weights(saved["model"], weights)
+    saved = read_sidecar(weights) | decode_checkpoint(read_file(weights), weights)
+    model = model_from_weights(saved["model"], weights, saved.get("blurpool", False))
     dataset = open_for_scoring(data)
     outputs = len(saved["model"]["fc.weight"])
-    labels = torch.tensor(output_of_each_class(dataset.classes, saved.get("classes"), outputs))
+    labels = np.array(output_of_each_class(dataset.classes, saved.get("classes"), outputs))
     protocol = _protocol(saved.get("validation"), size, rect, batch)
 
     world = World(choose_device(None, local_rank=0))
@@ -43,9 +44,10 @@ def evaluate(
     largest = protocol.batch if on_gpu else min(protocol.batch, _LARGEST_CPU_BATCH)
     orders = validation_orders(part, len(images.labels), sizes, protocol, largest)
     workers = min(os.cpu_count() or 1, 12) if on_gpu else 1
-    with closing(load(dataset.parts, orders, workers, pin=on_gpu)) as batches:
+    size = max(map(batch_bytes, orders))
+    with closing(load(dataset.parts, orders, workers, size, size)) as batches:
         relabelled: Iterator[Batch] = ((o, pixels, labels[own]) for o, pixels, own in batches)
-        scores = validate(model.to(world.device.target), relabelled, world, "fp32")
+        scores = validate(model.to(world.device.target), relabelled, world, "fp32", protocol.flip)
 
     shape_of = {}  # a group may have been cut into several passes
     done = 0

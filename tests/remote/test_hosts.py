@@ -1,7 +1,7 @@
 import pytest
 
 from imagenet18.errors import UsageError
-from imagenet18.providers.hosts import Host, read_hosts
+from imagenet18.remote.hosts import Host, read_hosts
 
 
 def test_a_host_file_as_people_write_it(tmp_path):

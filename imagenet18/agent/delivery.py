@@ -1,0 +1,148 @@
+"""Brings the data from S3 to this node, in the order that the schedule needs it.
+
+The copying runs as `python -m imagenet18.agent fetch`, on several cores, beside the training.
+"""
+
+import hashlib
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+from imagenet18.agent.lifeline import die_with_parent
+from imagenet18.agent.workers import kill_group
+from imagenet18.errors import Error, UnreachableError
+from imagenet18.formats import pack
+from imagenet18.formats.files import replacing, write_whole
+from imagenet18.formats.job import Delivery, Job
+from imagenet18.store.s3 import S3Store, s3_client
+
+_ENOUGH_TO_START = Path("data-ready")
+_TRIES = 5
+_PROCESSES = 12
+_QUIET_SECONDS = 120
+
+
+class Courier:
+    """The agent's view of a delivery."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        self._folder = Path(delivery.folder)
+        self._process = None
+        if delivery.source:
+            _ENOUGH_TO_START.unlink(missing_ok=True)
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "imagenet18.agent", "fetch"],
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+
+    @property
+    def ready(self) -> bool:
+        return not self._process or _ENOUGH_TO_START.exists()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a worker that waits for data has reason to."""
+        if self._process:
+            return self._process.poll() is None
+        with suppress(OSError):
+            changed = max(file.stat().st_mtime for file in self._folder.iterdir())
+            return (
+                any(self._folder.glob(f"{pack.ARRIVING}*"))
+                and time.time() - changed < _QUIET_SECONDS
+            )
+        return False
+
+    def problem(self) -> str | None:
+        if not self._process or not self._process.poll() or not self._process.stdout:
+            return None
+        return self._process.stdout.read().decode().strip() or "the data could not be copied"
+
+    def cancel(self) -> None:
+        if self._process and self._process.poll() is None:
+            kill_group(self._process.pid)
+            self._process.wait()
+
+
+def fetch(job: Job, delivery: Delivery, source: str) -> None:
+    die_with_parent()
+    region, folder = job.rental.region if job.rental else None, Path(delivery.folder)
+    store = _store(source, region)
+    raw = store.read(pack.FILE) if store.has(pack.FILE) else b""
+    if not (manifest := pack.Manifest.decode(raw, source)):
+        _fetch_folders(source, region, folder, delivery.variants)
+        _ENOUGH_TO_START.touch()
+        return
+
+    first, later = manifest.delivery_order(delivery.variants)
+    if (folder / pack.FILE).exists() and (folder / pack.FILE).read_bytes() != raw:
+        shutil.rmtree(folder)  # a cache of what this address held before
+    write_whole(marker := folder / f"{pack.ARRIVING}{job.run_id}-{job.node}", b"")
+    write_whole(folder / pack.FILE, raw)
+    _check_room(folder, manifest.size(n for n in first + later if not (folder / n).exists()))
+    for names in (first, later):
+        _copy_all(source, region, folder, [(n, manifest.files[n]["sha256"]) for n in names])
+        _ENOUGH_TO_START.touch()
+    marker.unlink()
+
+
+def _fetch_folders(source: str, region: str | None, folder: Path, variants: list[str]) -> None:
+    """Class folders have no order of need and no checksums, so training waits for all of them."""
+    for variant in dict.fromkeys(["", *(v for v in variants if v.startswith(("/", "-sz/")))]):
+        url, target = source.rstrip("/") + variant, Path(f"{folder}{variant}")
+        files = {n: size for n, size in _store(url, region).walk() if ".." not in n.split("/")}
+        if files:
+            target.mkdir(parents=True, exist_ok=True)
+            _check_room(target, sum(size for n, size in files.items() if not (target / n).exists()))
+            _copy_all(url, region, target, [(name.lstrip("/"), None) for name in files])
+
+
+def _copy_all(
+    url: str, region: str | None, folder: Path, files: list[tuple[str, str | None]]
+) -> None:
+    wanted = [file for file in files if not (folder / file[0]).exists()]
+    if wanted:
+        print(f"Copying {len(wanted):,} files from {url}", file=sys.stderr, flush=True)
+        count = min(_PROCESSES, len(wanted), 2 * multiprocessing.cpu_count())
+        with multiprocessing.get_context("fork").Pool(count, _start_copier) as pool:
+            for _ in pool.imap_unordered(partial(_copy, url, region, folder), wanted):
+                pass
+
+
+def _start_copier() -> None:
+    die_with_parent()
+    _store.cache_clear()  # a forked process must not share its parent's connections
+
+
+def _copy(url: str, region: str | None, folder: Path, file: tuple[str, str | None]) -> None:
+    name, checksum = file
+    for attempt in range(1, _TRIES + 1):
+        try:
+            with replacing(folder / name) as draft:
+                _store(url, region).download(name, draft)
+                with draft.open("rb") as copy:
+                    if checksum and hashlib.file_digest(copy, "sha256").hexdigest() != checksum:
+                        raise UnreachableError(f"{url}/{name} does not match its checksum")
+            return
+        except UnreachableError as error:
+            if attempt == _TRIES:
+                raise Error(error.problem, "try `imagenet18 data check` on it") from error
+            time.sleep(attempt / 2)
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise Error(
+            f"the data needs {needed / 1e9:.1f} GB in {folder}, and {free / 1e9:.1f} GB are free",
+            "make room, or shrink the pack with `data prepare --max-side`",
+        )
+
+
+@cache
+def _store(url: str, region: str | None) -> S3Store:
+    return S3Store(s3_client(region=region), url)

@@ -1,0 +1,97 @@
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from imagenet18.cli.launch import show_dry_run
+from imagenet18.cli.options import LAUNCH, DryRun, Json, Yes, with_options
+from imagenet18.cli.terminal import launch_run, raise_unless_well
+from imagenet18.formats.events import Event, read_events
+from imagenet18.paths import located
+from imagenet18.plan.options import Options
+from imagenet18.providers import get_provider
+from imagenet18.recipe.catalog import builtin_names
+from imagenet18.runs.tools import call_local_tool
+from imagenet18.views import bench as views
+from imagenet18.views.text import print_json, print_table
+
+app = typer.Typer(help="Measure the loader, a training step, or the network.", no_args_is_help=True)
+
+_MAX_HOURS = 0.75
+
+
+@app.command()
+def loader(
+    data: Annotated[str, Option(metavar="DATA", help="A pack, or class folders.")],
+    schedule: Annotated[str, Option(metavar="NAME|FILE", help="Whose phases to load.")] = "1",
+    workers: Annotated[int, Option(min=0, max=256, help="Loader processes.")] = 1,
+    seconds: Annotated[float, Option(min=0.01, max=600, help="For each measurement.")] = 3,
+    json: Json = False,
+) -> None:
+    """Images for each CPU-second on this computer, all processes counted.
+
+    \b
+    Example: imagenet18 bench loader --data ~/imagenet-pack
+    """
+    schedule = schedule if schedule in builtin_names() else located(schedule)
+    found = call_local_tool(
+        "bench_loader", data=located(data), schedule=schedule, workers=workers, seconds=seconds
+    )
+    rows = [(p["size"], p["mode"], f"{p['images_per_cpu_second']:,.0f}") for p in found["phases"]]
+    print_json(found) if json else print_table([">px", "mode", ">images a CPU-second"], rows)
+
+
+@app.command()
+@with_options(LAUNCH)
+def step(options: Options, dry_run: DryRun = False, yes: Yes = False, json: Json = False) -> None:
+    """Images a second in each phase, on synthetic data, beside a plain PyTorch loop.
+
+    \b
+    Example: imagenet18 bench step --provider local --schedule demo
+    """
+    _bench("step", options, dry_run, yes, json, views.step_document, views.print_step)
+
+
+@app.command()
+@with_options(LAUNCH)
+def network(
+    options: Options, dry_run: DryRun = False, yes: Yes = False, json: Json = False
+) -> None:
+    """All-reduce times for each ring mode and compression, and the slowest link.
+
+    \b
+    Example: imagenet18 bench network --provider local --machines 2
+    """
+    _bench("network", options, dry_run, yes, json, views.network_document, views.print_network)
+
+
+def _bench(
+    kind: str,
+    options: Options,
+    dry_run: bool,
+    yes: bool,
+    json: bool,
+    summarise: Callable[[list[Event]], dict[str, Any]],
+    show: Callable[[dict[str, Any]], None],
+) -> None:
+    """An ordinary launch, with its money guards, of a trainer that measures and does not train."""
+    on_cpu = "cpu" in options.trainer_flags or not get_provider(options).describe(None, None).on_gpu
+    options = replace(
+        options,
+        name=f"bench-{kind}" if options.name == Options.name else options.name,
+        data="synthetic",
+        schedule=options.schedule
+        or ("demo" if on_cpu else None),  # a recipe's step takes minutes there
+        max_hours=options.max_hours or _MAX_HOURS,
+        max_restarts=0,
+        trainer_flags=(*options.trainer_flags, "--bench", kind),
+    )
+    if dry_run:
+        show_dry_run(options, json)
+        return
+    run = launch_run(options, yes, detach=False)
+    raise_unless_well(run)
+    document = summarise(list(read_events(run.folder, skip_steps=True)))
+    print_json(document) if json else show(document)

@@ -1,0 +1,37 @@
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from imagenet18.cli.options import LAUNCH, Json, with_options
+from imagenet18.errors import UsageError
+from imagenet18.plan.options import Options
+from imagenet18.providers.aws.policy import iam_policy
+from imagenet18.runs.planning import anchored, plan_launch
+from imagenet18.runs.preflight import examine
+from imagenet18.views.plan import print_findings
+from imagenet18.views.text import print_json
+
+
+@with_options(LAUNCH)
+def doctor(
+    options: Options,
+    policy: Annotated[bool, Option("--iam-policy", help="Print the policy that you need.")] = False,
+    json: Json = False,
+) -> None:
+    """Check that a launch with these options could go ahead. Costs nothing.
+
+    \b
+    Example: imagenet18 doctor --machines 4 --instance-type p4d.24xlarge --data demo
+    """
+    if policy:
+        print_json(iam_policy(options))
+        return
+    _, _, findings = examine(anchored(options), plan_launch)
+    failures = sum(finding.level == "failure" for finding in findings)
+    if json:
+        print_json({"ok": not failures, "checks": [asdict(finding) for finding in findings]})
+    else:
+        print_findings(findings)
+    if failures:
+        raise UsageError(f"{failures} of the {len(findings)} checks failed")

@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from imagenet18.cli.options import WHERE, with_options
+from imagenet18.errors import UsageError
+from imagenet18.formats.events import read_events
+from imagenet18.formats.files import write_whole
+from imagenet18.formats.job import task_name
+from imagenet18.paths import absolute
+from imagenet18.plan.options import Options
+from imagenet18.runs.fetch import fetch_events
+from imagenet18.runs.observe import observe
+from imagenet18.runs.registry import find_run
+from imagenet18.runs.run import Run
+from imagenet18.views import report as page
+from imagenet18.views.history import dawnbench_tsv, without_repeats
+from imagenet18.views.text import say
+
+
+@with_options(WHERE)
+def report(
+    where: Options,
+    runs: Annotated[list[str] | None, Argument(metavar="RUN", help="Several are overlaid.")] = None,
+    out: Annotated[str, Option("--out", "-o", metavar="FILE")] = "report.html",
+) -> None:
+    """Write one HTML file that needs no network, and a DAWNBench TSV beside it.
+
+    \b
+    Example: imagenet18 report imagenet-8 imagenet-16 -o report.html
+    """
+    path = Path(absolute(out))
+    if path.suffix == ".tsv" or path.is_dir():
+        raise UsageError(f"{out} cannot be the page", "name a .html file; the TSV goes beside it")
+    subjects = [_subject(find_run(name or None, where)) for name in runs or [""]]
+    files = {path: page.report(subjects)}
+    for subject in subjects:
+        which = f"-{subject.record.run}" * (len(subjects) > 1)
+        files[path.with_name(f"{path.stem}{which}.tsv")] = dawnbench_tsv(subject.story)
+    for file, text in files.items():
+        write_whole(file, text.encode())
+        say(f"Wrote {file}")
+
+
+def _subject(run: Run) -> page.Subject:
+    observe(run)
+    fetch_events(run)
+    command = run.results(0).read(task_name(0)).decode(errors="replace")
+    return page.Subject(run.record, without_repeats(read_events(run.folder)), command)

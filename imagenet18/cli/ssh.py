@@ -1,0 +1,40 @@
+import os
+import shlex
+import shutil
+from typing import Annotated
+
+from typer import Argument, Option
+
+from imagenet18.cli.options import WHERE, RunName, split_at_dashes, with_options
+from imagenet18.errors import UsageError
+from imagenet18.plan.options import Options
+from imagenet18.remote.endpoint import openssh_command
+from imagenet18.runs.registry import find_run
+
+
+@with_options(WHERE)
+def ssh(
+    where: Options,
+    run: RunName = None,
+    command: Annotated[list[str] | None, Argument(metavar="-- COMMAND")] = None,
+    node: Annotated[int, Option(min=0, metavar="N", help="Which node.")] = 0,
+) -> None:
+    """Open a shell in a node's folder, or run a command there.
+
+    One word after -- is read by the node's shell. Several arrive exactly as they are.
+
+    \b
+    Example: imagenet18 ssh --node 3 -- nvidia-smi
+    """
+    run, words = split_at_dashes(run, command)
+    found = find_run(run, where)
+    if node >= len(found.record.nodes):
+        raise UsageError(f"{found.name} has no node {node}; it has {len(found.record.nodes)}")
+    machine = found.record.nodes[node]
+    action = words[0] if len(words) == 1 else shlex.join(words) or 'exec "${SHELL:-sh}" -l'
+    argv = ["sh", "-c", f"cd {shlex.quote(machine.folder)}; {action}"]
+    if endpoint := found.provider.endpoint(found, machine):
+        argv = [*openssh_command(endpoint, terminal=not words), shlex.join(argv)]
+    if not shutil.which(argv[0]):
+        raise UsageError("there is no ssh on this computer", "install OpenSSH's client")
+    os.execvp(argv[0], argv)

@@ -1,0 +1,44 @@
+"""The same call for many nodes, regions or files at once."""
+
+import threading
+from collections.abc import Callable, Iterable
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_parallel(action: Callable[[T], R], items: Iterable[T], width: int = 64) -> list[R]:
+    """Results in the items' order. The first error, or Ctrl-C, is raised at once.
+
+    Unlike an executor's, these threads never keep the process waiting for a silent host.
+    """
+    waiting: SimpleQueue[tuple[int, T]] = SimpleQueue()
+    finished: SimpleQueue[tuple[int, Any, BaseException | None]] = SimpleQueue()
+    abandoned = threading.Event()
+
+    def work() -> None:
+        while not abandoned.is_set():
+            try:
+                index, item = waiting.get_nowait()
+            except Empty:
+                return
+            try:
+                finished.put((index, action(item), None))
+            except BaseException as error:
+                finished.put((index, None, error))
+
+    for numbered in enumerate(items):
+        waiting.put(numbered)
+    results: list[Any] = [None] * waiting.qsize()
+    try:
+        for _ in range(min(width, len(results))):
+            threading.Thread(target=work, daemon=True).start()
+        for _ in results:
+            index, results[index], error = finished.get()
+            if error:
+                raise error
+    finally:
+        abandoned.set()
+    return results

@@ -1,0 +1,145 @@
+"""The user's AWS account in one region: clients, identity, and errors in our terms."""
+
+import getpass
+import os
+import re
+import threading
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from imagenet18.errors import Error
+from imagenet18.store.s3 import S3Store, s3_client
+
+DEFAULT_REGION = "us-east-1"
+UNANSWERED = "Unanswered"  # in place of a code: the request may or may not have been carried out
+DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
+
+
+class AwsError(Error):
+    def __init__(self, operation: str, code: str, message: str) -> None:
+        fix = "grant what `imagenet18 doctor --iam-policy` prints" if code in DENIED else ""
+        super().__init__(f"{operation}: {message} ({code})", fix)
+        self.code = code
+        self.message = message
+
+
+def has_credentials() -> bool:
+    """A guess that needs no boto3, so that users who never touch AWS never wait for it."""
+    names = ("ACCESS_KEY_ID", "PROFILE", "CONFIG_FILE", "SHARED_CREDENTIALS_FILE", "ROLE_ARN")
+    in_files = any((Path.home() / ".aws" / name).exists() for name in ("config", "credentials"))
+    return in_files or any(f"AWS_{name}" in os.environ for name in names)
+
+
+class Account:
+    def __init__(self, profile: str | None, region: str | None) -> None:
+        import boto3
+        from botocore.exceptions import BotoCoreError
+
+        try:
+            self._session = boto3.Session(profile_name=profile)
+        except BotoCoreError as error:
+            raise AwsError("credentials", type(error).__name__, str(error)) from error
+        chosen = region or os.environ.get("AWS_REGION") or self._session.region_name
+        self.region: str = chosen or DEFAULT_REGION
+        self._clients: dict[tuple[str, str, bool], Any] = {}
+        self._lock = threading.Lock()  # making a client is not thread-safe; using one is
+
+    def call(
+        self,
+        service: str,
+        operation: str,
+        request: Mapping[str, Any] | None = None,
+        *,
+        tolerate: Collection[str] = (),
+        region: str | None = None,
+        retry: bool = True,
+    ) -> dict[str, Any]:
+        """An error whose code is in `tolerate` gives an empty answer."""
+        from botocore import exceptions, xform_name
+
+        try:
+            client = self._client(service, region or self.region, retry)
+            return dict(getattr(client, xform_name(operation))(**request or {}))
+        except exceptions.ClientError as error:
+            details = error.response.get("Error", {})
+            if details.get("Code") in tolerate:
+                return {}
+            raise AwsError(
+                operation, details.get("Code", ""), details.get("Message", "")
+            ) from error
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            raise AwsError(operation, UNANSWERED, str(error)) from error
+        except exceptions.BotoCoreError as error:
+            raise AwsError(operation, type(error).__name__, str(error)) from error
+
+    def describe(
+        self,
+        operation: str,
+        key: str,
+        filters: dict[str, Any],
+        region: str | None = None,
+        **parameters: Any,
+    ) -> list[dict[str, Any]]:
+        """Every page of an EC2 listing."""
+        if filters:
+            parameters["Filters"] = [
+                {"Name": name, "Values": [values] if isinstance(values, str) else list(values)}
+                for name, values in filters.items()
+            ]
+        found = []
+        while True:
+            page = self.call("ec2", operation, parameters, region=region)
+            found += page.get(key, [])
+            if not page.get("NextToken"):
+                return found
+            parameters["NextToken"] = page["NextToken"]
+
+    def instances(self, filters: dict[str, Any], region: str | None = None) -> list[dict[str, Any]]:
+        groups = self.describe(
+            "DescribeInstances", "Reservations", filters, region=region, MaxResults=1000
+        )
+        return [instance for group in groups for instance in group["Instances"]]
+
+    def store(self, url: str, region: str | None = None) -> S3Store:
+        return S3Store(self._client("s3", region or self.region, True), url)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return self.call("sts", "GetCallerIdentity")
+
+    @property
+    def owner(self) -> str:
+        return os.environ.get("IMAGENET18_OWNER") or owner_of(
+            self.identity["Arn"], getpass.getuser()
+        )
+
+    def default_bucket(self, region: str | None = None) -> str:
+        return f"imagenet18-{self.identity['Account']}-{region or self.region}"
+
+    def _client(self, service: str, region: str, retry: bool) -> Any:
+        from botocore.config import Config
+
+        with self._lock:
+            if (key := (service, region, retry)) not in self._clients:
+                tries = {"mode": "standard", "total_max_attempts": 6 if retry else 1}
+                config = Config(connect_timeout=10, read_timeout=60, retries=tries)
+                self._clients[key] = (
+                    s3_client(self._session, region)
+                    if service == "s3"
+                    else self._session.client(service, region_name=region, config=config)
+                )
+            return self._clients[key]
+
+
+def owner_of(arn: str, login: str) -> str:
+    """The same for one person at every login: a session's name counts unless a tool made it up."""
+    kind, *names = arn.split(":", 5)[5].split("/")
+    if kind == "assumed-role" and re.search(r"\d{8}|[0-9a-f]{12}", names[-1]):
+        names[-1] = login
+    return "/".join([kind, *names])
+
+
+def tags_of(resource: dict[str, Any]) -> dict[str, str]:
+    return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", [])}

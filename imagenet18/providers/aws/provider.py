@@ -1,0 +1,378 @@
+"""EC2 behind the provider's interface."""
+
+import secrets
+import threading
+import time
+from contextlib import suppress
+from functools import cached_property
+from ipaddress import IPv4Network
+from typing import TYPE_CHECKING, Any
+
+from imagenet18.errors import Error, UnreachableError, UsageError
+from imagenet18.formats.job import Rental
+from imagenet18.formats.record import Machine, Record
+from imagenet18.parallel import in_parallel
+from imagenet18.plan.fleet import REMOTE_ENV, Finding, Fleet, NodeFacts, place_data
+from imagenet18.plan.instances import INSTANCE_TYPES, RETIRED, TABLE_DATE, InstanceType
+from imagenet18.plan.money import parse_duration
+from imagenet18.plan.network import Facts, interface_of
+from imagenet18.plan.options import Options
+from imagenet18.plan.plan import Plan
+from imagenet18.providers.aws import access, prices, renting, requests, shared, teardown
+from imagenet18.providers.aws import site as names
+from imagenet18.providers.aws.account import Account, AwsError, has_credentials
+from imagenet18.providers.aws.checks import Inspection
+from imagenet18.providers.aws.patience import patiently
+from imagenet18.providers.aws.requests import Order
+from imagenet18.providers.aws.site import Site
+from imagenet18.providers.base import Ledger, Provider, Tell
+from imagenet18.providers.nodes import ask_facts, lay_out, packages_command
+from imagenet18.remote.endpoint import Endpoint
+from imagenet18.remote.node import RefusedError
+from imagenet18.store.s3 import S3Store, split_url
+
+if TYPE_CHECKING:
+    from imagenet18.remote.ssh import SshNode
+
+_SSH_SECONDS = 900
+_REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
+_STALE_CLAIM_SECONDS = 300
+# Huge pages make libfabric fail when a loader forks.
+_NODE_ENV = REMOTE_ENV | {"OMP_NUM_THREADS": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
+
+
+class AwsProvider(Provider):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        name = options.instance_type
+        unknown = InstanceType(name, options.gpus_per_machine or 1, "GPU", 0, 10, 0, 0, None)
+        self.site = Site(INSTANCE_TYPES.get(name, unknown), region=options.region or Site.region)
+        self._python = options.python or names.PYTHON
+        self._found: list[NodeFacts] = []
+        self._nodes: dict[str, SshNode] = {}
+        self._lock = threading.Lock()
+        self._admitted = self._listed = 0.0
+        self._ended: dict[str, str] = {}
+
+    @cached_property
+    def account(self) -> Account:
+        return Account(self.options.profile, self.options.region)
+
+    def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
+        options, instance = self.options, self.site.instance
+        _check_options(options, instance, device)
+        machines = options.machines or tuned_machines or 16
+        data, source = place_data(options.data, f"{names.SCRATCH}/data")
+        expected, ceiling = prices.hourly(options, self.site) or (None, None)
+        market = "spot" if options.spot else options.capacity_reservation or "on demand"
+        priced = (
+            "as AWS quotes it now" if self.site.priced_live else f"by the table of {TABLE_DATE}"
+        )
+        waiting = NodeFacts(self._python, env=_NODE_ENV, interface=options.interface)
+        return Fleet(
+            summary=f"{machines} x {instance.name}, each {instance.gpus} x {instance.gpu}, "
+            f"{market}, in {self.site.region}",
+            nodes=tuple(self._found) or (waiting,) * machines,
+            gpus_per_machine=options.gpus_per_machine or min(max(instance.gpus, 1), 8),
+            on_gpu=device != "cpu",
+            data=data,
+            data_source=source,
+            train_images=self.site.train_images,
+            first_phase_gb=self.site.first_phase_gb,
+            setup=_SETUP,
+            notes=tuple(_notes(options, self.site)),
+            details={
+                "Price": f"${expected * machines:,.2f} an hour, {priced}"
+                if expected
+                else "unknown",
+                "Results": requests.output_root(options, self.site),
+                "Profile": options.instance_profile or names.NODE_ROLE,
+            },
+            instance=instance,
+            hourly_usd=expected and expected * machines,
+            ceiling_hourly_usd=ceiling and ceiling * machines,
+        )
+
+    def check(self, plan: Plan) -> list[Finding]:
+        try:
+            account = self.account
+        except AwsError as error:
+            return [Finding("credentials", "failure", error.message, "give another --profile")]
+        return Inspection(account, plan, self._order(plan), plan.run_id).run()
+
+    def quote(self) -> None:
+        if self.options.profile or has_credentials():
+            with suppress(AwsError):
+                self.site.region = self.account.region
+                prices.quote(self.account, self.options, self.site)
+
+    def requests(self, plan: Plan) -> list[dict[str, Any]]:
+        order, options = self._order(plan), self.options
+        groups = list(options.security_group) or ["<GROUP>"]
+        calls = [] if options.instance_profile else [("PutRolePolicy", requests.node_policy(order))]
+        if not options.security_group:
+            calls += [
+                ("CreateSecurityGroup", requests.security_group(order)),
+                ("AuthorizeSecurityGroupIngress", requests.group_rule(groups[0])),
+                ("AuthorizeSecurityGroupEgress", requests.group_rule(groups[0])),
+                (
+                    "AuthorizeSecurityGroupIngress",
+                    requests.ssh_rule(groups[0], options.ssh_cidr or self.site.ssh_cidr),
+                ),
+            ]
+        if order.wants_placement_group:
+            calls.append(("CreatePlacementGroup", requests.placement_group(order)))
+        user_data = "<cloud-config: setup_scripts/boot.sh, the deadline, and this run's keys>"
+        calls.append(
+            ("RunInstances", requests.run_instances(order, self.site.subnets[0], groups, user_data))
+        )
+        return [{"operation": operation, "parameters": request} for operation, request in calls]
+
+    def data_store(self) -> str:
+        return f"{requests.output_root(self.options, self.site)}/data"
+
+    def open_store(self, place: str) -> S3Store:
+        return self.account.store(place)
+
+    def make_storage(self) -> None:
+        if not self.options.output:
+            shared.ensure_bucket(self.account, self.site)
+
+    def claim(self, plan: Plan, record: Record) -> dict[str, Any]:
+        cloud: dict[str, Any] = record.cloud | {
+            "region": self.site.region,
+            "grants": not self.options.instance_profile,
+        }
+        cloud.setdefault("output", self._order(plan, record.id).output)
+        vault, name = self.account.store(cloud["output"]), f".claim-{record.attempt}"
+        # A claim with no attempt behind it is that of a command that died in this very spot.
+        while not vault.create(name, secrets.token_hex().encode()):
+            if (vault.age(name) or 0) < _STALE_CLAIM_SECONDS:
+                raise UsageError(f"another command has just resumed {record.run}")
+            name += "+"
+        return cloud
+
+    def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
+        account, order = self.account, self._order(plan, run.record.id)
+        if order.options.instance_profile is None:
+            shared.grant_node_access(account, order)
+        if instances := self._survivors(plan, run):
+            tell("Using the same machines again")
+        else:
+            if run.record.attempt > 1:
+                teardown.end_instances(account, run, tell)
+            groups = list(self.options.security_group)
+            if not groups:
+                groups = [access.make_group(account, order)]
+                run.save(cloud=run.record.cloud | {"group": groups[0]})
+            deadline = int(run.record.attempts[-1].deadline or 0)
+            run.save(cloud=run.record.cloud | {"deadline": deadline})
+            user_data = requests.user_data(access.make_keys(run.folder), deadline)
+            self._nodes.clear()
+            instances = renting.rent(account, order, groups, user_data, run, tell)
+
+        self._admitted = time.monotonic()
+        key = "PrivateIpAddress" if self.options.private_ips else "PublicIpAddress"
+        hosts = [instance[key] for instance in instances]
+        tell("Waiting for SSH")
+        run.stage("booting")
+        machines, self._found = [], []
+        for rank, facts in enumerate(self._wait_for_ssh(run, hosts)):
+            address, instance_id = (
+                instances[rank]["PrivateIpAddress"],
+                instances[rank]["InstanceId"],
+            )
+            interface = self.options.interface or interface_of(facts, address)
+            self._found.append(NodeFacts(facts["program"], address, _NODE_ENV, interface))
+            machines.append(lay_out(plan, run.record.id, rank, hosts[rank], facts, instance_id))
+        return machines
+
+    def connect(self, run: Ledger, machine: Machine) -> "SshNode":
+        self.endpoint(run, machine)
+        return self._node(run, machine.host)
+
+    def setup_commands(self, plan: Plan, machine: Machine) -> list[list[str]]:
+        as_root = ["sudo", "-n", "sh"]
+        return [
+            [*as_root, "setup_scripts/system.sh", names.LOGIN],
+            [*as_root, "setup_scripts/scratch.sh", names.LOGIN, names.SCRATCH],
+            packages_command(self.options, machine, needs_s3=True),
+        ]
+
+    def endpoint(self, run: Ledger, machine: Machine) -> Endpoint:
+        if not (run.folder / access.KEY_FILE).exists():
+            raise UnreachableError(
+                f"there is no key for {run.record.run} here: it stays on the computer that "
+                "launched the run, until the machines are given back"
+            )
+        self._follow_the_caller(run.record)
+        return access.endpoint(run.folder, machine.host, self.options.jump)
+
+    def vault(self, record: Record) -> S3Store:
+        return self.account.store(record.cloud["output"])
+
+    def rental(self, record: Record) -> Rental:
+        cloud, keep = record.cloud, parse_duration(self.options.keep, "--keep")
+        place = cloud["output"], cloud["region"]
+        return Rental(*place, cloud["deadline"], names.LEASE_FILE, keep, self.options.spot)
+
+    def gone(self, record: Record) -> dict[int, str]:
+        with self._lock, suppress(AwsError):
+            if time.monotonic() - self._listed > 3:  # one question serves every node
+                self._ended = self._ended_instances(record)
+                self._listed = time.monotonic()
+        return {
+            m.rank: self._ended[m.instance_id] for m in record.nodes if m.instance_id in self._ended
+        }
+
+    def release(self, run: Ledger, tell: Tell) -> None:
+        teardown.end_instances(self.account, run, tell)
+        teardown.remove_the_rest(self.account, run, patience=300)
+
+    def tidy(self, run: Ledger) -> None:
+        if teardown.all_ended(self.account, run):
+            teardown.remove_the_rest(self.account, run, patience=0)
+
+    def _order(self, plan: Plan, run_id: str | None = None) -> Order:
+        run_id = run_id or plan.run_id or "<RUN_ID>"
+        fleet = plan.fleet
+        return Order(
+            self.options,
+            self.site,
+            plan.run,
+            run_id,
+            plan.attempt,
+            fleet.machines,
+            fleet.data_source,
+        )
+
+    def _ended_instances(self, record: Record) -> dict[str, str]:
+        listed = {
+            i["InstanceId"]: i for i in self.account.instances({f"tag:{names.ID_TAG}": record.id})
+        }
+        # Absence counts only once the fleet is too old to be merely not visible yet.
+        settled = time.time() - record.attempts[-1].started > _SSH_SECONDS
+        ended = {
+            id: "its machine no longer exists"
+            for id in record.cloud.get("instances", [])
+            if settled and id not in listed
+        }
+        return ended | {
+            id: f"its machine ended: {found.get('StateReason', {}).get('Message', 'no reason')}"
+            for id, found in listed.items()
+            if found["State"]["Name"] not in ("pending", "running")
+        }
+
+    def _survivors(self, plan: Plan, run: Ledger) -> list[renting.Instance]:
+        """The last attempt's fleet, if the command that follows the run is holding all of it."""
+        record = run.record
+        held = time.time() < record.cloud.get("held_until", 0)
+        if not held or len(record.nodes) != plan.fleet.machines:
+            return []
+        filters = {f"tag:{names.ID_TAG}": record.id, "instance-state-name": "running"}
+        running = {i["InstanceId"]: i for i in self.account.instances(filters)}
+        fleet = [running[m.instance_id] for m in record.nodes if m.instance_id in running]
+        return fleet if len(fleet) == len(record.nodes) else []
+
+    def _node(self, run: Ledger, host: str) -> "SshNode":
+        from imagenet18.remote.ssh import SshNode
+
+        endpoint = access.endpoint(run.folder, host, self.options.jump)
+        return self._nodes.setdefault(host, SshNode(endpoint, self._python))
+
+    def _wait_for_ssh(self, run: Ledger, hosts: list[str]) -> list[Facts]:
+        found: dict[str, Facts] = {}
+        trouble: list[UnreachableError] = []
+        first_refusal = None
+
+        def ask(host: str) -> None:
+            try:
+                found[host] = ask_facts(
+                    self._node(run, host), self._python, self.options.workdir, host
+                )
+                run.stage("reached", hosts.index(host))
+            except UnreachableError as error:
+                trouble.append(error)
+
+        for spent in patiently(_SSH_SECONDS, longest_pause=8):
+            trouble.clear()
+            in_parallel(ask, [host for host in hosts if host not in found])
+            if not trouble:
+                return [found[host] for host in hosts]
+            if refusals := [error for error in trouble if isinstance(error, RefusedError)]:
+                first_refusal = spent if first_refusal is None else first_refusal
+                if spent - first_refusal > _REFUSAL_SECONDS:
+                    raise Error(refusals[0].problem, refusals[0].fix)
+            ended = self._ended_instances(run.record)
+            if early := ended.keys() & run.record.cloud["instances"]:
+                raise Error(
+                    f"{min(early)} did not last until it could be reached: {ended[min(early)]}"
+                )
+        raise Error(
+            trouble[0].problem, "check that this network allows SSH, and --ssh-cidr and --jump"
+        )
+
+    def _follow_the_caller(self, record: Record) -> None:
+        """A laptop changes networks. The firewall must admit its new address, and not its old."""
+        if self.options.ssh_cidr or self.options.security_group:
+            return
+        with self._lock, suppress(Error):  # SSH may work all the same
+            if not self._admitted or time.monotonic() - self._admitted > 60:
+                self._admitted = time.monotonic()
+                for group in access.own_groups(self.account, record.id):
+                    access.admit_only(self.account, group, access.caller_cidr())
+
+
+_SETUP = (
+    "check credentials, type, quota, image, subnet, data and bucket; show the price, and ask",
+    "make the bucket and the instance profile if they are missing, and this run's groups and keys",
+    "rent all the machines or none, in the first zone that has them; each arms its own deadline",
+    "tune the network and limits, mount the instance store, install missing Python packages",
+)
+
+
+def _check_options(options: Options, instance: InstanceType, device: str | None) -> None:
+    requests.user_tags(options)
+    parse_duration(options.keep, "--keep")
+    if options.output:
+        split_url(options.output)
+    if options.efa == "all" and not options.private_ips:
+        raise UsageError(
+            "--efa all needs --private-ips: EC2 gives no public address to several interfaces",
+            "add --private-ips and --jump, or use --efa one",
+        )
+    if (options.private_ips or options.jump) and not (options.ssh_cidr or options.security_group):
+        raise UsageError(
+            "SSH will not come from this computer's public address",
+            "give --ssh-cidr, with the address that the nodes will see; or --security-group",
+        )
+    if options.spot and options.capacity_reservation:
+        raise UsageError("--spot cannot use a --capacity-reservation", "keep one of them")
+    if device != "cpu" and (options.gpus_per_machine or 0) > instance.gpus:
+        raise UsageError(
+            f"{instance.name} has only {instance.gpus} GPUs", "lower --gpus-per-machine"
+        )
+    try:
+        IPv4Network(options.ssh_cidr or "0.0.0.0/32")
+    except ValueError as error:
+        raise UsageError(f"--ssh-cidr: {error}", "write it as 203.0.113.7/32") from None
+    if options.ssh_cidr and "/" not in options.ssh_cidr:
+        raise UsageError("--ssh-cidr has no mask", f"write {options.ssh_cidr}/32")
+
+
+def _notes(options: Options, site: Site) -> list[str]:
+    name, notes = site.instance.name, []
+    if name in RETIRED and not site.checked:
+        notes.append("AWS retired P3; where it is not offered, a launch proposes p4d.24xlarge.")
+    if not site.instance.vcpus:
+        notes.append(
+            f"{name} is not in the offline table; a launch asks AWS for its GPUs and price."
+        )
+    if options.spot and not site.spot_usd_per_hour:
+        notes.append("Spot prices are not known offline; these figures are for on demand.")
+    if options.spot:
+        notes.append(
+            "EC2 may take spot machines back. While this command follows the run, it restarts it. "
+            "Otherwise the rest save and end themselves, and `imagenet18 resume` continues."
+        )
+    return notes

@@ -1,0 +1,142 @@
+"""How long a schedule takes, from five costs fitted to the 2018 records on V100s.
+
+    an epoch = pixels / GPUs  +  steps x log2(machines)  +  1  +  a new shape  +  new rectangles
+
+`python -m benchmarks.fit_estimate` makes the fit, and docs/estimates.md explains the rest.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+
+from imagenet18.recipe.schedule import Epoch
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In seconds, in the order of `terms`."""
+
+    image: float  # at 224 px, on one GPU, with its share of validation
+    step: float  # for each doubling of the machines
+    epoch: float
+    shape: float
+    rectangles: float
+
+
+V100_COSTS = Costs(image=0.001540, step=0.0290, epoch=3.44, shape=10.04, rectangles=46.2)
+_V100_GBIT = 25
+
+# Against a V100: the least, the likely and the most. The A100's and the H100's are from published
+# ResNet-50 speeds. The others lie between their ratios of memory bandwidth and of fp16 arithmetic.
+GPU_SPEEDS = {
+    "V100": (1.0, 1.0, 1.0),
+    "A100": (1.7, 2.0, 2.5),
+    "H100": (3.7, 5.1, 6.6),
+    "H200": (3.7, 5.8, 7.9),
+    "B200": (5.0, 9.0, 18.0),
+    "T4": (0.35, 0.43, 0.52),
+    "A10G": (0.56, 0.61, 0.67),
+    "L4": (0.33, 0.57, 0.97),
+    "L40S": (0.96, 1.7, 2.9),
+}
+_UNKNOWN_GPU = (0.33, 1.0, 5.0)
+# Arithmetic for each image, and weights to reduce, against ResNet-50's.
+_NETS = {
+    "resnet18": (0.44, 0.46),
+    "resnet34": (0.9, 0.85),
+    "resnet50": (1, 1),
+    "resnet101": (1.9, 1.74),
+}
+_FP32_SLOWDOWN = 3
+_SPREAD = 0.1  # between runs of one recipe on one fleet
+
+
+@dataclass(frozen=True)
+class Speed:
+    """What a run or a benchmark of the user's own has measured."""
+
+    size: int
+    batch: int
+    machines: int
+    world: int
+    images_per_second: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    epochs: tuple[Epoch, ...]
+    images: int
+    machines: int
+    gpu: str
+    gbit: float
+    arch: str = "resnet50"
+    precision: str | None = "fp16"
+    measured: tuple[Speed, ...] = ()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    epochs: list[float]  # seconds for each
+    fastest: float  # multiples of the total
+    slowest: float
+    basis: str
+
+
+def terms(epoch: Epoch, images: int, machines: int) -> tuple[float, ...]:
+    new = epoch.number == epoch.data.start
+    share = images * (epoch.data.size / 224) ** 2 / epoch.world
+    return share, epoch.steps(images) * math.log2(machines), 1, new, new and epoch.data.rect_val
+
+
+def epoch_seconds(epoch: Epoch, images: int, machines: int, costs: Costs) -> float:
+    pairs = zip(terms(epoch, images, machines), astuple(costs), strict=True)
+    return float(sum(amount * cost for amount, cost in pairs))
+
+
+def estimate(work: Workload) -> Estimate:
+    def seconds(gpu_speed: float, network_speed: float) -> list[float]:
+        arithmetic, weights = _NETS[work.arch]
+        arithmetic *= _FP32_SLOWDOWN if work.precision == "fp32" else 1
+        costs = replace(
+            V100_COSTS,
+            image=V100_COSTS.image * arithmetic / gpu_speed,
+            step=V100_COSTS.step * weights / network_speed,
+        )
+        return [
+            epoch_seconds(
+                epoch, work.images, work.machines, _calibrated(costs, epoch, work.measured)
+            )
+            for epoch in work.epochs
+        ]
+
+    least, likely, most = GPU_SPEEDS.get(work.gpu, _UNKNOWN_GPU)
+    network = min(work.gbit, 100) / _V100_GBIT  # one interface carries no more
+    expected = seconds(likely, math.sqrt(network))
+    slowest, fastest = sum(seconds(least, min(network, 1))), sum(seconds(most, max(network, 1)))
+    if work.measured:
+        basis = "from your own runs on this hardware"
+    elif work.gpu == "V100":
+        basis = "fitted to the 2018 records on V100s"
+    else:
+        basis = f"extrapolated from V100s to the {work.gpu}"
+    total = sum(expected)
+    return Estimate(
+        expected, fastest / total * (1 - _SPREAD), slowest / total * (1 + _SPREAD), basis
+    )
+
+
+def _calibrated(costs: Costs, epoch: Epoch, measured: Sequence[Speed]) -> Costs:
+    """The cost of an image that makes the model agree with the likeliest measurement."""
+    if not measured:
+        return costs
+    like = min(
+        measured,
+        key=lambda speed: (abs(speed.size - epoch.data.size), abs(speed.world - epoch.world)),
+    )
+    step_seconds = like.batch * like.world / like.images_per_second
+    network = min(costs.step * math.log2(like.machines), step_seconds / 2)
+    return replace(
+        costs,
+        image=(step_seconds - network) / like.batch / (like.size / 224) ** 2,
+        step=network / math.log2(like.machines) if like.machines > 1 else costs.step,
+    )

@@ -1,0 +1,89 @@
+"""Checks a host's key against known_hosts. Read a line at a time: one odd line stops paramiko."""
+
+import base64
+import hmac
+import re
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from imagenet18.remote.endpoint import Endpoint
+from imagenet18.remote.node import RefusedError
+
+_asking = threading.Lock()
+
+
+@dataclass(frozen=True)
+class KnownKey:
+    kind: str
+    key: str  # base64
+    place: str
+    revoked: bool
+
+
+def listed_name(endpoint: Endpoint) -> str:
+    plain = endpoint.address if endpoint.port == 22 else f"[{endpoint.address}]:{endpoint.port}"
+    return (endpoint.key_alias or plain).lower()
+
+
+def known_keys(endpoint: Endpoint) -> list[KnownKey]:
+    name, found = listed_name(endpoint), []
+    for path in map(Path, endpoint.known_hosts):
+        lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
+        for number, line in enumerate(lines, 1):
+            revoked = line.lstrip().startswith("@revoked")
+            words = line.split()[revoked:]
+            if len(words) >= 3 and words[0][0] not in "#@" and _matches(words[0], name):
+                found.append(KnownKey(words[1], words[2], f"{path}, line {number}", revoked))
+    return found
+
+
+def verify(endpoint: Endpoint, kind: str, key: str, fingerprint: str) -> None:
+    known = known_keys(endpoint)
+    if any(entry.revoked and entry.key == key for entry in known):
+        raise RefusedError(f"the host key of {endpoint} is marked as revoked")
+    trusted = [entry for entry in known if not entry.revoked]
+    if any(entry.key == key for entry in trusted):
+        return
+    if trusted:
+        raise RefusedError(
+            f"the host key of {endpoint} has changed: {fingerprint} is not the key at "
+            f"{trusted[0].place}. Someone may be listening in",
+            "if you know that the host was reinstalled, remove that line",
+        )
+    with _asking:
+        if not _accepted(endpoint, fingerprint):
+            raise RefusedError(
+                f"the host key of {endpoint} is unknown: {kind} {fingerprint}",
+                "log in once with ssh and check it, or give --known-hosts FILE",
+            )
+        path = Path(endpoint.known_hosts[0])
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        unfinished = path.is_file() and path.read_bytes()[-1:] not in (b"", b"\n")
+        with path.open("a") as file:
+            file.write("\n" * unfinished + f"{listed_name(endpoint)} {kind} {key}\n")
+
+
+def _accepted(endpoint: Endpoint, fingerprint: str) -> bool:
+    if endpoint.on_unknown_key != "ask" or not sys.stdin.isatty():
+        return endpoint.on_unknown_key == "accept"
+    question = f"{endpoint} has an unknown host key, {fingerprint}. Trust it? [y/N] "
+    print(question, end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _matches(patterns: str, name: str) -> bool:
+    if patterns.startswith("|1|"):
+        try:
+            salt, digest = map(base64.b64decode, patterns[3:].split("|"))
+        except ValueError:
+            return False
+        return hmac.digest(salt, name.encode(), "sha1") == digest
+    hits = [pattern for pattern in patterns.lower().split(",") if _fits(pattern.lstrip("!"), name)]
+    return bool(hits) and not any(pattern.startswith("!") for pattern in hits)
+
+
+def _fits(pattern: str, name: str) -> bool:
+    # Not fnmatch, which would read the brackets of [host]:port as a set.
+    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), name))

@@ -1,0 +1,223 @@
+"""The live view, drawn from a run's record and events. It reads and prints nothing."""
+
+import json
+import time
+from collections import Counter
+from functools import lru_cache
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from imagenet18.formats.events import Event, Progress
+from imagenet18.formats.record import Record
+from imagenet18.recipe.parser import parse_schedule
+from imagenet18.recipe.record_runs import record_top5
+from imagenet18.recipe.schedule import Epoch, phase_starts, resolve, stretch
+from imagenet18.views.text import clean, duration, percent
+
+_SPARKS = "▁▂▃▄▅▆▇█"
+_WAITING = 0.25  # of a step, from which waiting and not computing is the limit
+_LABEL_WIDTH, _FIGURES_WIDTH = 6, 44
+# A shape as well as a colour, for NO_COLOR. Anything else is a node on its way up.
+_NODE_MARKS = {
+    "running": ("●", "green"),
+    "succeeded": ("✓", "green"),
+    "saving": ("●", "blue"),
+    "stopped": ("■", "yellow"),
+    "slow": ("▼", "yellow"),
+    "unreachable": ("?", "yellow"),
+    "failed": ("✗", "red"),
+    "lost": ("✗", "red"),
+}
+
+
+class Board:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.state, self.node_states = record.state, record.node_states
+        self._progress = Progress()
+        self._losses: list[float] = []
+        self._scores: dict[int, Event] = {}
+        self._slow_nodes: set[int] = set()
+
+    def add(self, event: Event) -> None:
+        self._progress.add(event)
+        if event["kind"] == "step" and event["loss"] is not None:
+            self._losses.append(event["loss"])
+        elif event["kind"] == "epoch":
+            self._scores[event["epoch"]] = event
+        elif event["kind"] == "start":
+            self._slow_nodes.clear()
+        elif "slow_node" in event:
+            self._slow_nodes.add(event["slow_node"])
+
+    def line(self, event: Event) -> str | None:
+        """What an event leaves on the screen, if anything."""
+        match event["kind"]:
+            case "start":
+                resumed = f", from step {event['position']['steps']:,}" * bool(
+                    event["position"]["steps"]
+                )
+                return (
+                    "Training {arch} in {precision} on {world} x {device}".format_map(event)
+                    + resumed
+                )
+            case "warning" | "note":
+                return f"{event['kind'].capitalize()}: {event['message']}"
+            case "phase":
+                return (
+                    f"Phase: {event['size']} px, global batch {event['batch'] * event['world']:,}"
+                )
+            case "epoch" | "unvalidated":
+                record = self._record_at(event["epoch"])
+                return (
+                    f"  epoch {event['epoch']:<3} top-1 {percent(event.get('top1')):>7}  "
+                    f"top-5 {percent(event.get('top5')):>7} "
+                    f"{event['images_per_second'] or 0:>7,.0f} img/s"
+                    f" {duration(event['hours'] * 3600):>6}"
+                    + (f"  2018: {record}%" if record else "")
+                )
+            case "end":
+                return f"Training ended: {event['reason']}"
+        return None
+
+    def step_line(self) -> str | None:
+        """For where there is no terminal to draw on."""
+        if not (step := self._progress.latest.get("step")):
+            return None
+        return f"    epoch {step['epoch']}, step {step['step']}/{step['steps']}: {self._pace(step)}"
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = max(8, min(options.max_width, 140) - _LABEL_WIDTH - _FIGURES_WIDTH - 3)
+        yield Text("")
+        yield Text.assemble((clean(self.record.run), "bold"), f"  {self._headline()}", no_wrap=True)
+        rows = Table.grid(padding=(0, 1))
+        rows.add_column(width=_LABEL_WIDTH, style="dim")
+        rows.add_column(width=width)
+        rows.add_column(no_wrap=True, max_width=_FIGURES_WIDTH + 1)
+        for label, figure, words in self._rows(width):
+            drawn = (
+                Text(figure, "cyan") if isinstance(figure, str) else ProgressBar(1, figure, width)
+            )
+            rows.add_row(label, drawn, Text(words))
+        yield rows
+        yield from self._nodes()
+
+    def _headline(self) -> str:
+        left = self._seconds_left()
+        spent = f"{self.state}, {duration(self.record.seconds(time.time()))}"
+        return spent + (f", about {duration(left)} left" if left is not None else "")
+
+    def _rows(self, width: int) -> list[tuple[str, float | str, str]]:
+        rows: list[tuple[str, float | str, str]] = []
+        if (step := self._progress.latest.get("step")) and (epochs := self._epochs()):
+            now, part = epochs[step["epoch"]], step["step"] / step["steps"]
+            starts = [epoch.number for epoch in phase_starts(epochs)] + [len(epochs)]
+            phase = starts.index(now.data.start)
+            within = (now.number + part - starts[phase]) / (starts[phase + 1] - starts[phase])
+            shape = f"{now.data.size} px, global batch {now.global_batch:,}"
+            rows += [
+                ("Phase", within, f"{phase + 1} of {len(starts) - 1}: {shape}"),
+                (
+                    "Epoch",
+                    (now.number + part) / len(epochs),
+                    f"{now.number} of 0-{len(epochs) - 1}",
+                ),
+                ("Step", part, f"{step['step']}/{step['steps']}, {self._pace(step)}"),
+                ("Loss", _sparkline(self._losses, width), f"{step['loss'] or float('nan'):.3f}"),
+            ]
+        if self._scores:
+            last = self._scores[max(self._scores)]
+            record = self._record_at(last["epoch"])
+            top1, top5 = (
+                _sparkline([s[k] for s in self._scores.values()], width, (0, 100))
+                for k in ("top1", "top5")
+            )
+            against = f"; the 2018 record had {record}%" if record else ""
+            rows += [
+                ("Top-1", top1, percent(last["top1"])),
+                ("Top-5", top5, percent(last["top5"]) + against),
+            ]
+        attempt, now_time = self.record.attempts[-1], time.time()
+        if (
+            (usd := self.record.usd(now_time)) is not None
+            and attempt.deadline
+            and attempt.hourly_usd
+        ):
+            cap = self.record.options.get("max_cost") or self.record.usd(attempt.deadline) or 1
+            rows.append(
+                (
+                    "Spent",
+                    usd / cap,
+                    f"${usd:,.2f} of at most ${cap:,.2f}, ${attempt.hourly_usd:,.2f}/h",
+                )
+            )
+        return rows
+
+    def _nodes(self) -> RenderResult:
+        states = [
+            "slow" if rank in self._slow_nodes and state == "running" else state
+            for rank, state in enumerate(self.node_states)
+        ]
+        marks = Text.assemble(("Nodes  ", "dim"))
+        for rank, state in enumerate(states):
+            marks.append(" " * (rank > 0 and rank % 8 == 0))
+            marks.append(*_NODE_MARKS.get(state, ("○", "blue")))
+        groups: list[str] = []
+        for state, count in Counter(states).most_common():
+            ranks = ", ".join(str(rank) for rank, each in enumerate(states) if each == state)
+            groups.append(
+                f"{count} {clean(state)}" + (f" ({ranks})" if groups and count <= 4 else "")
+            )
+        if len(states) <= 16:
+            yield marks.append("  " + ", ".join(groups))
+        else:
+            yield from (marks, Text(" " * 7 + ", ".join(groups)))
+
+    def _pace(self, step: Event) -> str:
+        waits = {"data": step["data_seconds"], "network": step["network_seconds"]}
+        longest = max(waits, key=waits.__getitem__)
+        limit = longest if waits[longest] > _WAITING * step["seconds"] else "compute"
+        return f"{step['images_per_second']:,.0f} img/s, {limit}-bound"
+
+    def _seconds_left(self) -> float | None:
+        """At the present pace, with later epochs scaled by their pixels."""
+        step, epochs = self._progress.latest.get("step"), self._epochs()
+        if not (step and epochs) or self.state != "running":
+            return None
+        size, this_epoch = epochs[step["epoch"]].data.size, step["seconds"] * step["steps"]
+        later = sum((epoch.data.size / size) ** 2 for epoch in epochs[step["epoch"] + 1 :])
+        return float(this_epoch * (1 - step["step"] / step["steps"] + later))
+
+    def _epochs(self) -> tuple[Epoch, ...]:
+        record = self.record
+        world = record.machines * record.gpus_per_machine
+        return (
+            _resolved(json.dumps(record.schedule), record.epochs, world) if record.schedule else ()
+        )
+
+    def _record_at(self, epoch: int) -> float | None:
+        start = self._progress.latest.get("start", {})
+        as_in_2018 = (
+            start.get("full_imagenet")
+            and start["arch"] == "resnet50"
+            and not start["settings"]["epochs"]
+        )
+        return record_top5(self.record.schedule_name, epoch) if as_in_2018 else None
+
+
+@lru_cache(maxsize=4)
+def _resolved(schedule: str, epochs: int, world: int) -> tuple[Epoch, ...]:
+    return resolve(stretch(parse_schedule(schedule, "the run's schedule"), epochs), world)
+
+
+def _sparkline(values: list[float], width: int, span: tuple[float, float] | None = None) -> str:
+    count = min(width, len(values))
+    groups = [
+        values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)
+    ]
+    means = [sum(group) / len(group) for group in groups]
+    low, high = span or (min(means, default=0), max(means, default=0))
+    return "".join(_SPARKS[min(7, int(8 * (mean - low) / (high - low or 1)))] for mean in means)

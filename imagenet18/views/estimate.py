@@ -1,0 +1,89 @@
+"""A forecast, in a line, in full, and against other fleets'."""
+
+from typing import Any
+
+from imagenet18.plan.forecast import Forecast
+from imagenet18.plan.plan import Plan
+from imagenet18.views.text import duration, print_table, say
+
+
+def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
+    def span(seconds: float) -> dict[str, Any]:
+        low, high = seconds * forecast.fastest, seconds * forecast.slowest
+        ranges = {
+            "seconds_range": [low, high],
+            "usd_range": [forecast.usd(low), forecast.usd(high)],
+        }
+        return {"seconds": seconds, "usd": forecast.usd(seconds), **ranges}
+
+    target, instance = forecast.seconds_to_target, plan.fleet.instance
+    return {
+        "instance_type": instance.name if instance else None,
+        "machines": plan.fleet.machines,
+        "schedule": plan.schedule.name,
+        "hourly_usd": forecast.hourly_usd,
+        "basis": forecast.basis,
+        **span(forecast.expected_seconds),
+        "to_target": span(target) if target else None,
+        "whole_schedule": span(forecast.seconds),
+        "parts": [
+            {"part": name, "seconds": s, "usd": forecast.usd(s)} for name, s in forecast.parts
+        ],
+        "epochs": [{"epoch": number, "seconds": s} for number, s in forecast.epochs.items()],
+    }
+
+
+def headline(forecast: Forecast, seconds: float) -> str:
+    low, high = seconds * forecast.fastest, seconds * forecast.slowest
+    times = f"{duration(seconds)} ({duration(low)} to {duration(high)})"
+    if not forecast.hourly_usd:
+        return times
+    return f"{times}, {_usd(forecast, seconds)} ({_usd(forecast, low)} to {_usd(forecast, high)})"
+
+
+def print_estimate(plan: Plan, forecast: Forecast) -> None:
+    say(f"{plan.fleet.summary}; schedule {plan.schedule.name}")
+    if price := plan.fleet.details.get("Price"):
+        say(price)
+    say()
+    print_table(
+        ["part", ">time", ">cost"], [(n, duration(s), _usd(forecast, s)) for n, s in forecast.parts]
+    )
+    say()
+    if forecast.seconds_to_target:
+        say(f"To the target   {headline(forecast, forecast.seconds_to_target)}")
+    say(f"Whole schedule  {headline(forecast, forecast.seconds)}")
+    say(f"\nThis is an estimate, {forecast.basis}.")
+
+
+def print_comparison(documents: list[dict[str, Any]]) -> None:
+    """Fastest first, with each fleet's place by cost beside it."""
+    by_cost = sorted(documents, key=lambda document: document["usd"])
+    rows = [
+        (
+            place,
+            by_cost.index(each) + 1,
+            f"{each['machines']} x {each['instance_type']}",
+            each["schedule"],
+            duration(each["seconds"]),
+            f"${each['usd']:,.0f}",
+            "${:,.0f}-{:,.0f}".format(*each["usd_range"]),
+            each["basis"].split()[0].replace("from", "measured"),
+        )
+        for place, each in enumerate(documents, 1)
+    ]
+    print_table([">#time", ">#cost", "fleet", ">recipe", ">time", ">cost", ">range", "basis"], rows)
+    fleets = {(each["instance_type"], each["machines"]): each for each in documents}
+    (name, machines), large = max(
+        fleets.items(), key=lambda item: ("fitted" in item[1]["basis"], item[0][1], -item[1]["usd"])
+    )
+    if small := fleets.get((name, machines // 2)):
+        say(
+            f"\n{machines} x {name} take {1 - large['seconds'] / small['seconds']:.0%} less time "
+            f"than {machines // 2}, for {large['usd'] / small['usd']:.1f} times the bill."
+        )
+
+
+def _usd(forecast: Forecast, seconds: float) -> str:
+    usd = forecast.usd(seconds)
+    return "-" if usd is None else f"${usd:,.{2 if usd < 100 else 0}f}"

@@ -1,0 +1,82 @@
+"""A run's events as TensorBoard's, under the original's tags and against its count of images."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from imagenet18.formats.events import Event, read_events
+from imagenet18.formats.files import replacing
+from imagenet18.views.history import without_repeats
+
+FOLDER = "tensorboard"
+_FILE = "events.out.tfevents.imagenet18"
+_TAGS = {
+    "start": {"first": "time", "sizes/world": "world"},
+    "phase": {"sizes/batch": "batch", "sizes/image": "size"},
+    "step": {
+        "losses/xent": "loss",
+        "losses/train_1": "top1",
+        "losses/train_5": "top5",
+        "sizes/lr": "lr",
+        "sizes/momentum": "momentum",
+        "sizes/loss_scale": "loss_scale",
+        "net/recv_gbit": "received_gbit",
+        "net/transmit_gbit": "sent_gbit",
+        **{
+            f"memory/{m}{k}_gb": f"{m}{k}_gb" for m in ("", "max_") for k in ("allocated", "cached")
+        },
+    },
+    "epoch": {
+        "losses/test_1": "top1",
+        "losses/test_5": "top5",
+        "times/eval_sec": "validation_seconds",
+        "epoch": "epoch",
+    },
+}
+
+
+def write_tensorboard(run_folder: Path) -> Path:
+    """Appends what is new, since TensorBoard keeps its place in a file that it has open."""
+    from tensorboard.compat.proto.event_pb2 import Event as Entry
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    content = io.BytesIO()
+    writer = RecordWriter(content)
+    shape: Event = {}
+    writer.write(Entry(file_version="brain.Event:2").SerializeToString())
+    for event in without_repeats(read_events(run_folder)):
+        shape = event if event["kind"] == "phase" else shape
+        values = [
+            Summary.Value(tag=tag, simple_value=v)
+            for tag, v in _scalars(event, shape)
+            if v is not None
+        ]
+        if values:
+            step = event.get("images_seen") or event.get("position", {}).get("images_seen", 0)
+            writer.write(
+                Entry(
+                    wall_time=event["time"], step=step, summary=Summary(value=values)
+                ).SerializeToString()
+            )
+
+    path = run_folder / FOLDER / _FILE
+    if path.exists() and content.getvalue().startswith(old := path.read_bytes()):
+        with path.open("ab") as file:
+            file.write(content.getvalue()[len(old) :])
+    else:
+        with replacing(path) as draft:
+            draft.write_bytes(content.getvalue())
+    return path.parent
+
+
+def _scalars(event: Event, shape: Event) -> Iterator[tuple[str, float | None]]:
+    yield from ((tag, event.get(key)) for tag, key in _TAGS.get(event["kind"], {}).items())
+    if event["kind"] == "step" and shape:
+        each_gpu = event["images_per_second"] / shape["world"]
+        yield "times/step", 1000 * event["seconds"]
+        yield "times/data", 1000 * event["data_seconds"]
+        yield "times/network", 1000 * event["network_seconds"]
+        yield "times/1gpu_images_per_sec", each_gpu
+        yield "times/8gpu_images_per_sec", 8 * each_gpu
+        yield "sizes/batch_total", shape["global_batch"]

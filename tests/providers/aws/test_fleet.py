@@ -1,0 +1,124 @@
+"""Whole runs on emulated instances, through the command line."""
+
+import json
+import signal
+from pathlib import Path
+
+import torch
+
+from tests.rig.cloud import USER, Refusal
+from tests.support.aws import launch, published, wait_for_step
+from tests.support.cli import Cli, wait_for
+
+
+def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, cloud, colours, tiny):
+    done = cli(*launch(colours, tiny, 4, "--json", "--rings", "striped"))
+    status = json.loads(done.stdout)
+    assert (status["state"], status["val_images"], status["released"]) == ("succeeded", 7, True)
+    assert 0 < status["usd"] < 0.75 * 4 * 600 / 3600
+    assert torch.load(Path(status["dir"], "final.pt"))["classes"] == ["blue", "green", "red"]
+    assert cloud.leftovers() == []
+    assert not list(Path(status["dir"]).glob(".ssh*"))
+    assert "S3 will charge" in done.stderr
+
+    machines = {cloud.ec2.address(each): each for each in cloud.ec2.instances.values()}
+    assert [machines[node["host"]].number for node in status["nodes"]] == [0, 2, 1, 3]
+    calls = "\n".join(next(iter(machines.values())).sandbox.calls)
+    for expected in ("systemd-run", "mask", "net.core.rmem_max=16777216", "enable-linger"):
+        assert expected in calls
+    files = [f for f in (cli.folder / "cloud").rglob("*") if f.is_file() and f.stat().st_size < 1e5]
+    assert not any(f"secret-of-{USER}".encode() in file.read_bytes() for file in files)
+
+    elsewhere = cloud.sign_in(Cli(cli.folder / "elsewhere"))
+    assert "Training ended: completed" in elsewhere("logs", "imagenet-4").stdout
+    assert Path(elsewhere("fetch").stdout.strip(), "best.pt").exists()
+    elsewhere("down", "--purge", "--yes")
+    assert [key for key in cloud.keys() if key.startswith("runs/")] == []
+
+
+def test_with_the_command_killed_the_run_finishes_and_the_fleet_ends_itself(
+    cli, cloud, colours, tiny
+):
+    cloud.moto("s3").create_bucket(Bucket=f"data-{cloud.account}")
+    for image in colours.rglob("*.jpg"):
+        cloud.moto("s3").upload_file(
+            image, f"data-{cloud.account}", f"d/{image.relative_to(colours)}"
+        )
+    command = cli.spawn(*launch(f"s3://data-{cloud.account}/d", tiny, 1, "--epochs", 6))
+    wait_for_step(cloud, command)
+    command.kill()
+    wait_for(lambda: not cloud.ec2.alive())
+    assert {each.reason for each in cloud.ec2.instances.values()} == {
+        "Client.InstanceInitiatedShutdown"
+    }
+    assert published(cloud, "final.pt")
+    assert cli.json("status")["state"] == "succeeded"
+    for _ in range(2):
+        cli("down")
+    assert cloud.leftovers() == []
+
+
+def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, colours, tiny):
+    cli(*launch(f"node:{colours}", tiny, 1, "--epochs", 5000, "--detach", "--max-cost", 5))
+    wait_for_step(cloud)
+
+    cloud.caller_address = "198.51.100.9"
+    assert cli("ssh", "--", "printf", "%s", "a b $(id)").stdout == "a b $(id)"
+    groups = cloud.moto("ec2").describe_security_groups()["SecurityGroups"]
+    rules = [rule for group in groups for rule in group["IpPermissions"]]
+    assert [r["CidrIp"] for rule in rules for r in rule["IpRanges"]] == ["198.51.100.9/32"]
+
+    (cli.folder / ".ssh/config").write_text("Host 127.*\n  Port 9\n")
+    tail = cli.spawn("tail")
+    assert cli.json("status")["state"] == "running"
+    elsewhere = cloud.sign_in(Cli(cli.folder / "elsewhere"))
+    assert [run["state"] for run in elsewhere.json("ls")["runs"]] == ["running"]
+    assert "add --yes" in elsewhere.error("down")
+    stopped = elsewhere.json("stop")
+    assert (stopped["state"], cloud.leftovers()) == ("stopped", [])
+    assert "Training ended: stopped" in tail.communicate(timeout=60)[0]
+
+    cloud.sign_in(cli)
+    rivals = [each.spawn("resume", "--yes", "--detach") for each in (cli, elsewhere)]
+    assert sorted(rival.wait() for rival in rivals) == [0, 2]
+    assert cloud.ec2.most_at_once == 1
+    wait_for(lambda: b"Resuming after step" in published(cloud, "node-0.log"))
+    assert b"Training ended: stopped" in published(cloud, "node-0.log")
+    resumed = cli.json("status")
+    assert (resumed["attempt"], resumed["usd"] > stopped["usd"]) == (2, True)
+    elsewhere("down", "--all", "--yes")
+    assert cloud.leftovers() == []
+
+
+def test_a_gpu_type_never_falls_back_to_the_cpu(cli, cloud, tiny):
+    message = cli.error(*launch("demo", tiny, 1)[:-3])
+    assert "cannot use GPU 0" in message
+    assert cloud.leftovers() == []
+
+
+def test_sigterm_before_the_agents_start_gives_the_machines_back(cli, cloud, tiny):
+    command = cli.spawn(*launch("demo", tiny, 2))
+    wait_for(
+        lambda: any(
+            "sysctl" in call for i in cloud.ec2.alive() if i.sandbox for call in i.sandbox.calls
+        )
+    )
+    command.send_signal(signal.SIGTERM)
+    assert command.wait() == 130
+    assert (cli.json("status")["state"], cloud.leftovers()) == ("stopped", [])
+
+
+def test_results_that_s3_refuses_are_fetched_from_the_node(cli, cloud, colours, tiny):
+    def refuse_nodes(call, perform):
+        if call.caller != USER and call.operation == "PutObject":
+            raise Refusal("AccessDenied", status=403)
+        return perform()
+
+    cloud.interfere = refuse_nodes
+    cli(*launch(f"node:{colours}", tiny, 1, "--detach"))
+    wait_for(lambda: cli.json("status")["state"] == "succeeded")
+    assert len(cloud.ec2.alive()) == 1
+    assert "have not reached S3" in cli.error("down")
+    assert Path(cli("fetch").stdout.strip(), "final.pt").exists()
+    cli("down")
+    assert cloud.leftovers() == []

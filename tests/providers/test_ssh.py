@@ -1,0 +1,116 @@
+"""The user's own hosts, each a real OpenSSH server."""
+
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+from imagenet18.plan.network import cluster_addresses
+from tests.rig.sandbox import LOGIN, make_key
+from tests.support.cli import wait_for
+
+
+def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, colours, tiny):
+    jump, first = hosts.add(), hosts.add()
+    second = hosts.add(home=first.home)
+    (cli.folder / ".ssh/config").write_text("Include work.d/*\n")
+    (cli.folder / ".ssh/work.d").mkdir()
+    (cli.folder / ".ssh/work.d/gpus").write_text(
+        f"Host gpu-*\n HostName 127.0.0.1\n User {LOGIN}\n ProxyJump {jump.name}\n"
+        f"Host gpu-a\n Port {first.port}\nHost gpu-b\n Port {second.port}\n"
+    )
+    tiny.write_text(tiny.read_text().replace("bs: 6", "bs: 6, trndir: -sz/20"))
+    launch = [
+        "launch",
+        *hosts.options("gpu-a slots=1", "gpu-b"),
+        "--data",
+        colours,
+        "--schedule",
+        tiny,
+    ]
+    command = cli.spawn(*launch)
+    wait_for(lambda: list(first.home.rglob("events.jsonl")) or command.poll() is not None)
+    for host in (first, jump):
+        host.drop_connections()
+    output = command.communicate()[0]
+    assert command.returncode == 0, output
+    assert output.count("Sending") == 2  # the first phase's images and the rest, to one shared home
+    assert output.count("  epoch 0 ") == output.count("  epoch 1 ") == 1
+    results = Path(cli.json("status")["dir"])
+    assert (results / "final.pt").exists()
+    assert "GLOO_SOCKET_IFNAME=lo " in (results / "task-1.cmd").read_text()
+    assert cli("ssh", "--node", 1, "--", "basename $PWD").stdout == "node-1\n"
+
+    archive = next(first.home.rglob("*.tar.gz"))
+    sent = archive.stat().st_ino
+    assert "Sending" not in cli(*launch, "--detach").stderr
+    cli("down", "--yes")
+    assert [path.stat().st_ino for path in first.home.rglob("*.tar.gz")] == [sent]
+    for host in (first, second):
+        wait_for(lambda host=host: not host.processes("training"), 5)
+        assert {call.split()[0] for call in host.calls} <= {"nvidia-smi"}
+
+
+def test_every_bad_host_is_reported_at_once(cli, hosts):
+    good, unknown, changed = (
+        hosts.add(kinds=("ed25519", "rsa")),
+        hosts.add(known=False),
+        hosts.add(known=False),
+    )
+    known = cli.folder / ".ssh/known_hosts"
+    subprocess.run(["ssh-keygen", "-q", "-H", "-f", known], check=True, capture_output=True)
+    with known.open("a") as file:
+        file.write(
+            f"@cert-authority * {good.public_key}\nrubbish\n[127.0.0.1]:{changed.port} {hosts.public_key}\n"
+        )
+    options = hosts.options(good.name, unknown.name, changed.name, "127.0.0.1:9")
+    checks = cli.json("doctor", *options, "--data", "demo", status=2)["checks"]
+    assert [check["level"] for check in checks] == ["ok", "failure", "failure", "failure"]
+    for check, expected in zip(
+        checks[1:], ["is unknown", "has changed", "cannot reach"], strict=True
+    ):
+        assert expected in check["detail"]
+    assert "is unknown" in cli.error("launch", *options, "--data", "demo", "--yes")
+
+
+def test_an_unknown_key_is_asked_about_once(cli, hosts):
+    doctor = ["doctor", *hosts.options(hosts.add(known=False).name), "--data", "demo"]
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"y\n")
+    assert "Trust it?" in cli(*doctor, stdin=terminal, input=None).stderr
+    assert "Trust it?" not in cli(*doctor).stderr
+
+
+def test_the_agent_serves_a_key_that_is_in_no_file(cli, hosts):
+    doctor = ["doctor", *hosts.options(hosts.add().name), "--data", "demo"]
+    key = (cli.folder / ".ssh/id_ed25519").rename(cli.folder / "hidden")
+    make_key(cli.folder / ".ssh/id_ecdsa", "ecdsa")
+    assert "accepted none of the keys" in cli(*doctor, status=2).stdout
+    cli(*doctor, "--ssh-key", key)
+
+    cli.env["SSH_AUTH_SOCK"] = str(socket := cli.folder / "a")
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as agent:
+        try:
+            wait_for(socket.exists)
+            subprocess.run(["ssh-add", "-q", key], env=cli.env, check=True)
+            cli(*doctor)
+            assert "give --python" in cli(*doctor, "--python", "/no/python", status=2).stdout
+        finally:
+            agent.terminate()
+
+
+def test_the_cluster_network_is_the_private_one_that_all_share():
+    def node(number):
+        interfaces = {
+            "lo": "127.0.0.1/8",
+            "docker0": f"172.17.0.{number}/16",
+            "bridge": "192.168.9.1/24",
+            "eth0": f"8.8.{number}.1/24",
+            "ib0": f"10.0.0.{number}/24",
+        }
+        return {"kernel": number, "ssh_address": f"8.8.{number}.1", "interfaces": interfaces}
+
+    nodes = [node(1), node(2)]
+    assert cluster_addresses(nodes, None, None) == ["10.0.0.1", "10.0.0.2"]
+    assert cluster_addresses(nodes, "8.8.1.1", None) == ["8.8.1.1", "8.8.2.1"]
+    assert cluster_addresses(nodes, None, "eth0") == ["8.8.1.1", "8.8.2.1"]

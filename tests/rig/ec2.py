@@ -1,0 +1,308 @@
+"""EC2 where moto differs from it: tokens, groups, limits, late visibility, and real machines.
+
+Each method named for an operation answers it, or raises Refusal. The rest go straight to moto.
+"""
+
+import base64
+import json
+import random
+import threading
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import yaml
+
+from tests.rig.sandbox import Sandbox, free_port
+
+IMAGE = "ami-0d1ee9a1d1ee9a1d1"
+REGIONS = ("us-east-1", "us-west-2")
+PAGE = 3
+
+
+class Refusal(Exception):
+    def __init__(self, code, message="refused by the rig", status=400):
+        self.code, self.message, self.status = code, message, status
+
+
+@dataclass
+class Instance:
+    id: str
+    region: str
+    request: dict
+    number: int
+    state: str = "unlisted"  # then pending, running, shutting-down, terminated
+    reason: str = "Client.UserInitiatedShutdown"
+    sandbox: Sandbox | None = None
+
+    @property
+    def alive(self):
+        return self.state not in ("shutting-down", "terminated")
+
+
+class StrictEc2:
+    def __init__(self, cloud):
+        self.cloud = cloud
+        self.lock = threading.RLock()
+        self.port, self._network = (
+            free_port(),
+            f"127.{random.randrange(16, 250)}.{random.randrange(250)}",
+        )
+        self.instances, self.tokens, self.placement_groups = {}, {}, {}
+        self.boots = True
+        self.dry_zones, self.doomed_zones, self.reservations = set(), set(), {}
+        self.most_at_once = 0
+        self._new_groups, self._knows_profile = set(), False
+
+    def alive(self):
+        return [instance for instance in self.instances.values() if instance.alive]
+
+    def address(self, instance):
+        return f"{self._network}.{instance.number + 1}"
+
+    def end(self, instance, reason="Client.UserInitiatedShutdown"):
+        with self.lock:
+            if instance.alive:
+                instance.state, instance.reason = "shutting-down", reason
+                if instance.sandbox:
+                    instance.sandbox.kill()
+                self._moto(instance.region).terminate_instances(InstanceIds=[instance.id])
+
+    def tick(self):
+        """Boots and powers off. Always from one thread, whose end would take the sandboxes too."""
+        with self.lock:
+            for instance in self.alive():
+                if self.boots and not instance.sandbox:
+                    instance.sandbox = self._boot(instance)
+                if instance.sandbox and instance.sandbox.powered_off:
+                    assert instance.request["InstanceInitiatedShutdownBehavior"] == "terminate"
+                    self.end(instance, "Client.InstanceInitiatedShutdown")
+
+    def RunInstances(self, region, request):
+        zone = self._validate(region, request)
+        if request.get("DryRun"):
+            raise Refusal("DryRunOperation", status=412)
+        token = (request["ClientToken"], zone)
+        if token in self.tokens:
+            if self.tokens[token][0] != request:
+                raise Refusal("IdempotentParameterMismatch")
+            return self.tokens[token][1]
+        self._check_dependencies(region, request)
+        if zone in self.dry_zones:
+            raise Refusal("InsufficientInstanceCapacity", f"nothing left in {zone}", 500)
+
+        first = request["NetworkInterfaces"][0]
+        kept = ("ImageId", "InstanceType", "MinCount", "MaxCount")
+        made = self._moto(region).run_instances(
+            **{key: request[key] for key in kept},
+            SubnetId=first["SubnetId"],
+            SecurityGroupIds=first["Groups"],
+            TagSpecifications=[
+                t for t in request["TagSpecifications"] if t["ResourceType"] == "instance"
+            ],
+        )
+        for each in made["Instances"]:
+            instance = self.instances[each["InstanceId"]] = Instance(
+                each["InstanceId"], region, request, len(self.instances)
+            )
+            self.most_at_once = max(self.most_at_once, len(self.alive()))
+            if zone in self.doomed_zones:
+                self.end(instance, "Server.InsufficientInstanceCapacity")
+        self.tokens[token] = (
+            request,
+            {"Instances": [{"InstanceId": i["InstanceId"]} for i in made["Instances"]]},
+        )
+        return self.tokens[token][1]
+
+    def DescribeInstances(self, region, request):
+        """Each full listing moves time on: a new instance is absent, then bare, then running."""
+        if "InstanceIds" in request and "MaxResults" in request:
+            raise Refusal("InvalidParameterCombination")
+        filters = {each["Name"]: each["Values"] for each in request.get("Filters", [])}
+        states = filters.pop("instance-state-name", None)
+        found = self._moto(region).describe_instances(
+            Filters=[{"Name": k, "Values": v} for k, v in filters.items()]
+        )
+        listed = [
+            self._overlay(each) for group in found["Reservations"] for each in group["Instances"]
+        ]
+        listed = [
+            each for each in listed if each["State"]["Name"] in (states or [each["State"]["Name"]])
+        ]
+        listed = [each for each in reversed(listed) if each["State"]["Name"] != "unlisted"]
+        start = int(request.get("NextToken", 0))
+        page = {"Reservations": [{"Instances": listed[start : start + PAGE]}]}
+        if start + PAGE < len(listed):
+            return page | {"NextToken": str(start + PAGE)}
+        later = {"unlisted": "pending", "pending": "running", "shutting-down": "terminated"}
+        for instance in self.instances.values():
+            if instance.region == region:
+                instance.state = later.get(instance.state, instance.state)
+        return page
+
+    def TerminateInstances(self, region, request):
+        chosen = [self.instances.get(name) for name in request.get("InstanceIds", [])]
+        if not chosen:
+            raise Refusal("InvalidParameterCombination")
+        if any(not instance or instance.state == "unlisted" for instance in chosen):
+            raise Refusal("InvalidInstanceID.NotFound")
+        for instance in chosen:
+            self.end(instance)
+        return {}
+
+    def DescribeInstanceTopology(self, region, request):
+        """Odd and even instances hang from different switches."""
+        paths = {
+            name: ["top", f"switch-{self.instances[name].number % 2}"]
+            for name in request["InstanceIds"]
+        }
+        return {
+            "Instances": [
+                {"InstanceId": name, "NetworkNodes": path} for name, path in paths.items()
+            ]
+        }
+
+    def CreatePlacementGroup(self, region, request):
+        if (region, request["GroupName"]) in self.placement_groups:
+            raise Refusal("InvalidPlacementGroup.Duplicate")
+        self.placement_groups[region, request["GroupName"]] = request["TagSpecifications"][0][
+            "Tags"
+        ]
+        return {}
+
+    def DescribePlacementGroups(self, region, request):
+        wanted = [
+            {"Key": f["Name"].removeprefix("tag:"), "Value": f["Values"][0]}
+            for f in request["Filters"]
+        ]
+        return {
+            "PlacementGroups": [
+                {"GroupName": name, "Tags": tags}
+                for (where, name), tags in self.placement_groups.items()
+                if where == region and all(tag in tags for tag in wanted)
+            ]
+        }
+
+    def DeletePlacementGroup(self, region, request):
+        if self._in_use(request["GroupName"]):
+            raise Refusal("InvalidPlacementGroup.InUse")
+        if self.placement_groups.pop((region, request["GroupName"]), None) is None:
+            raise Refusal("InvalidPlacementGroup.Unknown")
+        return {}
+
+    def CreateSecurityGroup(self, region, request):
+        made = self._moto(region).create_security_group(**request)
+        self._new_groups.add(made["GroupId"])
+        return made
+
+    def AuthorizeSecurityGroupIngress(self, region, request):
+        if request["GroupId"] in self._new_groups:
+            self._new_groups.remove(request["GroupId"])
+            raise Refusal("InvalidGroup.NotFound")
+        return self._moto(region).authorize_security_group_ingress(**request)
+
+    def DeleteSecurityGroup(self, region, request):
+        if self._in_use(request["GroupId"]):
+            raise Refusal("DependencyViolation")
+        return self._moto(region).delete_security_group(**request)
+
+    def DescribeImages(self, region, request):
+        if request["ImageIds"] != [IMAGE]:
+            raise Refusal("InvalidAMIID.NotFound")
+        disk = {"DeviceName": "/dev/xvdq", "Ebs": {"VolumeSize": 45}}
+        image = {"ImageId": IMAGE, "Name": "Deep Learning", "State": "available"}
+        return {"Images": [image | {"RootDeviceName": "/dev/xvdq", "BlockDeviceMappings": [disk]}]}
+
+    def DescribeRegions(self, region, request):
+        return {"Regions": [{"RegionName": name} for name in REGIONS]}
+
+    def DescribeCapacityReservations(self, region, request):
+        if request["CapacityReservationIds"][0] not in self.reservations:
+            raise Refusal("InvalidCapacityReservationId.NotFound")
+        return {"CapacityReservations": [self.reservations[request["CapacityReservationIds"][0]]]}
+
+    def DescribeSpotPriceHistory(self, region, request):
+        price = {
+            "AvailabilityZone": f"{region}a",
+            "SpotPrice": "0.2",
+            "Timestamp": datetime.now(UTC),
+        }
+        return {"SpotPriceHistory": [price]}
+
+    def _moto(self, region):
+        return self.cloud.moto("ec2", region)
+
+    def _in_use(self, name):
+        users = [i for i in self.instances.values() if i.state != "terminated"]
+        return any(name in json.dumps(instance.request) for instance in users)
+
+    def _validate(self, region, request):
+        interfaces, market = request["NetworkInterfaces"], request.get("InstanceMarketOptions", {})
+        subnet = self._moto(region).describe_subnets(SubnetIds=[interfaces[0]["SubnetId"]])
+        zone = subnet["Subnets"][0]["AvailabilityZone"]
+        disk = request["BlockDeviceMappings"][0]
+        mistakes = {
+            "counts": request["MinCount"] != request["MaxCount"],
+            "token": len(request.get("ClientToken", "")) > 64,
+            "user-data": len(base64.b64decode(request.get("UserData", ""))) > 16 * 1024,
+            "groups beside interfaces": "SecurityGroupIds" in request or "SubnetId" in request,
+            "public address": len(interfaces) > 1
+            and any("AssociatePublicIpAddress" in i for i in interfaces),
+            "primary interface": interfaces[0]["InterfaceType"] == "efa-only",
+            "block in a group": market.get("MarketType") == "capacity-block"
+            and "Placement" in request,
+            "root disk": disk["DeviceName"] != "/dev/xvdq" or disk["Ebs"]["VolumeSize"] < 45,
+        }
+        if wrong := [name for name, is_wrong in mistakes.items() if is_wrong]:
+            raise Refusal("InvalidParameterCombination", ", ".join(wrong))
+        self.DescribeImages(region, {"ImageIds": [request["ImageId"]]})
+        offers = self._moto(region).describe_instance_type_offerings(
+            LocationType="availability-zone",
+            Filters=[{"Name": "instance-type", "Values": [request["InstanceType"]]}],
+        )
+        if zone not in [offer["Location"] for offer in offers["InstanceTypeOfferings"]]:
+            raise Refusal("Unsupported")
+        return zone
+
+    def _check_dependencies(self, region, request):
+        if (
+            "Placement" in request
+            and (region, request["Placement"]["GroupName"]) not in self.placement_groups
+        ):
+            raise Refusal("InvalidPlacementGroup.Unknown")
+        name = request["IamInstanceProfile"]["Name"]
+        if not self.cloud.role_of(name) or (name == "imagenet18-node" and not self._knows_profile):
+            self._knows_profile = True
+            raise Refusal("InvalidParameterValue", "Invalid IAM Instance Profile name")
+
+    def _overlay(self, described):
+        """moto's addresses belong to strangers, so none of them gets through."""
+        instance = self.instances[described["InstanceId"]]
+        kept = {
+            key: described[key]
+            for key in ("InstanceId", "InstanceType", "AmiLaunchIndex", "LaunchTime")
+        }
+        found = kept | {"Tags": described.get("Tags", []), "State": {"Name": instance.state}}
+        found |= {
+            "ClientToken": instance.request["ClientToken"],
+            "CpuOptions": {"CoreCount": 2, "ThreadsPerCore": 2},
+        }
+        if not instance.alive:
+            found["StateReason"] = {"Code": instance.reason, "Message": instance.reason}
+        if instance.state == "running":
+            found["PrivateIpAddress"] = self.address(instance)
+            if instance.request["NetworkInterfaces"][0].get("AssociatePublicIpAddress"):
+                found["PublicIpAddress"] = self.address(instance)
+        return found
+
+    def _boot(self, instance):
+        config = yaml.safe_load(base64.b64decode(instance.request["UserData"]))
+        return Sandbox(
+            self.cloud.folder / instance.id,
+            self.address(instance),
+            self.port,
+            [config["ssh_keys"]["ed25519_private"]],
+            config["users"][0]["ssh_authorized_keys"],
+            boot=config["bootcmd"],
+            env=self.cloud.node_env(instance),
+            show=self.cloud.show,
+        )

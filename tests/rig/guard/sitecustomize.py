@@ -1,0 +1,33 @@
+"""Refuses every connection that leaves loopback, and writes it down so that the test fails.
+
+Python loads this file at start-up in each process that has its folder on the path.
+"""
+
+import ipaddress
+import os
+import socket
+import sys
+
+
+def is_local(host):
+    try:
+        address = ipaddress.ip_address(host.decode() if isinstance(host, bytes) else host)
+    except ValueError:
+        return host in (None, "", "localhost", socket.gethostname())
+    return address.is_loopback or address.is_unspecified
+
+
+def refuse_strangers(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if not is_local(host) and (log := os.environ.get("NETWORK_GUARD_LOG")):
+        with open(log, "a") as file:  # noqa: PTH123 (pathlib would slow every start-up)
+            file.write(f"{host} from {sys.argv}\n")
+        raise ConnectionRefusedError(f"tests may not connect to {host}")
+
+
+sys.addaudithook(refuse_strangers)

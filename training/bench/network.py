@@ -1,0 +1,88 @@
+"""All-reduce times for each ring mode and compression, and the speed of each link."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import torch
+import torch.distributed as dist
+
+from imagenet18.errors import UsageError
+from imagenet18.formats.beat import Stage
+from imagenet18.recipe.rings import links, machine_orders
+from imagenet18.recipe.settings import COMPRESSIONS
+from training.gradients import Groups, Reducer, ring_groups
+from training.trainer import Trainer
+
+# Of fp32 gradients. The last is one of DDP's buckets, the size that training sends.
+_BYTES = (4 << 10, 256 << 10, 4 << 20, 25 << 20)
+_LINK_BYTES = 16 << 20
+_REPEATS = 5
+
+
+def bench_network(trainer: Trainer) -> bool:
+    """False if it was stopped."""
+    world = trainer.world
+    if world.size == 1:
+        raise UsageError("one process has no network to measure", "give --machines 2 or more")
+    modes: dict[str, Groups] = {"recipe": [None]}
+    try:
+        modes |= {"striped": ring_groups(world)} if world.machines > 1 else {}
+    except UsageError as error:
+        trainer.journal.record("warning", message=f"stripes are left out: {error.problem}")
+    one = torch.ones(1, device=world.device.target)
+    for rings, groups in modes.items():
+        for compress in COMPRESSIONS:
+            if world.sum(one * trainer.should_stop()).item():
+                return False
+            for size in _BYTES:
+                reducer = Reducer(world, compress, groups, lambda: one)
+                gradients = torch.randn(size // 4, device=world.device.target)
+                seconds = _time(trainer, partial(_reduce, reducer, gradients))
+                bus = 2 * (world.size - 1) / world.size * size * 8 / 1e9 / seconds
+                trainer.journal.record(
+                    "allreduce",
+                    rings=rings,
+                    compress=compress,
+                    bytes=size,
+                    seconds=seconds,
+                    bus_gbit=bus,
+                )
+    for sender, receiver in sorted(
+        {hop for order in machine_orders(world.machines) for hop in links(order)}
+    ):
+        seconds = _time(trainer, partial(_send, trainer, sender, receiver), repeats=2)
+        trainer.journal.record(
+            "link", sender=sender, receiver=receiver, gbit=_LINK_BYTES * 8 / 1e9 / seconds
+        )
+    return True
+
+
+def _reduce(reducer: Reducer, gradients: torch.Tensor) -> None:
+    reducer.reduce(gradients, 0).wait()
+    reducer.commit(gradients.new_zeros(1))
+
+
+def _send(trainer: Trainer, sender: int, receiver: int) -> None:
+    world = trainer.world
+    source, target = sender * world.local_size, receiver * world.local_size
+    if world.rank in (source, target):
+        payload = torch.empty(_LINK_BYTES, dtype=torch.uint8, device=world.device.target)
+        dist.send(payload, target) if world.rank == source else dist.recv(payload, source)
+
+
+def _time(trainer: Trainer, action: Callable[[], None], repeats: int = _REPEATS) -> float:
+    """The median, after one to warm up, of the time that the slowest rank takes."""
+    world, samples = trainer.world, []
+    trainer.pulse.next_round(0, patient=True)
+    trainer.pulse.beat(Stage.WAITING)
+    for _ in range(1 + repeats):
+        ready = world.sum(torch.zeros(1))
+        ready.item()
+        began = time.perf_counter()
+        action()
+        ready.item()  # on a GPU, this waits for the work before it
+        samples.append(time.perf_counter() - began)
+    slowest = world.gather(torch.tensor(samples[1:], device=world.device.target)).amax(dim=0)
+    return float(median(slowest.tolist()))

@@ -1,0 +1,87 @@
+"""JPEGs from which any rectangle can be decoded alone.
+
+A random crop covers under half of its image, on average. With a restart marker after every
+16 x 16 tile, each tile's bytes stand on their own, so the tiles under a crop can be spliced into
+a smaller JPEG, and the rest never decoded. A record is an ordinary JPEG file, and then a table of
+each tile's length.
+"""
+
+import io
+import struct
+from functools import cache
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from training.data.source import Pixels
+
+TILE = 16
+QUALITY = 90
+_END_OF_IMAGE = 0xD9
+_FIRST_RESTART = 0xD0
+# Each marker with the length that it has for three channels.
+_START_OF_FRAME, _START_OF_SCAN = b"\xff\xc0\x00\x11", b"\xff\xda\x00\x0c"
+
+
+def encode(picture: Image.Image) -> bytes:
+    bare = Image.frombytes("RGB", picture.size, picture.tobytes())  # with no metadata to carry over
+    file = io.BytesIO()
+    bare.save(file, "JPEG", quality=QUALITY, subsampling="4:2:0", restart_marker_blocks=1)
+    jpeg = file.getvalue()
+    start = jpeg.index(_START_OF_SCAN) + len(_START_OF_SCAN) + 10
+    scan = np.frombuffer(jpeg, np.uint8, offset=start)
+    # Within the scan, 0xFF is followed by zero unless it is a marker; one ends each tile.
+    ends = np.flatnonzero((scan[:-1] == 0xFF) & (scan[1:] != 0)) + 2
+    if len(ends) != _count(picture.width) * _count(picture.height):
+        raise RuntimeError("this Pillow does not write restart markers; upgrade it")
+    return jpeg + np.diff(ends, prepend=0).astype("<u2").tobytes()
+
+
+def jpeg_of(record: memoryview, width: int, height: int) -> memoryview:
+    return record[: -2 * _count(width) * _count(height)]
+
+
+def decode(
+    record: memoryview, width: int, height: int, box: list[int], scratch: Pixels, shrink: int = 1
+) -> tuple[Pixels, int, int]:
+    """The tiles under `box`, and where their corner is in the image. `shrink` is 1, 2, 4 or 8."""
+    columns, rows = _count(width), _count(height)
+    # A pixel's colour is blended with its neighbour's. With that neighbour decoded too, every
+    # pixel of the box is exactly what it would be in the whole image.
+    left, top = max(box[0] - 1, 0) // TILE, max(box[1] - 1, 0) // TILE
+    right, bottom = min(box[2] // TILE + 1, columns), min(box[3] // TILE + 1, rows)
+
+    table_at = len(record) - 2 * columns * rows
+    lengths = np.frombuffer(record, "<u2", offset=table_at).reshape(rows, columns)
+    ends = lengths.cumsum(dtype=np.int32).reshape(rows, columns)
+    header_length = table_at - int(ends[-1, -1])
+    chosen = lengths[top:bottom, left:right]
+    stops = (ends[top:bottom, right - 1] + header_length).tolist()
+    starts = (ends[top:bottom, left] - chosen[:, 0] + header_length).tolist()
+    spliced = bytearray().join(
+        [record[:header_length], *(record[a:b] for a, b in zip(starts, stops, strict=True))]
+    )
+
+    markers = np.frombuffer(spliced, np.uint8, offset=header_length - 1)
+    markers[chosen.cumsum()] = _restarts(chosen.size.bit_length())[: chosen.size]
+    spliced[-1] = _END_OF_IMAGE
+    shape = min(bottom * TILE, height) - top * TILE, min(right * TILE, width) - left * TILE
+    struct.pack_into(">HH", spliced, spliced.index(_START_OF_FRAME) + 5, *shape)
+    least = (
+        {"min_height": -(-shape[0] // shrink), "min_width": -(-shape[1] // shrink)}
+        if shrink > 1
+        else {}
+    )
+    room = scratch if len(scratch) >= shape[0] * shape[1] * 3 else None
+    return simplejpeg.decode_jpeg(spliced, buffer=room, **least), left * TILE, top * TILE
+
+
+def _count(length: int) -> int:
+    return -(-length // TILE)
+
+
+@cache
+def _restarts(bits: int) -> Pixels:
+    """Restart markers must count up, from 0 to 7 and round again."""
+    return (_FIRST_RESTART + np.arange(1 << bits) % 8).astype(np.uint8)

@@ -1,0 +1,190 @@
+"""Files and folders, read in place: on a disk, in S3, or inside a zip that is on either."""
+
+import io
+import os
+import posixpath
+import zipfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
+
+from imagenet18.errors import UsageError
+from imagenet18.store.s3 import S3Store, s3_client
+from training.data import names
+
+_S3_READ_BYTES = 8 << 20
+
+
+class Entries(NamedTuple):
+    """Sorted, and without litter."""
+
+    folders: list[str]
+    files: list[str]
+
+
+class Tree(Protocol):
+    """Paths are relative and joined by '/'; the top is ''. Any process may read, also a fork."""
+
+    def entries(self, folder: str) -> Entries: ...
+
+    def open(self, path: str) -> IO[bytes]: ...
+
+    def stamp(self, path: str) -> tuple[int, int]:
+        """A file's size, and a number that changes when it does."""
+
+    def where(self, path: str) -> str:
+        """For messages."""
+
+
+def join(*parts: str) -> str:
+    return posixpath.join(*parts).rstrip("/")
+
+
+@dataclass(frozen=True)
+class Disk:
+    root: Path
+
+    def entries(self, folder: str) -> Entries:
+        try:
+            with os.scandir(self.root / folder) as found:
+                return _sorted((entry.name, entry.is_dir()) for entry in found)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.where(folder)}: {error.strerror}") from error
+
+    def open(self, path: str) -> IO[bytes]:
+        file = (self.root / path).open("rb", buffering=0)
+        size = os.fstat(file.fileno()).st_size
+        return _seekable(
+            lambda offset, count: os.pread(file.fileno(), count, offset), size, 1 << 16, file.close
+        )
+
+    def stamp(self, path: str) -> tuple[int, int]:
+        try:
+            status = (self.root / path).stat()
+        except FileNotFoundError:
+            return 0, 0  # a broken link, which will be named as damaged
+        return status.st_size, status.st_mtime_ns
+
+    def where(self, path: str) -> str:
+        return str(self.root / path)
+
+
+class _Listed:
+    """A tree that comes as one flat list of files."""
+
+    def __init__(self, name: str, stamps: dict[str, tuple[int, int]]) -> None:
+        self._name, self._stamps = name, stamps
+        self._children: dict[str, dict[str, bool]] = {"": {}}
+        for path in stamps:
+            is_folder = False
+            while path:
+                path, _, child = path.rpartition("/")
+                self._children.setdefault(path, {})[child] = is_folder
+                is_folder = True
+
+    def entries(self, folder: str) -> Entries:
+        return _sorted(self._children[folder].items())
+
+    def stamp(self, path: str) -> tuple[int, int]:
+        return self._stamps[path]
+
+    def where(self, path: str) -> str:
+        return join(self._name, path)
+
+
+class Bucket(_Listed):
+    def __init__(self, url: str, profile: str | None) -> None:
+        self._profile = profile
+        super().__init__(url, {name: (size, 0) for name, size in s3_store(url, profile).walk()})
+
+    def open(self, path: str) -> IO[bytes]:
+        def read(offset: int, count: int) -> bytes:
+            return s3_store(self._name, self._profile).read(path, offset, count)
+
+        return _seekable(read, self._stamps[path][0], _S3_READ_BYTES)
+
+
+class Zip(_Listed):
+    def __init__(self, outer: Tree, path: str) -> None:
+        try:
+            self._zip = zipfile.ZipFile(outer.open(path))
+        except zipfile.BadZipFile as error:
+            raise UsageError(
+                f"{outer.where(path)} is not a whole zip", "download it again"
+            ) from error
+        self._members = {
+            m.filename.replace("\\", "/"): m for m in self._zip.infolist() if not m.is_dir()
+        }
+        super().__init__(
+            outer.where(path), {n: (m.file_size, m.CRC) for n, m in self._members.items()}
+        )
+
+    def open(self, path: str) -> IO[bytes]:
+        return self._zip.open(self._members[path])
+
+
+def s3_store(url: str, profile: str | None) -> S3Store:
+    return S3Store(_client(profile, os.getpid()), url)
+
+
+@cache
+def _client(profile: str | None, process: int) -> Any:
+    """One for each process, since a fork must not share its parent's connections."""
+    import boto3
+
+    return s3_client(boto3.Session(profile_name=profile))
+
+
+def _sorted(found: Iterable[tuple[str, bool]]) -> Entries:
+    kept = sorted(entry for entry in found if not names.is_litter(entry[0]))
+    return Entries(
+        [n for n, is_folder in kept if is_folder], [n for n, is_folder in kept if not is_folder]
+    )
+
+
+def _seekable(
+    read: Callable[[int, int], bytes],
+    size: int,
+    buffer: int,
+    close: Callable[[], None] = lambda: None,
+) -> IO[bytes]:
+    return io.BufferedReader(_Ranges(read, size, close), max(1, min(size, buffer)))
+
+
+class _Ranges(io.RawIOBase):
+    """A file whose position is this process's own, unlike a descriptor's after a fork."""
+
+    def __init__(
+        self, read: Callable[[int, int], bytes], size: int, close: Callable[[], None]
+    ) -> None:
+        self._read, self._size, self._close, self._position = read, size, close, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._close()
+        super().close()
+
+    def _take(self, count: int) -> bytes:
+        count = min(count, self._size - self._position)
+        data = self._read(self._position, count) if count > 0 else b""
+        self._position += len(data)
+        return data

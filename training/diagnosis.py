@@ -1,0 +1,44 @@
+"""An exception, as the user and the agent should hear of it."""
+
+import errno
+import re
+import time
+
+from imagenet18.errors import Error
+from imagenet18.formats.job import Failure
+
+# How gloo, NCCL and the rendezvous store say that another rank has gone.
+_ECHO = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|communicator was aborted"
+    r"|Timed out waiting|DistNetworkError|DistStoreError|gloo/transport"
+)
+
+
+def explain(error: Exception) -> Error | None:
+    """For the troubles that have a known fix."""
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, Error):
+        return error
+    if re.search(r"OutOfMemoryError|CUDA (error: )?out of memory|ALLOC_FAILED", text):
+        return Error(
+            "the GPU is out of memory",
+            "add `-- --micro-batch N`, with N below the plan's batch; the global batch stays. "
+            "Or end whatever else is using this GPU",
+        )
+    if "/dev/shm" in text and re.search("No space left|shared memory", text):  # as NCCL says it
+        return Error(
+            "/dev/shm is out of room", "enlarge it; in Docker, --shm-size=16g or --ipc=host"
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Error(
+            "the disk is full. The checkpoints that were already written are whole",
+            "make room, or raise --disk-gb on AWS; then `imagenet18 resume`",
+        )
+    return None
+
+
+def failure_of(error: Exception, rank: int) -> Failure:
+    if known := explain(error):
+        return Failure(str(known), time.time(), rank, lasting=True)
+    message = f"{type(error).__name__}: {error}".strip()
+    return Failure(message, time.time(), rank, echo=bool(_ECHO.search(message)))

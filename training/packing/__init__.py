@@ -1,0 +1,1 @@
+"""Turns whatever form of a dataset people have into a pack. It needs no torch."""

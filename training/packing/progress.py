@@ -1,0 +1,30 @@
+"""Progress on standard error: a bar in a terminal, and a line now and then anywhere else."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import Progress
+
+from imagenet18.views.text import console, duration
+
+_LINE_SECONDS = 10
+
+
+@contextmanager
+def progress(verb: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
+    """Yields the function to call with each further amount."""
+    out, began, before = console(stderr=True), time.monotonic(), done
+    printed = began
+
+    def advance(amount: float) -> None:
+        nonlocal done, printed
+        done += amount
+        bar.update(task, completed=done)
+        if not out.is_terminal and (now := time.monotonic()) - printed > _LINE_SECONDS:
+            printed, left = now, (now - began) * max(0, total - done) / max(done - before, 1)
+            out.print(f"{verb}: {done / total:.0%}, about {duration(left)} left")
+
+    with Progress(console=out, transient=True, disable=not out.is_terminal) as bar:
+        task = bar.add_task(verb, total=total, completed=int(done))
+        yield advance

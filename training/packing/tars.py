@@ -1,0 +1,154 @@
+"""Layouts in tar files: the official archives, WebDataset shards, and the Hub's old ones."""
+
+import io
+import posixpath
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import IO
+
+from imagenet18.errors import UsageError
+from training.data import names
+from training.data.trees import Tree
+from training.data.wordnet import imagenet_classes
+from training.packing.layout import Layout, Sample
+
+WORDNET_ID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
+_Member = tuple[str, int, Callable[[], IO[bytes]]]  # its name, its size, and how to open it
+
+
+def official(tree: Tree, train: str, validation: str, devkit: str) -> Layout:
+    labels = _devkit_labels(tree, devkit)
+
+    def samples(split: str) -> Iterator[Sample]:
+        if split == "train":
+            for inner, _, open_inner in _members(tree, train):
+                if inner.endswith(".tar") and (key := WORDNET_ID.search(inner)):
+                    for name, size, opener in _members_of(
+                        open_inner(), f"{tree.where(train)}/{inner}"
+                    ):
+                        if names.is_image(name):
+                            yield Sample(
+                                f"{train}/{inner}/{name}", key[0], size, partial(_read, opener)
+                            )
+            return
+        for name, size, opener in _members(tree, validation):
+            if names.is_image(name):
+                # The tar is in no order, so the number comes from the name.
+                number = re.search(r"_(\d+)\.\w+$", name)
+                if not number or not 1 <= int(number[1]) <= len(labels):
+                    raise UsageError(f"the devkit has no label for {name}", "use the 2012 devkit")
+                yield Sample(
+                    f"{validation}/{name}", labels[int(number[1]) - 1], size, partial(_read, opener)
+                )
+
+    return _layout("the official archives", tree, samples, [train, validation, devkit])
+
+
+def webdataset(tree: Tree, shards: dict[str, list[str]]) -> Layout:
+    def samples(split: str) -> Iterator[Sample]:
+        for shard in shards[split]:
+            for key, members in groupby(
+                _members(tree, shard), key=lambda m: posixpath.splitext(m[0])[0]
+            ):
+                parts = {
+                    name.rpartition(".")[2].lower(): _read(opener) for name, _, opener in members
+                }
+                if not (kind := next((k for k in parts if names.is_image(f"x.{k}")), None)):
+                    continue
+                if not (label := parts.get("cls", b"").strip()).isdigit():
+                    raise UsageError(f"{key} in {tree.where(shard)} has no .cls label")
+                if hint := WORDNET_ID.search(key):
+                    layout.class_names[str(int(label))] = hint[0]
+                yield Sample(
+                    f"{shard}/{key}.{kind}",
+                    str(int(label)),
+                    len(parts[kind]),
+                    partial(bytes, parts[kind]),
+                )
+
+    layout = _layout("WebDataset shards", tree, samples, [*shards["train"], *shards["validation"]])
+    if "imagenet1k" in shards["train"][0].lower():
+        layout.class_names |= {str(label): name for label, name in enumerate(imagenet_classes())}
+    return layout
+
+
+def suffixed(tree: Tree, archives: dict[str, list[str]]) -> Layout:
+    """Each image's name ends with its class, as in ILSVRC2012_val_00033334_n02106550.JPEG."""
+
+    def samples(split: str) -> Iterator[Sample]:
+        for archive in archives[split]:
+            for name, size, opener in _members(tree, archive):
+                if names.is_image(name):
+                    if not (keys := WORDNET_ID.findall(name)):
+                        raise UsageError(
+                            f"{name} in {tree.where(archive)} has no class in its name"
+                        )
+                    yield Sample(f"{archive}/{name}", keys[-1], size, partial(_read, opener))
+
+    return _layout(
+        "Hugging Face's archives", tree, samples, [*archives["train"], *archives["validation"]]
+    )
+
+
+def _layout(
+    kind: str, tree: Tree, samples: Callable[[str], Iterator[Sample]], files: list[str]
+) -> Layout:
+    return Layout(kind, tree, samples, sum(tree.stamp(file)[0] for file in files), lambda: files)
+
+
+def _devkit_labels(tree: Tree, devkit: str) -> list[str]:
+    """The devkit's own ids start at 1 and are not in label order, so they go through meta.mat."""
+    from scipy.io import loadmat
+
+    wanted = ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")
+    if devkit.endswith(wanted[0]):  # it has been unpacked
+        found = {n: _read(partial(tree.open, devkit.removesuffix(wanted[0]) + n)) for n in wanted}
+    else:
+        members = ((posixpath.basename(name), opener) for name, _, opener in _members(tree, devkit))
+        found = {name: _read(opener) for name, opener in members if name in wanted}
+    try:
+        synsets = loadmat(io.BytesIO(found[wanted[0]]), squeeze_me=True)["synsets"]
+        wordnet = {int(synset[0]): str(synset[1]) for synset in synsets}
+        return [wordnet[int(number)] for number in found[wanted[1]].split()]
+    except Exception as error:
+        problem = f"{tree.where(devkit)} is not a whole 2012 devkit ({error!r})"
+        raise UsageError(problem, "download ILSVRC2012_devkit_t12.tar.gz again") from error
+
+
+def _members(tree: Tree, path: str) -> Iterator[_Member]:
+    with tree.open(path) as file:
+        yield from _members_of(file, tree.where(path))
+
+
+def _members_of(file: IO[bytes], origin: str) -> Iterator[_Member]:
+    def opener(member: tarfile.TarInfo) -> IO[bytes]:
+        return archive.extractfile(member) or io.BytesIO()
+
+    try:
+        with tarfile.open(fileobj=file) as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # or it would keep them all
+                if member.isfile() and not any(
+                    map(names.is_litter, member.name.removeprefix("./").split("/"))
+                ):
+                    yield member.name, member.size, partial(opener, member)
+            # tarfile takes a download that stopped between two files for a whole one.
+            archive.fileobj.seek(archive.offset)
+            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it has no end mark")
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise UsageError(
+            f"{origin} is cut short or damaged: {error}", "download it again"
+        ) from error
+
+
+def _read(opener: Callable[[], IO[bytes]]) -> bytes:
+    try:
+        with opener() as file:
+            return file.read()
+    except (tarfile.TarError, EOFError, zlib.error):
+        return b""  # the walk through the archive comes to the same place next, and names it

@@ -1,0 +1,51 @@
+"""What packing a dataset would come to, judged from a few of its images."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+from imagenet18.formats import pack
+from training.data.pictures import DamagedImageError
+from training.packing.encoding import Recipe, encode
+from training.packing.layout import Layout
+from training.packing.recognise import recognise
+
+_TRIAL_IMAGES = 24
+
+
+def forecast(source: str, resolutions: list[str], max_side: int | None) -> dict[str, Any]:
+    layout, recipe = recognise(source, None, None), Recipe(resolutions, max_side)
+    images, size = expected_size(layout, recipe)
+    return {
+        "kind": layout.kind,
+        "images": images,
+        "bytes": size,
+        "fingerprint": fingerprint(layout, recipe, None),
+    }
+
+
+def expected_size(layout: Layout, recipe: Recipe) -> tuple[int, int]:
+    """Images and bytes, roughly."""
+    count, weight, size = 0, 0.0, 0
+    for sample in islice(layout.samples("train"), _TRIAL_IMAGES):
+        with suppress(DamagedImageError, OSError):
+            if sample.read:
+                raw = sample.read()
+            else:
+                with layout.tree.open(sample.name) as file:
+                    raw = file.read()
+            size += sum(len(record.data) for record in encode(raw, sample.name, "train", recipe))
+            count, weight = count + 1, weight + sample.weight
+    scale = layout.weight / (weight or 1)
+    return round(count * scale), round(size * scale)
+
+
+def fingerprint(layout: Layout, recipe: Recipe, val_fraction: float | None) -> str:
+    """Changes if the pack would: with any file's name, size or date, or with an option."""
+    digest = hashlib.sha256(json.dumps([pack.VERSION, asdict(recipe), val_fraction]).encode())
+    for path in layout.files():
+        digest.update(ascii((path, layout.tree.stamp(path))).encode())
+    return digest.hexdigest()

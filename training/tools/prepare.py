@@ -1,0 +1,178 @@
+"""Packs a dataset."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from imagenet18.errors import UsageError
+from imagenet18.formats import pack
+from imagenet18.formats.pack import Manifest
+from imagenet18.views.text import warn
+from training.data import names
+from training.data.classes import check_classes, check_several
+from training.packing import encoding
+from training.packing.encoding import Encoded, Recipe
+from training.packing.layout import Layout
+from training.packing.progress import progress
+from training.packing.recognise import recognise
+from training.packing.writer import Destination, Volume, writing_to
+from training.tools.forecast import expected_size, fingerprint
+
+SHARD_IMAGES = 16_384  # about 1 GB at full size
+_SPLITS = ("validation", "train")  # the small one first, since its labels are the likelier trouble
+_MOST_NAMED = 100
+
+Volumes = dict[str, list[Volume]]
+
+
+def prepare(
+    source: str,
+    destination: str,
+    resolutions: list[str],
+    max_side: int | None = None,
+    val_fraction: float | None = None,
+    apply_exif: bool = False,
+    skip_bad: bool = False,
+    shard_images: int | None = None,
+    profile: str | None = None,
+) -> dict[str, Any]:
+    on_disk = not (source.startswith("s3://") or destination.startswith("s3://"))
+    if on_disk and Path(destination).resolve() == Path(source).resolve():
+        raise UsageError("DEST is SOURCE, which must stay as it is", "give another DEST")
+    layout, recipe = (
+        recognise(source, val_fraction, profile),
+        Recipe(resolutions, max_side, apply_exif),
+    )
+    made_from = {"source": source, "layout": layout.kind, **asdict(recipe)}
+    made_from["fingerprint"] = fingerprint(layout, recipe, val_fraction)
+    with encoding.workers(layout.tree) as pool, writing_to(destination, profile) as target:
+        if finished := Manifest.decode(target.store.read(pack.FILE), destination):
+            if finished.made_from["fingerprint"] != made_from["fingerprint"]:
+                raise UsageError(
+                    f"{destination} is a pack of other data or options", "give another DEST"
+                )
+            return summary(finished)
+        target.begin(str(made_from["fingerprint"]))
+        volumes = {split: target.stored_volumes(split) for split in _SPLITS}
+        done = sum(volume.weight for split in _SPLITS for volume in volumes[split])
+        warn(f"Packing {layout.kind}" + f", from {done / layout.weight:.0%} on" * bool(done))
+        _check_room(target, layout, recipe, done, shard_images or SHARD_IMAGES)
+
+        with progress("Packing", layout.weight, done) as advance:
+            for split, written in volumes.items():
+                rest = islice(layout.samples(split), sum(volume.taken for volume in written), None)
+                images = _counted(encoding.encode_all(pool, rest, split, recipe), advance)
+                while (
+                    volume := target.write_volume(
+                        split,
+                        len(written),
+                        resolutions,
+                        islice(images, shard_images or SHARD_IMAGES),
+                    )
+                ).taken:
+                    written.append(volume)
+        target.wait()
+
+        damaged = [
+            line for split in _SPLITS for volume in volumes[split] for line in volume.damaged
+        ]
+        if damaged and not skip_bad:
+            raise damage_error(
+                damaged, source, "replace them, or add --skip-bad; the work so far is kept"
+            )
+        for line in damaged[:_MOST_NAMED]:
+            warn(f"Skipped {line}")
+        manifest = _write_indexes(target, layout, volumes, resolutions, damaged, made_from)
+        target.complete(manifest, volumes)
+    return summary(manifest)
+
+
+def summary(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "classes": manifest.classes,
+        "train_images": manifest.counts["train"],
+        "val_images": manifest.counts["validation"],
+        "skipped": manifest.skipped,
+        "resolutions": manifest.resolutions,
+        "bytes": manifest.size(manifest.files),
+    }
+
+
+def damage_error(damaged: list[str], source: str, fix: str) -> UsageError:
+    more = [f"and {len(damaged) - _MOST_NAMED:,} more"] * (len(damaged) > _MOST_NAMED)
+    listed = "\n  ".join([*damaged[:_MOST_NAMED], *more])
+    return UsageError(f"{len(damaged):,} damaged in {source}:\n  {listed}", fix)
+
+
+def class_names(layout: Layout, keys: dict[str, set[str]], source: str) -> dict[str, str]:
+    """Each class's key and name, in label order."""
+
+    def named(split: str) -> list[str]:
+        return [layout.class_names.get(key, key) for key in keys[split]]
+
+    if not keys["validation"]:
+        raise UsageError(f"{source} has no validation images")
+    check_several(named("train"), source)
+    check_classes(named("validation"), named("train"), "the validation set")
+    return {key: layout.class_names.get(key, key) for key in names.in_label_order(keys["train"])}
+
+
+def _counted(images: Iterable[Encoded], advance: Callable[[float], None]) -> Iterator[Encoded]:
+    for image in images:
+        advance(image.sample.weight)
+        yield image
+
+
+def _check_room(
+    target: Destination, layout: Layout, recipe: Recipe, done: float, shard_images: int
+) -> None:
+    images, size = expected_size(layout, recipe)
+    needed = size * (1 - done / layout.weight)
+    if target.remote:  # one volume is being made while the one before is uploaded
+        needed = min(needed, 2 * size * shard_images / max(images, 1))
+    if needed * 1.1 > (free := target.free_bytes()):
+        where = "the temporary folder" if target.remote else target.place
+        raise UsageError(
+            f"about {needed / 1e9:,.2f} GB are needed in {where}, which has {free / 1e9:,.2f}",
+            "make room, or shrink the pack with --max-side",
+        )
+
+
+def _write_indexes(
+    target: Destination,
+    layout: Layout,
+    volumes: Volumes,
+    resolutions: list[str],
+    damaged: list[str],
+    made_from: dict[str, Any],
+) -> Manifest:
+    """Sorted by class and name, as class folders are, so that every layout trains alike."""
+    keys = {split: {key for volume in volumes[split] for key in volume.keys} for split in _SPLITS}
+    classes = class_names(layout, keys, made_from["source"])
+    label_of = {key: label for label, key in enumerate(classes)}
+    files: dict[str, dict[str, Any]] = {}
+    counts = {}
+    for split, written in volumes.items():
+        for volume in written:
+            labels = np.array([label_of[key] for key in volume.keys], np.uint32)
+            volume.rows["label"] = labels[volume.rows["label"]]
+            files |= volume.files
+        rows = np.concatenate([volume.rows for volume in written])
+        order = np.lexsort(
+            (np.concatenate([volume.names for volume in written]), rows["label"][:, 0])
+        )
+        counts[split] = len(rows)
+        for column, resolution in enumerate(resolutions):
+            name = pack.index_name(split, resolution)
+            files[name] = target.write_index(name, rows[order, column])
+    identity = hashlib.sha256(json.dumps([list(classes.values()), files]).encode()).hexdigest()[:16]
+    skipped = [line.rpartition(": ")[0] for line in damaged]
+    return Manifest(
+        identity, list(classes.values()), counts, resolutions, files, skipped, made_from
+    )
