@@ -7,6 +7,7 @@ from collections import Counter
 import torch
 
 from imagenet18.recipe.schedule import Epoch
+from imagenet18.units import amount
 from training.data import shared_memory
 from training.data.packed import PackedImages
 from training.data.source import Dataset
@@ -47,11 +48,11 @@ def keep_decoded(dataset: Dataset, epochs: tuple[Epoch, ...], wish: str, world: 
         if leader:
             path.unlink(missing_ok=True)
         why = "there is no room for" if pays else "too few epochs would reuse"
-        amount = f"{size / 1e9:,.2f} GB of pixels"
+        pixels = f"{amount(size)} of pixels"
         verdict = (
-            f"stay decoded in memory: {amount}"
+            f"stay decoded in memory: {pixels}"
             if kept
-            else f"are decoded each time: {why} {amount}"
+            else f"are decoded each time: {why} {pixels}"
         )
         notes.append(f"The images of {images.name} {verdict}")
     return notes

@@ -17,7 +17,8 @@ from imagenet18.store.folder import FolderStore
 
 JOIN_SECONDS = 120
 STOP_SECONDS = 100  # inside a spot notice's two minutes
-PATIENT_SECONDS = 600  # added to the stall allowance at start-up and at a change of phase
+# At start-up and at a change of phase, the stall allowance is multiplied, and has a floor.
+_PATIENCE, _LEAST_PATIENT_SECONDS = 4, 120
 _TICK_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1
 _BALLAST = ".ballast"  # removed at the end, so that even a full disk has room for the outcome
@@ -85,7 +86,7 @@ class Supervisor:
         if self._courier and self._courier.busy:
             self._workers.excuse()
         allowance = self._job.stall_seconds
-        if self._workers.is_stalled(allowance, allowance + PATIENT_SECONDS):
+        if self._workers.is_stalled(allowance, max(_PATIENCE * allowance, _LEAST_PATIENT_SECONDS)):
             self._peers.tell("stalled")
         if "stalled" not in self._peers.news:
             return None

@@ -8,6 +8,7 @@ from imagenet18.formats import pack
 from imagenet18.paths import absolute, located
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.runs.tools import call_local_tool
+from imagenet18.units import amount
 from imagenet18.views.text import print_json, say
 
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
@@ -81,7 +82,7 @@ def check(
 
 def _summarise(found: dict[str, Any], verdict: str) -> None:
     size = (
-        f", {found['bytes'] / 1e9:,.2f} GB at sizes {', '.join(found['resolutions'])}"
+        f", {amount(found['bytes'])} at sizes {', '.join(found['resolutions'])}"
         if "bytes" in found
         else ""
     )

@@ -23,7 +23,7 @@ class Options:
     master_addr: str | None = None
     interface: str | None = None
     max_restarts: int = 3
-    stall_timeout: str = "5m"
+    stall_timeout: str = "3m"
     trainer_flags: tuple[str, ...] = ()
 
     instance_type: str = "p3.16xlarge"

@@ -78,6 +78,7 @@ def _handshake(endpoint: Endpoint, stream: Any) -> paramiko.Transport:
     # A host has keys of several kinds, and must show the kind that we know.
     known = {entry.kind for entry in host_keys.known_keys(endpoint)}
     options = transport.get_security_options()
+    options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)  # the quickest
     options.key_types = sorted(
         options.key_types, key=lambda kind: ("ssh-rsa" if kind[:3] == "rsa" else kind) not in known
     )

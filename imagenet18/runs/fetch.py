@@ -13,6 +13,9 @@ from imagenet18.parallel import in_parallel
 from imagenet18.recipe.estimate import Speed
 from imagenet18.runs.run import Run
 from imagenet18.store.base import Store
+from imagenet18.store.folder import FolderStore
+
+_ZIP_DIRECTORY_BYTES = 1 << 16
 
 
 def fetch(run: Run, again: bool = False) -> None:
@@ -75,15 +78,17 @@ def _fetch_from_vault(run: Run, vault: Store) -> None:
             pass  # the nodes are gone, and what did reach S3 is all there is
         else:
             return
-    wanted = [name for name in vault.sizes() if any(belongs_to(name, rank) for rank in ranks)]
-    _download(run, vault, [name for name in wanted if name != RESUME_FILES[1]])
+    stored = {name: size for name, size in vault.sizes().items() if name != RESUME_FILES[1]}
+    _download(run, vault, {n: s for n, s in stored.items() if any(belongs_to(n, r) for r in ranks)})
 
 
 def _fetch_from_nodes(run: Run, machines: list[Machine]) -> None:
     def fetch_node(machine: Machine) -> list[str]:
         try:
             store = run.node_results(machine)
-            return _download(run, store, [n for n in store.sizes() if belongs_to(n, machine.rank)])
+            return _download(
+                run, store, {n: s for n, s in store.sizes().items() if belongs_to(n, machine.rank)}
+            )
         except UnreachableError:
             if not run.record.is_lost(machine):
                 raise
@@ -92,13 +97,30 @@ def _fetch_from_nodes(run: Run, machines: list[Machine]) -> None:
     fetched = in_parallel(fetch_node, machines)
     if len(machines) > 1 and fetched[1] and RESUME_FILES[0] not in fetched[0]:
         spare = run.node(machines[1]).files(f"{machines[1].results}/{SPARE_FOLDER}")
-        _download(run, spare, [name for name in spare.sizes() if name not in fetched[0]])
+        _download(run, spare, {n: s for n, s in spare.sizes().items() if n not in fetched[0]})
 
 
-def _download(run: Run, store: Store, names: list[str]) -> list[str]:
-    for name in names:
-        store.download(name, run.folder / name)
-    return names
+def _download(run: Run, store: Store, sizes: dict[str, int]) -> list[str]:
+    """A checkpoint often has several names, and may be here already. It need come only once."""
+    here = FolderStore(run.folder)
+    held = {
+        _mark(here, name, size): name for name, size in here.sizes().items() if name.endswith(".pt")
+    }
+    for name, size in sizes.items():
+        mark = _mark(store, name, size) if name.endswith(".pt") else None
+        if mark not in held:
+            store.download(name, run.folder / name)
+        elif held[mark] != name:
+            here.download(held[mark], run.folder / name)
+        if mark:
+            held = {other: its for other, its in held.items() if its != name}
+            held[_mark(here, name, size)] = name
+    return list(sizes)
+
+
+def _mark(store: Store, name: str, size: int) -> tuple[int, bytes]:
+    """A checkpoint is a zip, which ends with the checksum of each thing in it."""
+    return size, store.read(name, max(0, size - _ZIP_DIRECTORY_BYTES))
 
 
 def _speeds(folder: Path) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ from imagenet18.runs.run import Run
 from imagenet18.runs.tools import call_local_tool
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
+from imagenet18.units import amount
 
 _S3_USD_PER_GB_MONTH = 0.023
 _UPLINKS_MBIT = (20, 1000)
@@ -122,7 +123,7 @@ def _send(
     """Files arrive whole or not at all, so one of the right size need not be sent again."""
     missing = [name for name in names if sent.get(name) != manifest.size([name])]
     if missing:
-        tell(f"Sending {len(missing)} files, {manifest.size(missing) / 1e9:,.2f} GB")
+        tell(f"Sending {len(missing)} files, {amount(manifest.size(missing))}")
     for done, name in enumerate(missing, 1):
         with (source / name).open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != manifest.files[name]["sha256"]:
@@ -148,12 +149,12 @@ def _present(store: Store) -> dict[str, int]:
 
 def _forecast(missing: int, size: int, destination: str, to_s3: bool) -> str:
     if not to_s3:
-        return f"Packing about {size / 1e9:,.2f} GB into {destination}, once"
+        return f"Packing about {amount(size)} into {destination}, once"
     times = " and ".join(
         f"{missing * 8 / 1e6 / mbit / 60:,.0f} min at {mbit} Mbit/s" for mbit in _UPLINKS_MBIT
     )
     return (
-        f"About {missing / 1e9:,.2f} GB must go to {destination}: {times}.\n"
+        f"About {amount(missing)} must go to {destination}: {times}.\n"
         f"S3 will charge about ${size / 1e9 * _S3_USD_PER_GB_MONTH:,.2f} a month to keep it. "
         "--max-side makes it smaller."
     )

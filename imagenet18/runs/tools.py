@@ -11,7 +11,7 @@ from imagenet18.remote.node import Node, Result
 
 
 def call_tool(
-    node: Node, python: list[str], folder: str, tool: str, timeout: float, **arguments: Any
+    node: Node, python: list[str], folder: str, tool: str, timeout: float, /, **arguments: Any
 ) -> dict[str, Any]:
     argv, stdin = [*python, "-m", "training.tools", tool], json.dumps(arguments).encode()
     return _answer(tool, node.run(argv, cwd=folder, stdin=stdin, timeout=timeout))

@@ -35,7 +35,7 @@ def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, co
     output = command.communicate()[0]
     assert command.returncode == 0, output
     assert output.count("Sending") == 2  # the first phase's images and the rest, to one shared home
-    assert output.count("  epoch 0 ") == output.count("  epoch 1 ") == 1
+    assert output.count("\n  epoch 0 ") == output.count("\n  epoch 1 ") == 1
     results = Path(cli.json("status")["dir"])
     assert (results / "final.pt").exists()
     assert "GLOO_SOCKET_IFNAME=lo " in (results / "task-1.cmd").read_text()
@@ -61,7 +61,8 @@ def test_every_bad_host_is_reported_at_once(cli, hosts):
     subprocess.run(["ssh-keygen", "-q", "-H", "-f", known], check=True, capture_output=True)
     with known.open("a") as file:
         file.write(
-            f"@cert-authority * {good.public_key}\nrubbish\n[127.0.0.1]:{changed.port} {hosts.public_key}\n"
+            f"@cert-authority * {good.public_key}\nrubbish\n"
+            f"[127.0.0.1]:{changed.port} {hosts.public_key}\n"
         )
     options = hosts.options(good.name, unknown.name, changed.name, "127.0.0.1:9")
     checks = cli.json("doctor", *options, "--data", "demo", status=2)["checks"]

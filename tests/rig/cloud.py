@@ -142,7 +142,7 @@ class Cloud:
             ),
         ]
 
-    def keys(self):
+    def stored(self):
         bucket = f"imagenet18-{self.account}-{REGIONS[0]}"
         return [
             each["Key"]

@@ -17,6 +17,7 @@ from tests.rig.sandbox import Sandbox, free_port
 IMAGE = "ami-0d1ee9a1d1ee9a1d1"
 REGIONS = ("us-east-1", "us-west-2")
 PAGE = 3
+_CATALOGUE = {}
 
 
 class Refusal(Exception):
@@ -48,7 +49,7 @@ class StrictEc2:
             f"127.{random.randrange(16, 250)}.{random.randrange(250)}",
         )
         self.instances, self.tokens, self.placement_groups = {}, {}, {}
-        self.boots = True
+        self.boots, self.disk_bytes = True, None
         self.dry_zones, self.doomed_zones, self.reservations = set(), set(), {}
         self.most_at_once = 0
         self._new_groups, self._knows_profile = set(), False
@@ -212,6 +213,12 @@ class StrictEc2:
         image = {"ImageId": IMAGE, "Name": "Deep Learning", "State": "available"}
         return {"Images": [image | {"RootDeviceName": "/dev/xvdq", "BlockDeviceMappings": [disk]}]}
 
+    def DescribeInstanceTypeOfferings(self, region, request):
+        return self._from_the_catalogue("describe_instance_type_offerings", region, request)
+
+    def DescribeInstanceTypes(self, region, request):
+        return self._from_the_catalogue("describe_instance_types", region, request)
+
     def DescribeRegions(self, region, request):
         return {"Regions": [{"RegionName": name} for name in REGIONS]}
 
@@ -230,6 +237,13 @@ class StrictEc2:
 
     def _moto(self, region):
         return self.cloud.moto("ec2", region)
+
+    def _from_the_catalogue(self, operation, region, request):
+        """It is the same for every account, and moto is slow to read it."""
+        key = operation, region, json.dumps(request, sort_keys=True)
+        if key not in _CATALOGUE:
+            _CATALOGUE[key] = getattr(self._moto(region), operation)(**request)
+        return _CATALOGUE[key]
 
     def _in_use(self, name):
         users = [i for i in self.instances.values() if i.state != "terminated"]
@@ -255,10 +269,9 @@ class StrictEc2:
         if wrong := [name for name, is_wrong in mistakes.items() if is_wrong]:
             raise Refusal("InvalidParameterCombination", ", ".join(wrong))
         self.DescribeImages(region, {"ImageIds": [request["ImageId"]]})
-        offers = self._moto(region).describe_instance_type_offerings(
-            LocationType="availability-zone",
-            Filters=[{"Name": "instance-type", "Values": [request["InstanceType"]]}],
-        )
+        of_the_type = {"Name": "instance-type", "Values": [request["InstanceType"]]}
+        asked = {"LocationType": "availability-zone", "Filters": [of_the_type]}
+        offers = self.DescribeInstanceTypeOfferings(region, asked)
         if zone not in [offer["Location"] for offer in offers["InstanceTypeOfferings"]]:
             raise Refusal("Unsupported")
         return zone
@@ -305,4 +318,5 @@ class StrictEc2:
             boot=config["bootcmd"],
             env=self.cloud.node_env(instance),
             show=self.cloud.show,
+            disk_bytes=self.disk_bytes,
         )

@@ -73,7 +73,18 @@ def make_key(path, kind="ed25519"):
 
 class Sandbox:
     def __init__(
-        self, folder, address, port, host_keys, authorized, *, boot=(), env=None, home=None, show=()
+        self,
+        folder,
+        address,
+        port,
+        host_keys,
+        authorized,
+        *,
+        boot=(),
+        env=None,
+        home=None,
+        show=(),
+        disk_bytes=None,
     ):
         """`boot` holds commands to run first, and `show` paths of this machine to leave visible."""
         self.folder, self.address, self.port = folder, address, port
@@ -89,6 +100,8 @@ class Sandbox:
         private = {"etc": "/etc", "opt": "/opt", "run": "/run", "tmp": "/tmp", "var": "/var/lib"}
         mounts = [("--bind", folder / name, place) for name, place in private.items()]
         mounts.append(("--bind", self.home, "/home"))
+        if disk_bytes:
+            mounts.append(("--size", disk_bytes, "--tmpfs", f"/home/{LOGIN}/imagenet18-work"))
         visible = [
             "/etc/alternatives",
             "/etc/ld.so.cache",
@@ -151,6 +164,9 @@ class Sandbox:
                 if containing in line and (process / "ns/pid").readlink() == self._namespace:
                     found.append(int(process.name))
         return found
+
+    def inside(self, path):
+        return Path(f"/proc/{self._init}/root{path}")
 
     def drop_connections(self):
         for pid in self.processes(f": {LOGIN}"):

@@ -8,19 +8,19 @@ import sys
 import torch
 
 from imagenet18.formats.beat import Pulse
-from tests.support.cli import ROOT
+from tests.support.cli import ROOT, read_events
 from training.assembly import train
 from training.request import read_request
 
 
-def train_here(*argv, stop_at_poll=None):
+def train_here(*argv, stop_at_poll=None, device="cpu"):
     polls = itertools.count(1)
 
     def should_stop():
         return stop_at_poll is not None and next(polls) >= stop_at_poll
 
     return train(
-        read_request([*map(str, argv), "--device", "cpu", "--workers", "0"], 1),
+        read_request([*map(str, argv), "--device", device, "--workers", "0"], 1),
         should_stop,
         Pulse(),
     )
@@ -47,3 +47,12 @@ def weights(path):
 
 def assert_identical(first, second):
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def check_exact_resume(data, out, places, *flags):
+    argv = [sys.executable, "-m", "tests.support.resume_ranks", data, out, places, *flags]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run(argv, cwd=ROOT, env=env, check=True, stdout=subprocess.DEVNULL)
+    for place in places.split(","):
+        assert_identical(weights(out / "unbroken-0/final.pt"), weights(out / place / "final.pt"))
+        assert read_events(out / place, "start")[1]["position"]["steps"] > 0

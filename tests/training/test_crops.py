@@ -46,7 +46,7 @@ def test_centre_crops_give_torchvisions_pixels(width, height, shape):
     image, out = Image.fromarray(noise), np.full((1, *shape, 3), 99, np.uint8)
     pictures.paint([image], crops.centre_crops(np.array([image.size]), 36, *shape), out)
     expected = transforms.CenterCrop(shape)(transforms.Resize(36)(image))
-    assert np.abs(out[0].astype(int) - np.asarray(expected)).max() <= 2
+    assert np.abs(out[0].astype(int) - np.asarray(expected)).max() == 0
 
 
 def test_rectangles_round_as_the_original_did():

@@ -36,26 +36,24 @@ def random_boxes(sizes: Integers, min_scale: float, drawn: NDArray[np.float64]) 
 
 
 def training_crops(
-    sizes: Integers, size: int, drawn: NDArray[np.float64], min_scale: float | None, flip: bool
+    sizes: Integers, drawn: NDArray[np.float64], min_scale: float | None, flip: bool
 ) -> Crops:
     """Without a `min_scale`, each crop is the image's central square."""
     flips = (drawn[:, -1] < 0.5) & flip
-    if min_scale is None:
-        centred = centre_crops(sizes, size, size, size)
-        return Crops(centred.sources, centred.targets, flips)
-    targets = np.tile([0, 0, size, size], (len(sizes), 1))
-    return Crops(random_boxes(sizes, min_scale, drawn).astype(np.float64), targets, flips)
+    if min_scale is not None:
+        return Crops(random_boxes(sizes, min_scale, drawn), flips)
+    side = sizes.min(axis=1, keepdims=True)
+    corner = (sizes - side) // 2
+    return Crops(np.hstack([corner, corner + side]), flips)
 
 
 def centre_crops(sizes: Integers, short_side: int, height: int, width: int) -> Crops:
     """Resize the short side, then crop the centre, with torchvision's rounding and padding."""
     resized = short_side * sizes // sizes.min(axis=1, keepdims=True)
     wanted = np.array([width, height])
-    extent = np.minimum(resized, wanted)
-    corner = np.rint((resized - extent) / 2)
-    padding = (wanted - extent) // 2
-    sources = np.hstack([corner, corner + extent]) * np.tile(sizes, 2) / np.tile(resized, 2)
-    return Crops(sources, np.hstack([padding, padding + extent]), np.zeros(len(sizes), np.bool_))
+    slack = resized - wanted
+    corner = np.where(slack < 0, -(-slack // 2), np.rint(slack / 2)).astype(np.int64)
+    return Crops(np.hstack([corner, corner + wanted]), np.zeros(len(sizes), np.bool_), resized)
 
 
 def rectangular_groups(sizes: Integers, size: int, batch: int) -> list[tuple[Integers, int, int]]:

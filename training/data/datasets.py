@@ -4,6 +4,7 @@ from pathlib import Path
 
 from imagenet18.paths import absolute
 from imagenet18.recipe.schedule import Epoch
+from imagenet18.units import plural
 from training.data import folders, generated, packed
 from training.data.classes import check_several
 from training.data.source import Dataset, Part
@@ -23,7 +24,7 @@ def open_for_training(location: str, epochs: tuple[Epoch, ...]) -> Dataset:
     widest = max(epochs, key=lambda epoch: epoch.global_batch)
     if (steps := widest.steps(images)) < _FEW_STEPS:
         dataset.warnings.append(
-            f"{images:,} images make only {steps} step{'s' * (steps > 1)} an epoch at a global "
+            f"{images:,} images make only {plural(steps, 'step')} an epoch at a global "
             f"batch of {widest.global_batch:,}; a schedule with a smaller bs would learn more"
         )
     return dataset

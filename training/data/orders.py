@@ -33,7 +33,7 @@ class TrainingOrder:
 
     def crops(self, sizes: Integers) -> Crops:
         drawn = crops.draws(self.seed, self.epoch, self.indices)
-        return crops.training_crops(sizes, self.size, drawn, self.min_scale, self.flip)
+        return crops.training_crops(sizes, drawn, self.min_scale, self.flip)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,6 @@ class PackedImages:
     def __init__(self, root: Path, manifest: Manifest, split: str, resolution: str) -> None:
         self.name = f"{split}-{resolution}"
         self._root = root
-        self._exact = split == "validation"  # scores must not depend on how the data is stored
         self._index_name = pack.index_name(split, resolution)
         self._shard_names = manifest.shards(split, resolution)
         self._shards: dict[int, memoryview] = {}
@@ -86,10 +85,10 @@ class PackedImages:
         return np.stack([rows["width"], rows["height"]], axis=1).astype(np.int64)
 
     def render(self, indices: Integers, crops: Crops, out: Pixels) -> None:
-        boxes, rows = crops.sources.astype(np.int64), self._index[indices].tolist()
-        if self._exact or (boxes != crops.sources).any():
-            pictures.paint(map(self._picture, rows), crops, out)
+        if crops.resized is not None:  # a score must not depend on how the data is stored
+            pictures.paint(map(self.picture, indices), crops, out)
             return
+        boxes, rows = crops.boxes, self._index[indices].tolist()
         for index, row, box, flip, canvas in zip(
             indices.tolist(), rows, boxes.tolist(), crops.flips.tolist(), out, strict=True
         ):
@@ -97,6 +96,16 @@ class PackedImages:
                 self._draw(index, row, box, flip, canvas)
             except (ValueError, IndexError) as error:
                 raise self._damaged(row) from error
+
+    def picture(self, index: int) -> Image.Image:
+        row = self._index[index].tolist()
+        _, _, width, height, _, kind, _ = row
+        record = self._record(row)
+        if kind == RAW:
+            return Image.frombytes("RGB", (width, height), bytes(record))
+        file = io.BytesIO(tiles.jpeg_of(record, width, height) if kind == TILED else record)
+        with pictures.opened(file, self._damaged(row).problem) as picture:
+            return pictures.to_rgb(picture)
 
     def _draw(self, index: int, row: Any, box: list[int], flip: bool, canvas: Pixels) -> None:
         _, _, width, height, _, kind, _ = row
@@ -129,21 +138,8 @@ class PackedImages:
     ) -> None:
         shrink = next(factor for factor in (8, 4, 2) if ratio / factor >= _VAST_RATIO / 2)
         pixels, x, y = tiles.decode(self._record(row), row[2], row[3], box, self._scratch, shrink)
-        # The box now falls between pixels, which only Pillow can take.
-        source = (np.array([box]) - [x, y, x, y]) / shrink
-        target = np.array([[0, 0, canvas.shape[1], canvas.shape[0]]])
-        pictures.paint(
-            [Image.fromarray(pixels)], Crops(source, target, np.array([flip])), canvas[None]
-        )
-
-    def _picture(self, row: Any) -> Image.Image:
-        _, _, width, height, _, kind, _ = row
-        record = self._record(row)
-        if kind == RAW:
-            return Image.frombytes("RGB", (width, height), bytes(record))
-        file = io.BytesIO(tiles.jpeg_of(record, width, height) if kind == TILED else record)
-        with pictures.opened(file, self._damaged(row).problem) as picture:
-            return pictures.to_rgb(picture)
+        within = (np.array(box) - [x, y, x, y]) / shrink
+        pictures.stretch(Image.fromarray(pixels), within.tolist(), flip, canvas)
 
     def _record(self, row: Any) -> memoryview:
         shard, length, offset = row[0], row[1], row[6]

@@ -4,7 +4,7 @@ import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -13,6 +13,7 @@ from imagenet18.errors import Error
 from training.data.source import Crops, Pixels
 
 MAX_PIXELS = 150_000_000
+_BILINEAR = Image.Resampling.BILINEAR
 
 # Judged by content, whatever the name says. Pillow would hand some other formats to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
@@ -47,12 +48,14 @@ def to_rgb(picture: Image.Image) -> Image.Image:
 
 
 def paint(pictures: Iterable[Image.Image], crops: Crops, out: Pixels) -> None:
-    rows = zip(pictures, crops.sources.tolist(), crops.targets.tolist(), crops.flips, strict=True)
-    for canvas, (picture, source, (left, top, right, bottom), flip) in zip(out, rows, strict=True):
-        shape = (right - left, bottom - top)
-        crop = picture.resize(shape, Image.Resampling.BILINEAR, box=source)
-        if flip:
-            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        if shape != (canvas.shape[1], canvas.shape[0]):
-            canvas[:] = 0
-        canvas[top:bottom, left:right] = np.asarray(crop)
+    for number, (picture, box) in enumerate(zip(pictures, crops.boxes.tolist(), strict=True)):
+        if crops.resized is None:
+            stretch(picture, box, crops.flips[number], out[number])
+        else:
+            out[number] = picture.resize(crops.resized[number].tolist(), _BILINEAR).crop(box)
+
+
+def stretch(picture: Image.Image, box: Any, flip: bool, canvas: Pixels) -> None:
+    """`box` may fall between pixels."""
+    crop = picture.resize((canvas.shape[1], canvas.shape[0]), _BILINEAR, box)
+    canvas[:] = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop

@@ -17,11 +17,13 @@ Part = tuple[Split, str]
 
 @dataclass(frozen=True)
 class Crops:
-    """For each image of a batch, which pixels go where. Boxes are left, top, right, bottom."""
+    """For each image of a batch, the box that fills its output: left, top, right, bottom."""
 
-    sources: NDArray[np.float64]
-    targets: Integers  # the rest of the output is black
+    boxes: Integers
     flips: NDArray[np.bool_]
+    # For validation: the size that each image is first brought to. The boxes then only cut, and
+    # are black where they reach outside it.
+    resized: Integers | None = None
 
 
 class Images(Protocol):

@@ -33,16 +33,20 @@ def bench_loader(data: str, schedule: str, workers: int, seconds: float) -> dict
         epoch = replace(epoch, world=1, batch=_BATCH, passes=1)
         speeds = {"jpeg": images_per_cpu_second(dataset, epoch, workers, seconds)}
         if isinstance(images, PackedImages):
-            path = shared_memory.reserve(1)
-            os.truncate(path, images.decoded_bytes)  # sparse: only what is touched takes room
-            images.keep_decoded_in(path)
-            path.unlink()
+            keep_decoded(images)
             speeds["decoded"] = images_per_cpu_second(dataset, epoch, workers, seconds)
         phases += [
             {"size": epoch.data.size, "mode": mode, "images_per_cpu_second": speed}
             for mode, speed in speeds.items()
         ]
     return {"workers": workers, "phases": phases}
+
+
+def keep_decoded(images: PackedImages) -> None:
+    path = shared_memory.reserve(1)
+    os.truncate(path, images.decoded_bytes)  # sparse: only what is touched takes room
+    images.keep_decoded_in(path)
+    path.unlink()
 
 
 def images_per_cpu_second(dataset: Dataset, epoch: Epoch, workers: int, seconds: float) -> float:

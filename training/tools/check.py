@@ -112,7 +112,7 @@ def _draw_sheet(path: str, output: Path) -> None:
         sizes, pixels = images.sizes(indices), np.empty((len(indices), _CELL, _CELL, 3), np.uint8)
         chosen = crops.centre_crops(sizes, int(_CELL * crops.VALIDATION_MARGIN), _CELL, _CELL)
         if split == "train":
-            chosen = crops.training_crops(sizes, _CELL, crops.draws(0, 0, indices), 0.25, flip=True)
+            chosen = crops.training_crops(sizes, crops.draws(0, 0, indices), 0.25, flip=True)
         images.render(indices, chosen, pixels)
         for cell, (index, crop) in enumerate(
             zip(indices, pixels, strict=True), half * _COLUMNS * _ROWS

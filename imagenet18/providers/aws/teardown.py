@@ -9,6 +9,7 @@ from imagenet18.providers.aws.account import DENIED, Account, AwsError
 from imagenet18.providers.aws.patience import patiently
 from imagenet18.providers.aws.site import ID_TAG
 from imagenet18.providers.base import Ledger, Tell
+from imagenet18.units import plural
 
 _VISIBLE_WITHIN_SECONDS = 90  # how long EC2 is given to list what it may have started
 _LISTED_FOR_SECONDS = 1800  # a terminated instance stays listed for about an hour
@@ -42,7 +43,7 @@ def end_instances(account: Account, run: Ledger, tell: Tell) -> None:
             return
         if alive and not told:
             told = True
-            tell(f"Terminating {len(alive)} machines. Billing stops as they shut down.")
+            tell(f"Terminating {plural(len(alive), 'machine')}; billing stops at shutdown.")
     raise _still_there(run, f"{', '.join(sorted(alive))} did not terminate")
 
 

@@ -33,7 +33,7 @@ def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, clou
     assert "Training ended: completed" in elsewhere("logs", "imagenet-4").stdout
     assert Path(elsewhere("fetch").stdout.strip(), "best.pt").exists()
     elsewhere("down", "--purge", "--yes")
-    assert [key for key in cloud.keys() if key.startswith("runs/")] == []
+    assert [key for key in cloud.stored() if key.startswith("runs/")] == []
 
 
 def test_with_the_command_killed_the_run_finishes_and_the_fleet_ends_itself(
@@ -44,7 +44,7 @@ def test_with_the_command_killed_the_run_finishes_and_the_fleet_ends_itself(
         cloud.moto("s3").upload_file(
             image, f"data-{cloud.account}", f"d/{image.relative_to(colours)}"
         )
-    command = cli.spawn(*launch(f"s3://data-{cloud.account}/d", tiny, 1, "--epochs", 6))
+    command = cli.spawn(*launch(f"s3://data-{cloud.account}/d", tiny, 1, "--epochs", 3))
     wait_for_step(cloud, command)
     command.kill()
     wait_for(lambda: not cloud.ec2.alive())

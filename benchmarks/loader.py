@@ -1,0 +1,130 @@
+"""Our loader beside torchvision's ImageFolder and FFCV: the same photographs, in one run.
+
+    apt-get install libopencv-dev libturbojpeg0-dev pkg-config && pip install ffcv==1.0.2 numba
+    python -m benchmarks.loader FOLDER_OF_PHOTOGRAPHS
+
+Each does a random resized crop and a flip into uint8 batches, from JPEGs of quality 90 or from
+decoded pixels. FFCV is a peer here, and no dependency of the project.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from ffcv.fields import IntField, RGBImageField
+from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+from ffcv.loader import Loader, OrderOption
+from ffcv.transforms import RandomHorizontalFlip, ToTensor
+from ffcv.writer import DatasetWriter
+from PIL import Image
+from torchvision import transforms
+
+from imagenet18.formats.pack import resolution_of
+from imagenet18.recipe.catalog import load_schedule
+from imagenet18.recipe.schedule import phase_starts, resolve
+from training.data import crops, pictures
+from training.data.datasets import open_for_training
+from training.tools.bench_loader import images_per_cpu_second, keep_decoded
+from training.tools.prepare import prepare
+
+IMAGES, BATCH, ROUNDS, SECONDS = 1000, 64, 5, 1.0
+
+
+def write_folders(photos, root, side):
+    """Losslessly for the packers, and as JPEGs for torchvision."""
+    for number, photo in enumerate(photos):
+        image = Image.open(photo).convert("RGB")
+        if side != "full" and min(image.size) > int(side):
+            size = [length * int(side) // min(image.size) for length in image.size]
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        for kind, suffix in (("exact", "bmp"), ("jpeg", "jpg")):
+            (folder := root / kind / "train" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+            image.save(first := folder / f"{number}.{suffix}", quality=90)
+            for copy in range(1, max(1, IMAGES // len(photos))):
+                os.link(first, folder / f"{number}-{copy}.{suffix}")
+
+
+def peer_speed(loader):
+    images, began, cpu = 0, time.monotonic(), time.process_time()
+    while time.monotonic() - began < SECONDS:
+        images += sum(len(labels) for _, labels in loader)
+    return images / (time.process_time() - cpu)
+
+
+def torchvision_loader(root, phase):
+    crop = transforms.RandomResizedCrop(phase.size, scale=(phase.min_scale, 1))
+    steps = transforms.Compose([crop, transforms.RandomHorizontalFlip(), transforms.PILToTensor()])
+    dataset = torchvision.datasets.ImageFolder(root / "jpeg/train", steps)
+    return torch.utils.data.DataLoader(dataset, BATCH, shuffle=True)
+
+
+def ffcv_loader(root, phase, mode):
+    fields = {"image": RGBImageField(write_mode=mode, jpeg_quality=90), "label": IntField()}
+    path = str(root / f"{mode}.beton")
+    DatasetWriter(path, fields, num_workers=2).from_indexed_dataset(
+        torchvision.datasets.ImageFolder(root / "exact/train")
+    )
+    crop = RandomResizedCropRGBImageDecoder((phase.size, phase.size), scale=(phase.min_scale, 1))
+    pipelines = {
+        "image": [crop, RandomHorizontalFlip(), ToTensor()],
+        "label": [IntDecoder(), ToTensor()],
+    }
+    loader = Loader(path, BATCH, num_workers=1, order=OrderOption.RANDOM, pipelines=pipelines)
+    list(loader)  # compiles the pipeline
+    return loader
+
+
+def quality(images, phase):
+    """PSNR against Pillow's bilinear resize of the same crop of the same stored image."""
+    indices = np.arange(0, len(images.labels), 5)
+    drawn = crops.draws(0, 0, indices)
+    chosen = crops.training_crops(images.sizes(indices), drawn, phase.min_scale, True)
+    ours, pillows = np.empty((2, len(indices), phase.size, phase.size, 3), np.uint8)
+    images.render(indices, chosen, ours)
+    pictures.paint(map(images.picture, indices), chosen, pillows)
+    errors = [np.square(a - b.astype(float)).mean() for a, b in zip(ours, pillows, strict=True)]
+    return 10 * np.log10(255**2 / np.clip(errors, 1e-9, None))
+
+
+def compare(photos, root, epoch):
+    phase, side = epoch.data, resolution_of(epoch.data.trndir)
+    write_folders(photos, root, side)
+    prepare(str(root / "exact"), str(root / "pack"), [side], val_fraction=0.001)
+    plain, cached = (open_for_training(str(root / "pack"), (epoch,)) for _ in range(2))
+    keep_decoded(cached.parts["train", phase.trndir])
+    epoch = replace(epoch, world=1, batch=BATCH, passes=1)
+    contenders = {
+        "torchvision": partial(peer_speed, torchvision_loader(root, phase)),
+        "FFCV JPEG": partial(peer_speed, ffcv_loader(root, phase, "jpg")),
+        "FFCV raw": partial(peer_speed, ffcv_loader(root, phase, "raw")),
+        "ours JPEG": partial(images_per_cpu_second, plain, epoch, 1, 2 * SECONDS),
+        "ours decoded": partial(images_per_cpu_second, cached, epoch, 1, 2 * SECONDS),
+    }
+    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
+    speed = {name: statistics.median(each[name] for each in rounds) for name in contenders}
+    psnr = quality(plain.parts["train", phase.trndir], phase)
+    print(f"{phase.size} px from {side}: " + ", ".join(f"{n} {s:,.0f}" for n, s in speed.items()))
+    print(
+        f"  JPEG: {speed['ours JPEG'] / speed['FFCV JPEG']:.2f} x FFCV, "
+        f"{speed['ours JPEG'] / speed['torchvision']:.2f} x torchvision. "
+        f"Decoded: {speed['ours decoded'] / speed['FFCV raw']:.2f} x FFCV raw. "
+        f"PSNR: median {np.median(psnr):.1f} dB, least {psnr.min():.1f}"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    found = [
+        p for p in sorted(Path(sys.argv[1]).rglob("*")) if p.suffix.lower() in (".jpg", ".jpeg")
+    ]
+    for first_epoch in phase_starts(resolve(load_schedule("1"), 8)):
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(found[:IMAGES], Path(scratch), first_epoch)

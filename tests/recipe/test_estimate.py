@@ -1,0 +1,49 @@
+from dataclasses import astuple
+
+import pytest
+
+from benchmarks.fit_estimate import RECORDS, fit, read_runs, seconds_to_target
+from imagenet18.recipe.catalog import load_schedule
+from imagenet18.recipe.estimate import V100_COSTS, Speed, Workload, estimate
+from imagenet18.recipe.record_runs import record_top5
+from imagenet18.recipe.schedule import resolve
+from tests.support.datasets import shared
+
+
+@pytest.mark.parametrize("machines", RECORDS)
+def test_a_record_is_predicted_within_a_tenth_without_its_own_data(machines):
+    runs = read_runs(shared("data/dawnbench"))
+    left_out = runs.pop(machines)
+    assert seconds_to_target(machines, fit(runs)) == pytest.approx(left_out.seconds_to_93, rel=0.1)
+    assert record_top5(str(machines), 5) == pytest.approx(left_out.top5[5], abs=0.05)
+
+
+def test_the_shipped_costs_are_the_fit():
+    fitted = fit(read_runs(shared("data/dawnbench")))
+    assert astuple(V100_COSTS) == pytest.approx(astuple(fitted), rel=0.02)
+
+
+def test_a_measurement_beats_the_table():
+    epochs = resolve(load_schedule("1"), 8)
+    measured = (Speed(128, 512, 1, 8, 10_000), Speed(224, 224, 1, 8, 1000))
+    found = estimate(Workload(epochs, 1_000_000, 1, "H100", 100, measured=measured))
+    assert [found.epochs[n] - V100_COSTS.epoch for n in (1, 14)] == pytest.approx([100, 1000])
+
+
+def test_the_parts_add_up_and_other_gpus_are_called_extrapolated(cli):
+    found = cli.json("estimate", "--machines", 4, "--instance-type", "p4d.24xlarge")
+    whole = found["whole_schedule"]
+    assert sum(part["seconds"] for part in found["parts"]) == pytest.approx(whole["seconds"])
+    assert found["usd"] == pytest.approx(found["seconds"] / 3600 * 4 * 21.96, rel=0.01)
+    assert found["seconds_range"][0] < found["seconds"] < whole["seconds"]
+    assert ("extrapolated" in found["basis"], len(found["epochs"])) == (True, 30)
+
+
+def test_the_comparison_shows_what_doubling_the_v100s_buys(cli):
+    fleets = {
+        (f["instance_type"], f["machines"]): f for f in cli.json("estimate", "--compare")["fleets"]
+    }
+    eight, sixteen = fleets["p3.16xlarge", 8], fleets["p3.16xlarge", 16]
+    assert 0.85 < sixteen["seconds"] / eight["seconds"] < 1
+    assert sixteen["usd"] > 1.7 * eight["usd"]
+    assert "16 x p3.16xlarge take" in cli("estimate", "--compare").stdout

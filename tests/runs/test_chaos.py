@@ -1,0 +1,19 @@
+"""A sample of benchmarks/chaos.py."""
+
+import random
+
+from benchmarks import chaos
+
+
+def test_a_fleet_that_meets_fault_after_fault_ends_with_the_same_weights(tmp_path, sandboxes):
+    data = chaos.write_data(tmp_path, images=96)
+    expected = chaos.unbroken_weights(tmp_path / "unbroken", data)
+    faults = ["ssh_dropped", "rank_killed", "spot_notice"]
+    assert chaos.play(tmp_path / "run", data, faults, random.Random(0), expected) == faults
+    said = (tmp_path / "run/said.txt").read_text()
+    for expected_line in (
+        "Using the same machines",
+        "took this spot instance back",
+        "in us-east-1b",
+    ):
+        assert expected_line in said
