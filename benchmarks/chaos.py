@@ -1,4 +1,4 @@
-"""Injects faults into emulated fleets. Each run must end with an unbroken run's weights, to the bit.
+"""Injects faults into emulated fleets. Each run must end with an unbroken run's very weights.
 
     python -m benchmarks.chaos [FAULTS] [SEED]
 

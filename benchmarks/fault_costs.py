@@ -32,9 +32,7 @@ if __name__ == "__main__":
             epochs = read_events(results, "unvalidated")[1:]
             stall = statistics.median(epoch["checkpoint_seconds"] for epoch in epochs)
             every = Settings().checkpoint_every
-            print(
-                f"a checkpoint stalls training for {stall:.3f} s: {stall / every:.3%} of {every:.0f} s"
-            )
+            print(f"a checkpoint stalls for {stall:.3f} s: {stall / every:.3%} of {every:.0f} s")
 
             os.kill(cli.pid("imagenet-2", 1, "workers/1.lock"), signal.SIGKILL)
             killed = time.time()

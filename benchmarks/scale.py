@@ -49,7 +49,7 @@ def packing(scratch):
         prepare(linked_dataset(scratch / f"d{n}", n), scratch / f"p{n}") for n in (3000, 30_000)
     )
     print(
-        f"prepare, 3,000 and 30,000 images: {small[0]:.1f} and {large[0]:.1f} s, {large[0] / small[0]:.1f} x"
+        f"prepare, 1 x and 10 x: {small[0]:.1f} and {large[0]:.1f} s, {large[0] / small[0]:.1f} x"
     )
     print(f"  peak memory: {small[1]:.0f} and {large[1]:.0f} MB")
 
@@ -113,9 +113,7 @@ def long_logs(scratch):
                 argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
             ) as process:
                 process.stdout.readline()
-                print(
-                    f"{command} of a {state} run with 100 MB of logs: {time.monotonic() - began:.2f} s"
-                )
+                print(f"{command}, {state}, 100 MB of logs: {time.monotonic() - began:.2f} s")
                 process.terminate()
         imagenet18(home, "stop")
 

@@ -127,9 +127,7 @@ def main(scratch, hosts):
     print(f"ours {mine:.2f} s, tar | ssh {theirs:.2f} s: {mine / theirs:.2f} x")
     began = time.monotonic()
     imagenet18(scratch / "state", "launch", *flags, "--data", "demo", "--detach")
-    print(
-        f"a whole `launch --detach`, with every check and real agents: {time.monotonic() - began:.1f} s"
-    )
+    print(f"a whole `launch --detach`, checks and agents too: {time.monotonic() - began:.1f} s")
 
 
 if __name__ == "__main__":

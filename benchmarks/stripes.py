@@ -117,8 +117,8 @@ if __name__ == "__main__":
             )
             worst = max(worst, error)
             print(
-                f"{'striped' if mode[0] else 'one ring'}, {mode[1]}: {moved.total() / 1e6:,.0f} MB, "
-                f"{step * 1000:.0f} ms a step; a link's share is at most {error:.1%} off its order's"
+                f"{'striped' if mode[0] else 'plain'}, {mode[1]}: {moved.total() / 1e6:,.0f} MB, "
+                f"{step * 1000:.0f} ms a step; shares are at most {error:.1%} off the orders'"
             )
             print(
                 "  " + " ".join(f"{a}>{b} {moved[a, b] / moved.total():.0%}" for a, b in expected)

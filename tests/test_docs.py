@@ -1,4 +1,4 @@
-"""The docs' commands: run where they can run offline, planned where they would rent, else parsed."""
+"""The docs' commands: run where they can be offline, planned where they rent, else parsed."""
 
 import re
 import shlex

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.table import Table
 
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -41,25 +40,19 @@ def console(stderr: bool = False) -> "Console":
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    """A heading that starts with '>' is set to the right."""
-    from rich.table import Column, Table
-
-    columns = [
-        Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
-        for name in headings
-    ]
-    built = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
-    for row in rows:
-        built.add_row(*("-" if cell is None else clean(cell) for cell in row))
-    return built
-
-
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    out = console()
-    with out.capture() as captured:
-        out.print(table(headings, rows))
-    print(re.sub(r" +\n", "\n", captured.get()), end="", flush=True)
+    """A heading that starts with '>' is set to the right. Rich's tables are slow to import."""
+    from rich.cells import cell_len
+
+    lines = [[heading.lstrip(">") for heading in headings]]
+    lines += [["-" if cell is None else clean(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = []
+        for heading, cell, width in zip(headings, line, widths, strict=True):
+            padding = " " * (width - cell_len(cell))
+            cells.append(padding + cell if heading.startswith(">") else cell + padding)
+        say("  ".join(cells).rstrip())
 
 
 def duration(seconds: float) -> str:

@@ -1,7 +1,9 @@
 """Does once what every command would do: import the code, and read AWS's models of its services."""
 
+import boto3
 import botocore.loaders
 import botocore.session
+from botocore.client import ClientCreator
 
 from imagenet18.cli.app import COMMANDS, build_app
 from imagenet18.providers.aws import provider, search  # noqa: F401
@@ -11,7 +13,15 @@ from imagenet18.views import live  # noqa: F401
 build_app(set(COMMANDS))
 _loader = botocore.loaders.create_loader()
 botocore.session.create_loader = lambda *_: _loader
+_methods, _make_methods = {}, ClientCreator._create_methods
+
+
+def _remembered_methods(creator, model):
+    if model.service_name not in _methods:
+        _methods[model.service_name] = _make_methods(creator, model)
+    return dict(_methods[model.service_name])
+
+
+ClientCreator._create_methods = _remembered_methods
 for _service in ("ec2", "s3", "iam", "sts", "ssm", "service-quotas", "pricing"):
-    botocore.session.Session().create_client(
-        _service, "us-east-1", None, True, None, None, "a", "b"
-    )
+    boto3.Session("key", "secret").client(_service, "us-east-1")

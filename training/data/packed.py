@@ -16,7 +16,7 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
 from training.data import pictures, tiles
-from training.data.resize import resize
+from training.data.resize import HARMLESS_RATIO, HARMLESS_RATIO_IF_SHRUNK, resize
 from training.data.source import Crops, Dataset, Images, Integers, Part, Pixels
 
 # How a record holds its image: as a tiled JPEG, as bare RGB, or as the file that it came as.
@@ -56,6 +56,7 @@ class PackedImages:
     def __init__(self, root: Path, manifest: Manifest, split: str, resolution: str) -> None:
         self.name = f"{split}-{resolution}"
         self._root = root
+        self._harmless = HARMLESS_RATIO if resolution == pack.FULL else HARMLESS_RATIO_IF_SHRUNK
         self._index_name = pack.index_name(split, resolution)
         self._shard_names = manifest.shards(split, resolution)
         self._shards: dict[int, memoryview] = {}
@@ -121,14 +122,14 @@ class PackedImages:
             pixels = self._cached(index, row, *self._decoded)
         else:
             pixels, x, y = tiles.decode(self._record(row), width, height, box, self._scratch)
-        resize(pixels[top - y : bottom - y, left - x : right - x], canvas, flip)
+        resize(pixels[top - y : bottom - y, left - x : right - x], canvas, flip, self._harmless)
 
     def _cached(
         self, index: int, row: Any, flags: Pixels, store: Pixels, starts: Integers
     ) -> Pixels:
-        width, height, start = row[2], row[3], starts[index]
+        width, height, start = row[2], row[3], starts.item(index)
         pixels = store[start : start + width * height * 3]
-        if not flags[index]:  # two workers may both do this, and will write the same bytes
+        if not flags.item(index):  # two workers may both do this, and will write the same bytes
             tiles.decode(self._record(row), width, height, [0, 0, width, height], pixels)
             flags[index] = 1
         return pixels.reshape(height, width, 3)

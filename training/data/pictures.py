@@ -52,10 +52,11 @@ def paint(pictures: Iterable[Image.Image], crops: Crops, out: Pixels) -> None:
         if crops.resized is None:
             stretch(picture, box, crops.flips[number], out[number])
         else:
-            out[number] = picture.resize(crops.resized[number].tolist(), _BILINEAR).crop(box)
+            resized = picture.resize(crops.resized[number].tolist(), _BILINEAR)
+            out[number] = np.asarray(resized.crop(box))
 
 
 def stretch(picture: Image.Image, box: Any, flip: bool, canvas: Pixels) -> None:
     """`box` may fall between pixels."""
     crop = picture.resize((canvas.shape[1], canvas.shape[0]), _BILINEAR, box)
-    canvas[:] = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop
+    canvas[:] = np.asarray(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop)

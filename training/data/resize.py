@@ -13,15 +13,16 @@ from training.data.source import Pixels
 
 cv2.setNumThreads(0)  # the loader's processes already fill the cores
 
-_HARMLESS_RATIO = 1.25
+# Shrinking by up to this much needs no blur. An image that was shrunk when packed is smoother.
+HARMLESS_RATIO, HARMLESS_RATIO_IF_SHRUNK = 1.25, 1.55
 _STEPS = 16  # ratios are rounded to one part in so many, so that their blurs can be remembered
 
 
-def resize(crop: Pixels, out: Pixels, flip: bool) -> None:
+def resize(crop: Pixels, out: Pixels, flip: bool, harmless: float) -> None:
     height, width = out.shape[:2]
     across, down = crop.shape[1] / width, crop.shape[0] / height
     smooth = crop
-    if across > _HARMLESS_RATIO or down > _HARMLESS_RATIO:
+    if across > harmless or down > harmless:
         (columns, sideways), (rows, upright) = (
             _blur(int(across * _STEPS)),
             _blur(int(down * _STEPS)),

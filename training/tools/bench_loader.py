@@ -20,7 +20,7 @@ from training.data.packed import PackedImages
 from training.data.source import Dataset
 
 _MOST_IMAGES = 4096  # far more than a processor's cache holds, and few enough to keep decoded
-_BATCH = 64
+_BATCH = 128
 
 
 def bench_loader(data: str, schedule: str, workers: int, seconds: float) -> dict[str, Any]:
@@ -57,10 +57,10 @@ def images_per_cpu_second(dataset: Dataset, epoch: Epoch, workers: int, seconds:
             for number in passes:
                 shuffled = replace(epoch, number=number)
                 yield from training_orders(
-                    shuffled, images, range(0, images, _BATCH), 0, Settings()
+                    shuffled, images, range(0, images, epoch.batch), 0, Settings()
                 )
 
-        delivered, size, end = 0, _BATCH * epoch.data.size**2 * 3, time.monotonic() + seconds
+        delivered, size, end = 0, epoch.batch * epoch.data.size**2 * 3, time.monotonic() + seconds
         with closing(load(dataset.parts, orders(), workers, size, size)) as batches:
             for _, _, labels in batches:
                 delivered += len(labels)
