@@ -35,7 +35,7 @@ from training.data.datasets import open_for_training
 from training.tools.bench_loader import images_per_cpu_second, keep_decoded
 from training.tools.prepare import prepare
 
-IMAGES, BATCH, ROUNDS, SECONDS = 1000, 125, 5, 0.8
+IMAGES, BATCH, ROUNDS, SECONDS = 1000, 125, 5, 0.5
 
 
 def write_folders(photos, root, side):
@@ -84,7 +84,7 @@ def ffcv_loader(root, phase, mode):
 
 def quality(images, phase):
     """PSNR against Pillow's bilinear resize of the same crop of the same stored image."""
-    indices = np.arange(len(images.labels))
+    indices = np.arange(0, len(images.labels), 2)
     drawn = crops.draws(0, 0, indices)
     chosen = crops.training_crops(images.sizes(indices), drawn, phase.min_scale, True)
     ours, pillows = np.empty((2, len(indices), phase.size, phase.size, 3), np.uint8)

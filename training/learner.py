@@ -133,7 +133,9 @@ class Learner:
             momentum=settings.momentum,
             weight_decay=settings.weight_decay,
             nesterov=settings.nesterov,
-            fused=True,  # which also lets an overflow skip its step without asking the host
+            # Fused, an overflow skips its step without asking the host. With no loss scale to
+            # serve, a CPU is better off without: there the fused kernel takes twice as long.
+            fused=self._device.is_gpu or self._scaler.is_enabled(),
         )
         optimizer.register_step_post_hook(note_overflow)
         # Fused SGD would leave these uninitialised if the very first step overflowed.

@@ -51,11 +51,9 @@ class Courier:
         if self._process:
             return self._process.poll() is None
         with suppress(OSError):
-            changed = max(file.stat().st_mtime for file in self._folder.iterdir())
-            return (
-                any(self._folder.glob(f"{pack.ARRIVING}*"))
-                and time.time() - changed < _QUIET_SECONDS
-            )
+            if any(self._folder.glob(f"{pack.ARRIVING}*")):
+                changed = max(file.stat().st_mtime for file in self._folder.iterdir())
+                return time.time() - changed < _QUIET_SECONDS
         return False
 
     def problem(self) -> str | None:

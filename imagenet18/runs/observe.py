@@ -20,7 +20,7 @@ from imagenet18.store.lines import lines_backwards
 _FRESH_ON_NODE_SECONDS, _FRESH_IN_VAULT_SECONDS = 3, 6
 _DOUBTFUL_SECONDS, _STALE_SECONDS = 30, 300  # by S3's clock
 _LONGEST_START_SECONDS = 1800
-_LONGEST_LEASE_SECONDS = 900  # of a node that ended badly
+_LONGEST_LEASE_SECONDS = 1200  # of a node with no job, or with results that S3 refuses
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _report(run: Run, machine: Machine) -> Report:
             return (
                 last
                 if last and last.final
-                else Report.lost(why, last.time if last else time.time())
+                else Report.lost(why, last.time if last else run.record.updated)
             )
     if direct := _ask_node(run, machine):
         run.read_directly.add(machine.rank)
@@ -140,9 +140,9 @@ def _ask_node(run: Run, machine: Machine) -> Report | None:
             report = _read(run, store, machine)
     except UnreachableError:
         return None
-    never_began = run.record.state != "running"
-    why = "the launch was killed before it began" if never_began else "its folder is gone"
-    return report or Report.lost(why, time.time())
+    if run.record.state != "running":
+        return report or Report.lost("the launch was killed before it began", run.record.updated)
+    return report or Report.lost("its folder is gone", time.time())
 
 
 def _read(run: Run, store: Store, machine: Machine) -> Report | None:
@@ -159,7 +159,7 @@ def _settle(run: Run, attempt: int, seen: Observation, reports: list[Report]) ->
             ended = min(time.time(), max((r.time for r in reports), default=run.record.updated))
             unsaved = any(report.unsaved for report in reports)
             kept = parse_duration(run.options.keep, "--keep")
-            lingering = _LONGEST_LEASE_SECONDS if unsaved or seen.state == "lost" else kept
+            lingering = _LONGEST_LEASE_SECONDS if unsaved or run.record.state != "running" else kept
             latest = read_progress(run).latest
             run.save(
                 state=seen.state,

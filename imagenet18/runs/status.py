@@ -6,16 +6,19 @@ from contextlib import suppress
 from typing import Any
 
 from imagenet18.errors import Error
+from imagenet18.formats import locks
+from imagenet18.runs import registry
 from imagenet18.runs.observe import observe, read_progress
 from imagenet18.runs.run import Run
+
+_RESTART_WINDOW_SECONDS = 600  # in which a command on another computer might
 
 
 def status_of(run: Run) -> dict[str, Any]:
     seen = observe(run)
     progress = read_progress(run)
     if seen.final and not run.record.released:
-        with suppress(Error):  # `down` will say why, if it is ever needed
-            run.provider.tidy(run)
+        _tidy(run)
     record, now = run.record, time.time()
     hosts = {machine.rank: machine.host for machine in record.nodes}
     attempt, name = record.attempts[-1], shlex.quote(run.name)
@@ -51,3 +54,16 @@ def status_of(run: Run) -> dict[str, Any]:
             for rank, state in enumerate(seen.node_states)
         ],
     }
+
+
+def _tidy(run: Run) -> None:
+    """Clears up after a run that nobody saw end, unless someone may be about to restart it."""
+    with registry.claiming(), suppress(Error):  # `down` will say why, if it is ever needed
+        run.reload()
+        record = run.record
+        long_over = (
+            time.time() - (record.attempts[-1].ended or time.time()) > _RESTART_WINDOW_SECONDS
+        )
+        in_hand = locks.holder(run.follow_lock) or locks.holder(run.launch_lock)
+        if not in_hand and (record.state == "succeeded" or (record.final and long_over)):
+            run.provider.tidy(run)

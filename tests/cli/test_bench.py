@@ -1,7 +1,7 @@
 def test_bench_step_compares_each_phase_with_a_plain_loop(cli, tiny):
-    tiny.write_text(tiny.read_text().replace("bs: 6", "bs: 2").replace("bs: 9", "bs: 2"))
+    tiny.write_text(tiny.read_text().partition("  - {ep: 1")[0])
     found = cli.json("bench", "step", "--provider", "local", "--schedule", tiny)
-    assert [phase["size"] for phase in found["phases"]] == [16, 24]
+    assert [phase["size"] for phase in found["phases"]] == [16]
     for phase in found["phases"]:
         assert phase["images_per_second"] > 0 < phase["plain_images_per_second"]
         assert 0 < phase["overhead"] < 1

@@ -270,15 +270,18 @@ class Cloud:
             or call.operation == "AddRoleToInstanceProfile"
         ):
             needed.append(("iam:PassRole", "*"))
-        statements = [statement for document in documents for statement in document["Statement"]]
+        listed = [statement for document in documents for statement in document["Statement"]]
+        statements = [statement for statement in listed if statement["Effect"] == "Allow"]
         prefix = request.args.get("prefix", "")
+        if any(_covers(s, call.name, call.resource, prefix) for s in listed if s not in statements):
+            return False
         return all(
-            any(_allows(s, action, resource, prefix) for s in statements)
+            any(_covers(s, action, resource, prefix) for s in statements)
             for action, resource in needed
         )
 
 
-def _allows(statement, action, resource, prefix):
+def _covers(statement, action, resource, prefix):
     def listed(value):
         return [value] if isinstance(value, str) else value
 

@@ -13,23 +13,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from imagenet18.formats.beat import Stage
 from imagenet18.recipe.schedule import Epoch, phase_starts
+from training.data.generated import open_synthetic
 from training.data.source import Dataset
 from training.itinerary import batches_of, plan_legs
 from training.trainer import Trainer
 
-_ROUNDS = 3  # after one to warm up; the two loops take turns, so that both meet the same noise
+_ROUNDS = 5  # after one to warm up; the two loops take turns, so that both meet the same noise
 
 
 def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) -> bool:
     """False if it was stopped."""
     world, settings = trainer.world, trainer.settings
-    steps = 20 if world.device.is_gpu else 5
+    steps = 20 if world.device.is_gpu else 4
     plain, stopwatch = _PlainLoop(trainer, len(dataset.classes)), _Stopwatch(trainer)
     for epoch in phase_starts(epochs):
-        starts = range(0, steps * epoch.global_batch, epoch.global_batch)
-        leg = replace(
-            plan_legs((epoch,), 0, dataset, settings, world)[0], starts=starts, validation=None
-        )
+        # Epochs of just these steps: shuffling a million images for so few would swamp them.
+        trainer.train_images = steps * epoch.global_batch
+        dataset = open_synthetic(dataset.parts, trainer.train_images)
+        leg = replace(plan_legs((epoch,), 0, dataset, settings, world)[0], validation=None)
         rounds = []
         with closing(batches_of([leg] * (1 + _ROUNDS), dataset, settings, world)) as batches:
             for _ in range(1 + _ROUNDS):

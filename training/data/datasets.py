@@ -1,5 +1,6 @@
 """Opens whatever DATA names."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from imagenet18.paths import absolute
@@ -10,7 +11,10 @@ from training.data.classes import check_several
 from training.data.source import Dataset, Part
 
 _FEW_STEPS = 10
-_GENERATED = {"demo": generated.open_demo, "synthetic": generated.open_synthetic}
+_GENERATED: dict[str, Callable[[set[Part]], Dataset]] = {
+    "demo": generated.open_demo,
+    "synthetic": generated.open_synthetic,
+}
 
 
 def open_for_training(location: str, epochs: tuple[Epoch, ...]) -> Dataset:

@@ -18,7 +18,6 @@ _SHAPES = (
 )  # fmt: skip
 _DEMO_SIZES = np.array([(48, 48), (64, 48), (48, 64), (56, 48), (48, 56), (72, 48), (48, 52)])
 _DEMO_IMAGES: dict[Split, int] = {"train": 2560, "validation": 500}
-_SYNTHETIC_IMAGES = {"train": IMAGENET_TRAIN_IMAGES, "validation": IMAGENET_VAL_IMAGES}
 
 
 def open_demo(wanted: Collection[Part]) -> Dataset:
@@ -29,8 +28,9 @@ def open_demo(wanted: Collection[Part]) -> Dataset:
     return Dataset(list(_SHAPES), parts)
 
 
-def open_synthetic(wanted: Collection[Part]) -> Dataset:
-    images = {split: _Noise(np.arange(count) % 1000) for split, count in _SYNTHETIC_IMAGES.items()}
+def open_synthetic(wanted: Collection[Part], train_images: int = IMAGENET_TRAIN_IMAGES) -> Dataset:
+    counts = {"train": train_images, "validation": IMAGENET_VAL_IMAGES}
+    images = {split: _Noise(np.arange(count) % 1000) for split, count in counts.items()}
     return Dataset([str(label) for label in range(1000)], {p: images[p[0]] for p in wanted})
 
 

@@ -16,7 +16,7 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
 from training.data import pictures, tiles
-from training.data.resize import HARMLESS_RATIO, HARMLESS_RATIO_IF_SHRUNK, resize
+from training.data.resize import harmless_ratio, resize
 from training.data.source import Crops, Dataset, Images, Integers, Part, Pixels
 
 # How a record holds its image: as a tiled JPEG, as bare RGB, or as the file that it came as.
@@ -56,7 +56,7 @@ class PackedImages:
     def __init__(self, root: Path, manifest: Manifest, split: str, resolution: str) -> None:
         self.name = f"{split}-{resolution}"
         self._root = root
-        self._harmless = HARMLESS_RATIO if resolution == pack.FULL else HARMLESS_RATIO_IF_SHRUNK
+        self._harmless = harmless_ratio(resolution)
         self._index_name = pack.index_name(split, resolution)
         self._shard_names = manifest.shards(split, resolution)
         self._shards: dict[int, memoryview] = {}

@@ -13,9 +13,12 @@ from training.data.source import Pixels
 
 cv2.setNumThreads(0)  # the loader's processes already fill the cores
 
-# Shrinking by up to this much needs no blur. An image that was shrunk when packed is smoother.
-HARMLESS_RATIO, HARMLESS_RATIO_IF_SHRUNK = 1.25, 1.55
 _STEPS = 16  # ratios are rounded to one part in so many, so that their blurs can be remembered
+
+
+def harmless_ratio(resolution: str) -> float:
+    """How far an image can shrink with no blur. A photograph packed small is already smooth."""
+    return 1.7 if resolution.isdecimal() and int(resolution) <= 192 else 1.25
 
 
 def resize(crop: Pixels, out: Pixels, flip: bool, harmless: float) -> None:

@@ -5,15 +5,14 @@ import threading
 import time
 from contextlib import suppress
 from functools import cached_property
-from ipaddress import IPv4Network
 from typing import TYPE_CHECKING, Any
 
 from imagenet18.errors import Error, UnreachableError, UsageError
 from imagenet18.formats.job import Rental
 from imagenet18.formats.record import Machine, Record
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.fleet import REMOTE_ENV, Finding, Fleet, NodeFacts, place_data
-from imagenet18.plan.instances import INSTANCE_TYPES, RETIRED, TABLE_DATE, InstanceType
+from imagenet18.plan.fleet import Finding, Fleet, NodeFacts
+from imagenet18.plan.instances import INSTANCE_TYPES, InstanceType
 from imagenet18.plan.money import parse_duration
 from imagenet18.plan.network import Facts, interface_of
 from imagenet18.plan.options import Options
@@ -21,7 +20,7 @@ from imagenet18.plan.plan import Plan
 from imagenet18.providers.aws import access, prices, renting, requests, shared, teardown
 from imagenet18.providers.aws import site as names
 from imagenet18.providers.aws.account import Account, AwsError, has_credentials
-from imagenet18.providers.aws.checks import Inspection
+from imagenet18.providers.aws.description import NODE_ENV, describe, planned_requests
 from imagenet18.providers.aws.patience import patiently
 from imagenet18.providers.aws.requests import Order
 from imagenet18.providers.aws.site import Site
@@ -29,7 +28,7 @@ from imagenet18.providers.base import Ledger, Provider, Tell
 from imagenet18.providers.nodes import ask_facts, lay_out, packages_command
 from imagenet18.remote.endpoint import Endpoint
 from imagenet18.remote.node import RefusedError
-from imagenet18.store.s3 import S3Store, split_url
+from imagenet18.store.s3 import S3Store
 
 if TYPE_CHECKING:
     from imagenet18.remote.ssh import SshNode
@@ -37,8 +36,6 @@ if TYPE_CHECKING:
 _SSH_SECONDS = 900
 _REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
 _STALE_CLAIM_SECONDS = 300
-# Huge pages make libfabric fail when a loader forks.
-_NODE_ENV = REMOTE_ENV | {"OMP_NUM_THREADS": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
 
 
 class AwsProvider(Provider):
@@ -59,46 +56,17 @@ class AwsProvider(Provider):
         return Account(self.options.profile, self.options.region)
 
     def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
-        options, instance = self.options, self.site.instance
-        _check_options(options, instance, device)
-        machines = options.machines or tuned_machines or 16
-        data, source = place_data(options.data, f"{names.SCRATCH}/data")
-        expected, ceiling = prices.hourly(options, self.site) or (None, None)
-        market = "spot" if options.spot else options.capacity_reservation or "on demand"
-        priced = (
-            "as AWS quotes it now" if self.site.priced_live else f"by the table of {TABLE_DATE}"
-        )
-        waiting = NodeFacts(self._python, env=_NODE_ENV, interface=options.interface)
-        return Fleet(
-            summary=f"{machines} x {instance.name}, each {instance.gpus} x {instance.gpu}, "
-            f"{market}, in {self.site.region}",
-            nodes=tuple(self._found) or (waiting,) * machines,
-            gpus_per_machine=options.gpus_per_machine or min(max(instance.gpus, 1), 8),
-            on_gpu=device != "cpu",
-            data=data,
-            data_source=source,
-            train_images=self.site.train_images,
-            first_phase_gb=self.site.first_phase_gb,
-            setup=_SETUP,
-            notes=tuple(_notes(options, self.site)),
-            details={
-                "Price": f"${expected * machines:,.2f} an hour, {priced}"
-                if expected
-                else "unknown",
-                "Results": requests.output_root(options, self.site),
-                "Profile": options.instance_profile or names.NODE_ROLE,
-            },
-            instance=instance,
-            hourly_usd=expected and expected * machines,
-            ceiling_hourly_usd=ceiling and ceiling * machines,
-        )
+        return describe(self.options, self.site, tuple(self._found), tuned_machines, device)
 
     def check(self, plan: Plan) -> list[Finding]:
         try:
             account = self.account
         except AwsError as error:
             return [Finding("credentials", "failure", error.message, "give another --profile")]
-        return Inspection(account, plan, self._order(plan), plan.run_id).run()
+        from imagenet18.providers.aws.checks import inspect
+        from imagenet18.providers.aws.checks.case import Case
+
+        return inspect(Case(account, plan, self._order(plan)))
 
     def quote(self) -> None:
         if self.options.profile or has_credentials():
@@ -107,26 +75,7 @@ class AwsProvider(Provider):
                 prices.quote(self.account, self.options, self.site)
 
     def requests(self, plan: Plan) -> list[dict[str, Any]]:
-        order, options = self._order(plan), self.options
-        groups = list(options.security_group) or ["<GROUP>"]
-        calls = [] if options.instance_profile else [("PutRolePolicy", requests.node_policy(order))]
-        if not options.security_group:
-            calls += [
-                ("CreateSecurityGroup", requests.security_group(order)),
-                ("AuthorizeSecurityGroupIngress", requests.group_rule(groups[0])),
-                ("AuthorizeSecurityGroupEgress", requests.group_rule(groups[0])),
-                (
-                    "AuthorizeSecurityGroupIngress",
-                    requests.ssh_rule(groups[0], options.ssh_cidr or self.site.ssh_cidr),
-                ),
-            ]
-        if order.wants_placement_group:
-            calls.append(("CreatePlacementGroup", requests.placement_group(order)))
-        user_data = "<cloud-config: setup_scripts/boot.sh, the deadline, and this run's keys>"
-        calls.append(
-            ("RunInstances", requests.run_instances(order, self.site.subnets[0], groups, user_data))
-        )
-        return [{"operation": operation, "parameters": request} for operation, request in calls]
+        return planned_requests(self._order(plan))
 
     def data_store(self) -> str:
         return f"{requests.output_root(self.options, self.site)}/data"
@@ -183,7 +132,7 @@ class AwsProvider(Provider):
                 instances[rank]["InstanceId"],
             )
             interface = self.options.interface or interface_of(facts, address)
-            self._found.append(NodeFacts(facts["program"], address, _NODE_ENV, interface))
+            self._found.append(NodeFacts(facts["program"], address, NODE_ENV, interface))
             machines.append(lay_out(plan, run.record.id, rank, hosts[rank], facts, instance_id))
         return machines
 
@@ -321,58 +270,3 @@ class AwsProvider(Provider):
                 self._admitted = time.monotonic()
                 for group in access.own_groups(self.account, record.id):
                     access.admit_only(self.account, group, access.caller_cidr())
-
-
-_SETUP = (
-    "check credentials, type, quota, image, subnet, data and bucket; show the price, and ask",
-    "make the bucket and the instance profile if they are missing, and this run's groups and keys",
-    "rent all the machines or none, in the first zone that has them; each arms its own deadline",
-    "tune the network and limits, mount the instance store, install missing Python packages",
-)
-
-
-def _check_options(options: Options, instance: InstanceType, device: str | None) -> None:
-    requests.user_tags(options)
-    parse_duration(options.keep, "--keep")
-    if options.output:
-        split_url(options.output)
-    if options.efa == "all" and not options.private_ips:
-        raise UsageError(
-            "--efa all needs --private-ips: EC2 gives no public address to several interfaces",
-            "add --private-ips and --jump, or use --efa one",
-        )
-    if (options.private_ips or options.jump) and not (options.ssh_cidr or options.security_group):
-        raise UsageError(
-            "SSH will not come from this computer's public address",
-            "give --ssh-cidr, with the address that the nodes will see; or --security-group",
-        )
-    if options.spot and options.capacity_reservation:
-        raise UsageError("--spot cannot use a --capacity-reservation", "keep one of them")
-    if device != "cpu" and (options.gpus_per_machine or 0) > instance.gpus:
-        raise UsageError(
-            f"{instance.name} has only {instance.gpus} GPUs", "lower --gpus-per-machine"
-        )
-    try:
-        IPv4Network(options.ssh_cidr or "0.0.0.0/32")
-    except ValueError as error:
-        raise UsageError(f"--ssh-cidr: {error}", "write it as 203.0.113.7/32") from None
-    if options.ssh_cidr and "/" not in options.ssh_cidr:
-        raise UsageError("--ssh-cidr has no mask", f"write {options.ssh_cidr}/32")
-
-
-def _notes(options: Options, site: Site) -> list[str]:
-    name, notes = site.instance.name, []
-    if name in RETIRED and not site.checked:
-        notes.append("AWS retired P3; where it is not offered, a launch proposes p4d.24xlarge.")
-    if not site.instance.vcpus:
-        notes.append(
-            f"{name} is not in the offline table; a launch asks AWS for its GPUs and price."
-        )
-    if options.spot and not site.spot_usd_per_hour:
-        notes.append("Spot prices are not known offline; these figures are for on demand.")
-    if options.spot:
-        notes.append(
-            "EC2 may take spot machines back. While this command follows the run, it restarts it. "
-            "Otherwise the rest save and end themselves, and `imagenet18 resume` continues."
-        )
-    return notes

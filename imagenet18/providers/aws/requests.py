@@ -9,6 +9,7 @@ import yaml
 
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
+from imagenet18.formats import record
 from imagenet18.plan.fleet import short_hash
 from imagenet18.plan.options import Options
 from imagenet18.providers.aws import site as names
@@ -187,6 +188,10 @@ def node_policy(order: Order) -> Request:
     statements = allow(
         ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"], order.output, "/"
     )
+    # The record tells the user's computer what to run, so no node may write it.
+    bucket, prefix = split_url(order.output)
+    own_record = f"arn:{partition}:s3:::{bucket}/{prefix}{record.FILE}"
+    statements.append({"Effect": "Deny", "Action": ["s3:PutObject"], "Resource": own_record})
     if order.data_source and order.data_source.startswith("s3://"):
         # Resized copies stand beside class folders, as PREFIX-sz/160.
         for tail in ("/", "-sz/"):

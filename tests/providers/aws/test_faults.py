@@ -41,7 +41,7 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault):
     assert hurried(cli, *ARGUMENTS).wait() == 1
     calls = [call for call in dry_cloud.calls if call.caller == USER]
     # Past these repeats, a poll or a save of the record only does the same again.
-    most = {"ec2:RunInstances": 3, "ec2:DescribeInstances": 3, "s3:PutObject": 4}
+    most = {"ec2:RunInstances": 3, "ec2:DescribeInstances": 4, "s3:PutObject": 4}
     targets = [(c.name, c.occurrence) for c in calls if c.occurrence <= most.get(c.name, 2)]
     assert {"ec2:RunInstances", "iam:CreateRole", "ec2:TerminateInstances"} <= dict(targets).keys()
     rollback_begins = targets.index(("ec2:TerminateInstances", 1))

@@ -72,6 +72,7 @@ def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, col
     tail = cli.spawn("tail")
     assert cli.json("status")["state"] == "running"
     elsewhere = cloud.sign_in(Cli(cli.folder / "elsewhere"))
+    assert "still live" in elsewhere.error(*launch("demo", tiny, 1))
     assert [run["state"] for run in elsewhere.json("ls")["runs"]] == ["running"]
     assert "add --yes" in elsewhere.error("down")
     stopped = elsewhere.json("stop")

@@ -1,0 +1,82 @@
+"""Can the nodes reach each other and S3, and can this computer reach them?"""
+
+from typing import Any
+
+from imagenet18.errors import Error
+from imagenet18.providers.aws import access
+from imagenet18.providers.aws.checks.case import Case
+from imagenet18.providers.aws.site import Subnet
+
+
+def check_subnets(case: Case) -> str:
+    options, site = case.plan.options, case.site
+    wanted = {"subnet-id": options.subnet} if options.subnet else {"default-for-az": "true"}
+    subnets = case.account.describe("DescribeSubnets", "Subnets", wanted)
+    if len(subnets) < max(1, len(set(options.subnet))):
+        lacking = " or ".join(options.subnet) or "default VPC"
+        raise Error(
+            f"{site.region} has no {lacking}",
+            "give --subnet, or make a default VPC with `aws ec2 create-default-vpc`",
+        )
+    if len({subnet["VpcId"] for subnet in subnets}) > 1:
+        raise Error("the subnets are in different VPCs", "give subnets of one")
+    site.vpc = subnets[0]["VpcId"]
+    usable = [
+        Subnet(subnet["SubnetId"], subnet["AvailabilityZone"])
+        for subnet in subnets
+        if options.zone in (None, subnet["AvailabilityZone"])
+        and (subnet["AvailabilityZone"] in case.zones or not case.zones)
+    ]
+    if not usable:
+        zones = ", ".join(sorted(case.zones))
+        raise Error("no subnet is in a zone that will do", f"give --subnet or --zone in {zones}")
+    tables = case.account.describe("DescribeRouteTables", "RouteTables", {"vpc-id": site.vpc})
+    problems = {s: _route_problem(tables, s.id, options.private_ips) for s in usable}
+    site.subnets = sorted((s for s in usable if not problems[s]), key=lambda s: s.zone)
+    if not site.subnets:
+        raise next(filter(None, problems.values()))
+    return ", ".join(f"{subnet.id} in {subnet.zone}" for subnet in site.subnets)
+
+
+def check_firewall(case: Case) -> str:
+    options = case.plan.options
+    if not options.security_group:
+        case.site.ssh_cidr = options.ssh_cidr or access.caller_cidr()
+        return f"SSH will be open to {case.site.ssh_cidr} only"
+    groups = case.account.describe(
+        "DescribeSecurityGroups", "SecurityGroups", {}, GroupIds=list(options.security_group)
+    )
+    ways = ["IpPermissions"] * (case.order.machines > 1)
+    for way in ways + ["IpPermissionsEgress"] * bool(case.order.efa_cards):
+        if not any(
+            rule["IpProtocol"] == "-1" and pair["GroupId"] in options.security_group
+            for group in groups
+            for rule in group[way]
+            for pair in rule.get("UserIdGroupPairs", [])
+        ):
+            direction = "to" if way.endswith("Egress") else "from"
+            raise Error(
+                f"no rule allows all traffic {direction} the group itself",
+                "add one: the nodes need it coming in, and EFA needs it going out too",
+            )
+    if any(group["VpcId"] != case.site.vpc for group in groups) and "<" not in case.site.vpc:
+        raise Error(f"the groups are not in {case.site.vpc}", "give --subnet in their VPC")
+    return ", ".join(options.security_group)
+
+
+def _route_problem(tables: list[dict[str, Any]], subnet: str, private: bool) -> Error | None:
+    def routes(key: str, value: object) -> list[dict[str, Any]]:
+        mine = [t for t in tables if any(link.get(key) == value for link in t["Associations"])]
+        return [route for t in mine for route in t["Routes"] if route.get("State") != "blackhole"]
+
+    found = routes("SubnetId", subnet) or routes("Main", True)
+    outward = [route for route in found if route.get("DestinationCidrBlock") == "0.0.0.0/0"]
+    public = any(route.get("GatewayId", "").startswith("igw-") for route in outward)
+    endpoint = any(route.get("GatewayId", "").startswith("vpce-") for route in found)
+    if not private and not public:
+        fix = "give a public --subnet, or --private-ips with --jump"
+        return Error(f"{subnet} has no route to the internet", fix)
+    if private and not endpoint and (public or not outward):
+        fix = "add an S3 gateway endpoint or a NAT gateway to its route table"
+        return Error(f"with no public address, {subnet} has no route to S3", fix)
+    return None
