@@ -122,6 +122,7 @@ class Scene:
         """False if the run ended before it could be."""
         if wait_for(lambda: "now" if self.is_training() else self.tend(), 400, pause=0.2) != "now":
             return False
+        print(f"  {fault}", file=sys.stderr, flush=True)
         getattr(self, fault)()
         if fault not in HARMLESS:
             self.attempts_hit = len(self._record()["attempts"])

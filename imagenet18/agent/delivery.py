@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from imagenet18.formats.job import Delivery, Job
 from imagenet18.store.s3 import S3Store, s3_client
 
 _ENOUGH_TO_START = Path("data-ready")
-_TRIES = 5
+_TRIES = 8  # over about two minutes
 _PROCESSES = 12
 _QUIET_SECONDS = 120
 
@@ -107,9 +108,13 @@ def _copy_all(
     if wanted:
         print(f"Copying {len(wanted):,} files from {url}", file=sys.stderr, flush=True)
         count = min(_PROCESSES, len(wanted), 2 * multiprocessing.cpu_count())
-        with multiprocessing.get_context("fork").Pool(count, _start_copier) as pool:
-            for _ in pool.imap_unordered(partial(_copy, url, region, folder), wanted):
-                pass
+        # Unlike a multiprocessing pool, this notices a copier that was killed.
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_copier)
+        try:
+            batch = 1 + len(wanted) // 10_000
+            list(pool.map(partial(_copy, url, region, folder), wanted, chunksize=batch))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _start_copier() -> None:
@@ -130,7 +135,7 @@ def _copy(url: str, region: str | None, folder: Path, file: tuple[str, str | Non
         except UnreachableError as error:
             if attempt == _TRIES:
                 raise Error(error.problem, "try `imagenet18 data check` on it") from error
-            time.sleep(attempt / 2)
+            time.sleep(min(2 ** (attempt - 1), 45))
 
 
 def _check_room(folder: Path, needed: int) -> None:

@@ -77,7 +77,7 @@ class Supervisor:
 
     def _own_news(self) -> Report | None:
         if self._courier and (problem := self._courier.problem()):
-            return _failed(problem, lasting=True)
+            return _failed(problem)
         return self._workers.outcome() if self._workers else None
 
     def _stall(self) -> Report | None:

@@ -51,7 +51,7 @@ def resume(
     run, trainer_flags = split_at_dashes(run, trainer_flags)
     found = find_run(run, where)
     state = observe(found).state
-    if when_needed and (state != "lost" or recovery.is_being_restarted(found)):
+    if when_needed and not recovery.is_needed(found, state):
         print_json(status_of(found)) if json else say(f"Nothing to do: {found.name} is {state}.")
         return
     recovery.check_resumable(found, state)

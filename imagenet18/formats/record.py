@@ -65,7 +65,7 @@ class Record:
     cloud: dict[str, Any] = field(default_factory=dict)  # the provider's own notes
     node_states: list[str] = field(default_factory=list)  # as they ended
     progress: dict[str, Any] = field(default_factory=dict)  # the last event of each kind
-    unsaved: bool = False
+    unsaved: list[int] = field(default_factory=list)  # ranks whose results are not in S3
     fetched: bool = False
     released: bool = False
 

@@ -30,6 +30,8 @@ class Ledger(Protocol):
 
     def save(self, **changes: Any) -> None: ...
 
+    def is_superseded(self) -> bool: ...
+
     def stage(self, stage: str, rank: int | None = None) -> None:
         """Says what one node, or every node, is doing before its agent can."""
 

@@ -63,13 +63,22 @@ def _dial(endpoint: Endpoint, gateway: paramiko.Transport | None) -> Any:
         except paramiko.ChannelException:
             raise
         except ERRORS:
-            gateway.close()  # it has gone silent, and the next try must not wait on it again
+            _close_if_silent(gateway)  # more often it is the host behind it that does not answer
             raise
     if endpoint.proxy_command:
         return paramiko.ProxyCommand(endpoint.proxy_command)
     connection = socket.create_connection(target, timeout=STEP_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
+
+
+def _close_if_silent(gateway: paramiko.Transport) -> None:
+    try:
+        gateway.open_session(timeout=STEP_SECONDS).close()
+    except paramiko.ChannelException:
+        pass  # a refusal is an answer
+    except ERRORS:
+        gateway.close()
 
 
 def _handshake(endpoint: Endpoint, stream: Any) -> paramiko.Transport:

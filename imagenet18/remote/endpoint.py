@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from paramiko import SSHConfig
 
 _MAX_DEPTH = 16  # of Include and of ProxyJump, which also ends a loop
+_ON_UNKNOWN_KEY = {"ask": "ask"} | dict.fromkeys(("no", "off", "false", "accept-new"), "accept")
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 
 
@@ -65,6 +66,9 @@ def resolve(
     listed = [key_file, *found.get("identityfile", [])] if key_file else found.get("identityfile")
     lists = found.get("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2")
     lists += " " + found.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")
+    tokens = {"d": str(Path.home()), "h": found["hostname"], "n": host.name, "k": host.name}
+    tokens |= {"u": getpass.getuser(), "p": str(host.port or found.get("port", 22)), "%": "%"}
+    lists = re.sub("%(.)", lambda token: tokens.get(token[1], token[0]), lists)
     strictness = found.get("stricthostkeychecking", "ask").lower()
     return Endpoint(
         address=found["hostname"],
@@ -75,7 +79,7 @@ def resolve(
         key_alias=found.get("hostkeyalias"),
         agent=found.get("identityagent"),
         identities_only=bool(key_file) or found.get("identitiesonly", "").lower() == "yes",
-        on_unknown_key={"ask": "ask", "yes": "refuse"}.get(strictness, "accept"),
+        on_unknown_key=_ON_UNKNOWN_KEY.get(strictness, "refuse"),
         jump=gateway,
         proxy_command=None if gateway else found.get("proxycommand"),
     )
@@ -127,6 +131,8 @@ def _lines(path: Path, home: Path, block: str, depth: int) -> Iterator[str]:
         raise ValueError("it includes itself")
     for line in path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []:
         keyword, rest = [*re.split(r"[\s=]+", line.strip(), maxsplit=1), ""][:2]
+        if keyword.lower() == "match" and rest.lower().split() == ["final", "all"]:
+            line = "Match all"  # as Fedora and RHEL have it, and paramiko will not
         if keyword.lower() != "include":
             block = line if keyword.lower() in ("host", "match") else block
             yield line

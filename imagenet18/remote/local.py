@@ -28,3 +28,6 @@ class LocalNode:
 
     def files(self, folder: str) -> FolderStore:
         return FolderStore(Path(folder))
+
+    def close(self) -> None:
+        pass

@@ -38,3 +38,6 @@ class Node(Protocol):
         """Raises once `timeout` seconds have passed."""
 
     def files(self, folder: str) -> Store: ...
+
+    def close(self) -> None:
+        """The next call logs in afresh."""

@@ -1,5 +1,6 @@
 """Moves a run's results: home to this computer, and on to the nodes that resume it."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def fetch(run: Run, again: bool = False) -> None:
             _fetch_from_nodes(run, record.nodes)
         with run.editing():
             if record.final and run.record.attempt == record.attempt:
-                run.note(fetched=True, unsaved=False, speeds=_speeds(run.folder))
+                run.note(fetched=True, unsaved=[], speeds=_speeds(run.folder))
 
 
 def fetch_events(run: Run) -> None:
@@ -69,32 +70,43 @@ def carry_over(run: Run, former: list[Machine]) -> None:
 
 
 def _fetch_from_vault(run: Run, vault: Store) -> None:
-    record = run.record
-    ranks = range(max(attempt.machines for attempt in record.attempts))
-    if record.unsaved and not record.released:
+    """Raises while a node that holds the only copy of something lives and cannot be reached."""
+
+    def rescue(machine: Machine) -> int | None:
         try:
-            _fetch_from_nodes(run, record.nodes)
+            _fetch_node(run, machine)
         except UnreachableError:
-            pass  # the nodes are gone, and what did reach S3 is all there is
-        else:
-            return
-    stored = {name: size for name, size in vault.sizes().items() if name != RESUME_FILES[1]}
-    _download(run, vault, {n: s for n, s in stored.items() if any(belongs_to(n, r) for r in ranks)})
+            if machine.rank not in run.provider.gone(record):
+                raise
+            return None  # what did reach S3 is all there is
+        return machine.rank
+
+    record = run.record
+    holding = [] if record.released else [record.nodes[rank] for rank in record.unsaved]
+    rescued = in_parallel(rescue, holding)
+    ranks = set(range(max(attempt.machines for attempt in record.attempts))) - set(rescued)
+    with suppress(*[UnreachableError] * (0 in rescued)):
+        stored = {name: size for name, size in vault.sizes().items() if name != RESUME_FILES[1]}
+        wanted = {n: s for n, s in stored.items() if any(belongs_to(n, rank) for rank in ranks)}
+        _download(run, vault, wanted)
+
+
+def _fetch_node(run: Run, machine: Machine) -> list[str]:
+    store = run.node_results(machine)
+    its_own = {name: size for name, size in store.sizes().items() if belongs_to(name, machine.rank)}
+    return _download(run, store, its_own)
 
 
 def _fetch_from_nodes(run: Run, machines: list[Machine]) -> None:
-    def fetch_node(machine: Machine) -> list[str]:
+    def fetch_unless_lost(machine: Machine) -> list[str]:
         try:
-            store = run.node_results(machine)
-            return _download(
-                run, store, {n: s for n, s in store.sizes().items() if belongs_to(n, machine.rank)}
-            )
+            return _fetch_node(run, machine)
         except UnreachableError:
             if not run.record.is_lost(machine):
                 raise
             return []
 
-    fetched = in_parallel(fetch_node, machines)
+    fetched = in_parallel(fetch_unless_lost, machines)
     if len(machines) > 1 and fetched[1] and RESUME_FILES[0] not in fetched[0]:
         spare = run.node(machines[1]).files(f"{machines[1].results}/{SPARE_FOLDER}")
         _download(run, spare, {n: s for n, s in spare.sizes().items() if n not in fetched[0]})

@@ -157,7 +157,7 @@ def _settle(run: Run, attempt: int, seen: Observation, reports: list[Report]) ->
         if not run.record.final and run.record.attempt == attempt:
             began = run.record.attempts[-1].started
             ended = min(time.time(), max((r.time for r in reports), default=run.record.updated))
-            unsaved = any(report.unsaved for report in reports)
+            unsaved = [rank for rank, report in enumerate(reports) if report.unsaved]
             kept = parse_duration(run.options.keep, "--keep")
             lingering = _LONGEST_LEASE_SECONDS if unsaved or run.record.state != "running" else kept
             latest = read_progress(run).latest

@@ -39,7 +39,7 @@ def examine(options: Options, planner: Planner) -> tuple[Provider, Plan, list[Fi
         )
         findings = [f for f in findings if f.check != "data"]
         findings.append(Finding("data", "failure", "none was given", fix))
-    findings += staging.check_source(plan)
+    findings += staging.check_sources(plan)
     return provider, plan if _failures(findings) else planner(provider), findings
 
 

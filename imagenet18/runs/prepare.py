@@ -1,6 +1,9 @@
 """Makes acquired machines ready to train: the code, their set-up, and a last look at each."""
 
 import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,8 @@ from imagenet18.runs.tools import call_tool
 
 _SETUP_SECONDS = 900
 _SURVEY_SECONDS = 1800  # listing a million files on a cold network disk
+_RENEWAL_SECONDS = 60
+_RENEW = 'echo $(($(date +%s) + 600)) 1<>"$1"'
 _NOT_THERE = 3
 # Arguments: workdir, the archive's hash, the node's folder, and whether the archive is on stdin.
 # It prints a token that is the same for all hosts that share the workdir.
@@ -34,6 +39,27 @@ tar -xzmf "$archive" -C "$3"
 ln -sn "$3" "$1/identity" 2>/dev/null || :
 readlink "$1/identity"
 """
+
+
+@contextmanager
+def keeping_alive(run: Run) -> Iterator[None]:
+    """Renews rented nodes' leases until their agents can. If this computer dies, they still end."""
+    rental, ready = run.provider.rental(run.record), threading.Event()
+
+    def renew(machine: Machine) -> None:
+        with suppress(Error):
+            if rental and not ready.is_set():
+                run.node(machine).run(["sh", "-c", _RENEW, "sh", rental.lease_file])
+
+    def repeat() -> None:
+        while not ready.wait(_RENEWAL_SECONDS):
+            in_parallel(renew, run.record.nodes)
+
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        ready.set()
 
 
 def upload_code(run: Run, plan: Plan) -> list[Machine]:
@@ -78,6 +104,8 @@ def set_up(run: Run, plan: Plan, one_per_disk: list[Machine]) -> None:
                     "packages" in script
                 )
                 raise Error(f"{script} failed on {_who(machine)}: {result.complaint}", fix)
+        if run.vault:  # a rented node's new limits apply only to a new login
+            run.node(machine).close()
         run.stage("set up", machine.rank)
 
     run.stage("setting up")

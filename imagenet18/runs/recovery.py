@@ -67,12 +67,11 @@ def see_through(run: Run, watch: Callable[[], None], tell: Tell) -> None:
         tell(f"{run.record.error}\nRestart {restart} of {limit}, in {pause} s")
         _hold_or_release(run, tell)
         time.sleep(pause)
-        if restarts_are_forbidden(run):
-            return
         try:
-            start(
-                run, plan_next_attempt(run, {}, [], _Absent(tell), asked=False), tell, followed=True
-            )
+            plan = plan_next_attempt(run, {}, [], _Absent(tell), asked=False)
+            if restarts_are_forbidden(run):
+                return
+            start(run, plan, tell, followed=True)
         except Error as error:
             tell(f"The restart failed: {error}")
             run.sync()
@@ -161,6 +160,10 @@ def check_resumable(run: Run, state: str) -> None:
         raise UsageError(f"{run.name} is still live", "watch it with `imagenet18 status --watch`")
     if not run.record.schedule:
         raise UsageError(f"{run.name} cannot be resumed: {run.record.error}")
+
+
+def is_needed(run: Run, state: str) -> bool:
+    return state == "lost" and not is_being_restarted(run) and not restarts_are_forbidden(run)
 
 
 def is_being_restarted(run: Run) -> bool:

@@ -68,19 +68,16 @@ class Run:
 
     def sync(self) -> None:
         """Takes the vault's record if another computer has moved the run on."""
-        try:
-            raw = self.vault.read(record_format.FILE) if self.vault else b""
-            theirs = Record.decode(raw, "its record in S3") if raw else self.record
-        except NewerFormatError:
-            raise
-        except Error:
-            return  # what is known here will have to do
-        ours = self.record
+        ours, theirs = self.record, self._published()
         if (theirs.attempt, theirs.updated) > (ours.attempt, ours.updated):
             fetched = ours.fetched and theirs.attempt == ours.attempt
             options = theirs.options | {"profile": ours.options.get("profile")}
             self.record = theirs
             self.note(fetched=fetched, options=options)
+
+    def is_superseded(self) -> bool:
+        """Whether another computer has begun a later attempt, which is not ours to touch."""
+        return self._published().attempt > self.record.attempt
 
     def note(self, **changes: Any) -> None:
         """Changes the record on this computer only."""
@@ -91,7 +88,8 @@ class Run:
     def save(self, **changes: Any) -> None:
         self.note(updated=time.time(), **changes)
         with suppress(Error):  # the next save sends it all again
-            self.publish()
+            if not (self.record.final and self.is_superseded()):
+                self.publish()
 
     def publish(self) -> None:
         if self.vault:
@@ -143,6 +141,15 @@ class Run:
     ) -> Result:
         argv = [*self.python(machine), "-m", "imagenet18.agent", command]
         return self.node(machine).run(argv, cwd=machine.folder, stdin=stdin, timeout=timeout)
+
+    def _published(self) -> Record:
+        try:
+            raw = self.vault.read(record_format.FILE) if self.vault else b""
+            return Record.decode(raw, "its record in S3") if raw else self.record
+        except NewerFormatError:
+            raise
+        except Error:
+            return self.record  # what is known here will have to do
 
 
 def _read(folder: Path) -> Record:

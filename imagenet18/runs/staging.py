@@ -28,11 +28,15 @@ def local_source(plan: Plan) -> Path | None:
     return Path(source) if source and not source.startswith("s3://") else None
 
 
-def check_source(plan: Plan) -> list[Finding]:
+def check_sources(plan: Plan) -> list[Finding]:
+    """What this computer is to send."""
+    findings, wheels = [], plan.options.wheelhouse or ""
+    if wheels.startswith("/") and not any(Path(wheels).glob("*.whl")):
+        findings.append(Finding("wheelhouse", "failure", f"{wheels} holds no .whl files"))
     if (source := local_source(plan)) and not source.exists():
         fix = "give a folder here, or node:PATH for data that is already on the nodes"
-        return [Finding("data", "failure", f"there is no {source} on this computer", fix)]
-    return []
+        findings.append(Finding("data", "failure", f"there is no {source} on this computer", fix))
+    return findings
 
 
 def stage(provider: Provider, plan: Plan, tell: Tell, confirm: Callable[[str], None]) -> str | None:

@@ -79,13 +79,14 @@ def _prepare_and_go(
     run: Run, plan: Plan, former: list[Machine], tell: Tell, followed: bool
 ) -> None:
     tell("Uploading the code and checking the nodes")
-    one_per_disk = prepare.upload_code(run, plan)
-    prepare.set_up(run, plan, one_per_disk)
-    source = staging.local_source(plan)
-    shipment = staging.Shipment(run, plan, source, one_per_disk) if source else None
-    if shipment:
-        shipment.send_first_phase(tell)
-    plan = prepare.survey(run, plan)
+    with prepare.keeping_alive(run):
+        one_per_disk = prepare.upload_code(run, plan)
+        prepare.set_up(run, plan, one_per_disk)
+        source = staging.local_source(plan)
+        shipment = staging.Shipment(run, plan, source, one_per_disk) if source else None
+        if shipment:
+            shipment.send_first_phase(tell)
+        plan = prepare.survey(run, plan)
     if plan.attempt > 1 and not run.vault:
         carry_over(run, former)
     tell("Starting the agents")
@@ -103,6 +104,7 @@ def _claim(run: Run, plan: Plan) -> None:
                 raise UsageError(f"another launch has just taken {plan.run}", "launch again")
         else:
             run.reload()
+            run.sync()
             if run.record.attempt != plan.attempt - 1:
                 raise UsageError(f"another command has just resumed {run.name}")
         now, fleet = time.time(), plan.fleet
@@ -120,7 +122,7 @@ def _claim(run: Run, plan: Plan) -> None:
             hardware=hardware_key(plan.options, fleet, plan.settings),
             attempts=[*attempts, Attempt(now, fleet.machines, fleet.hourly_usd, deadline)],
             node_states=["requested"] * fleet.machines,
-            unsaved=False,
+            unsaved=[],
             fetched=False,
             released=False,
         )
@@ -143,8 +145,9 @@ def _roll_back(run: Run, error: BaseException, tell: Tell) -> None:
     forget = isinstance(error, UsageError) and run.record.attempt == 1 and not run.vault
     failed = isinstance(error, Exception)
     state, cause = ("failed", str(error)) if failed else ("stopped", "its start was interrupted")
-    if failed and not isinstance(error, UsageError) and run.record.attempt > 1:
-        state = "lost"  # still worth resuming, as it was before this try
+    free = run.record.state == "provisioning" and not run.record.cloud.get("instances")
+    if failed and free and not isinstance(error, UsageError) and run.record.attempt > 1:
+        state = "lost"  # no capacity, say: trying again unasked costs nothing
     ending = {"state": state, "error": cause, "lasting": isinstance(error, UsageError)}
     run.save(state=state, node_states=[], attempts=run.amend_attempt(ended=time.time(), **ending))
     if not run.vault:

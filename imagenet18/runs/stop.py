@@ -54,7 +54,9 @@ def down(run: Run, tell: Tell, purge: bool) -> None:
     _interrupt(run.launch_lock)
     if run.folder.exists():
         run.reload()
-    if not run.record.final:
+    if run.record.state == "lost":  # or cron would rent it another fleet
+        run.save(state="stopped")
+    elif not run.record.final:
         ending = {"state": "stopped", "error": "it was ended by `down`", "ended": time.time()}
         run.save(state="stopped", node_states=[], attempts=run.amend_attempt(**ending))
     if vault := run.vault:
@@ -76,7 +78,11 @@ def restarts_are_forbidden(run: Run) -> bool:
 
 
 def _forbid_restarts(run: Run) -> None:
+    """The mark in S3 is also what the agents take as a request to stop."""
     (run.folder / stop_name(run.record.attempt)).touch()
+    with suppress(Error):
+        if run.vault:
+            run.vault.write(stop_name(run.record.attempt), b"stop\n")
 
 
 def _interrupt(lock: Path) -> None:

@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from imagenet18.formats import events
+
 ROOT = Path(__file__).parents[2]
 GUARD = ROOT / "tests/rig/guard"
 
@@ -22,9 +24,7 @@ def wait_for(condition, seconds=180, pause=0.05):
 
 
 def read_events(folder, kind):
-    path = Path(folder, "events.jsonl")
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [event for event in map(json.loads, lines) if event["kind"] == kind]
+    return [event for event in events.read_events(Path(folder)) if event["kind"] == kind]
 
 
 class Cli:

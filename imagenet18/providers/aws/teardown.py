@@ -1,13 +1,15 @@
 """Ends what a run made on AWS, found by its tag. Nothing without that tag is ever touched."""
 
+import math
 import time
 from typing import Any
 
 from imagenet18.errors import Error
+from imagenet18.formats.record import Record
 from imagenet18.providers.aws import access, shared
-from imagenet18.providers.aws.account import DENIED, Account, AwsError
+from imagenet18.providers.aws.account import DENIED, Account, AwsError, tags_of
 from imagenet18.providers.aws.patience import patiently
-from imagenet18.providers.aws.site import ID_TAG
+from imagenet18.providers.aws.site import ATTEMPT_TAG, ID_TAG
 from imagenet18.providers.base import Ledger, Tell
 from imagenet18.units import plural
 
@@ -27,7 +29,7 @@ def end_instances(account: Account, run: Ledger, tell: Tell) -> None:
     told = False
     for spent in patiently(_TERMINATION_SECONDS):
         try:
-            listed = account.instances({f"tag:{ID_TAG}": run.record.id})
+            listed = _instances(account, run.record)
             states = {each["InstanceId"]: each["State"]["Name"] for each in listed}
             alive = {id for id, state in states.items() if state != "terminated"}
             unseen = expected - states.keys() if spent < 3 * _VISIBLE_WITHIN_SECONDS else set()
@@ -58,6 +60,8 @@ def all_ended(account: Account, run: Ledger) -> bool:
 
 def remove_the_rest(account: Account, run: Ledger, patience: float) -> None:
     """The groups, the nodes' access and the keys. A group may stay in use for a while."""
+    if run.is_superseded():
+        return
     record = run.record
     if record.cloud.get("grants", True):
         try:
@@ -78,6 +82,13 @@ def remove_the_rest(account: Account, run: Ledger, patience: float) -> None:
     for name_of_file in (access.KEY_FILE, access.PIN_FILE):
         (run.folder / name_of_file).unlink(missing_ok=True)
     run.save(released=True, cloud=run.record.cloud | {"group": None})
+
+
+def _instances(account: Account, record: Record) -> list[dict[str, Any]]:
+    """Not those of a later attempt, which another computer may have started meanwhile."""
+    listed = account.instances({f"tag:{ID_TAG}": record.id})
+    known = record.attempt if record.schedule else math.inf  # a record from tags alone knows none
+    return [each for each in listed if int(tags_of(each).get(ATTEMPT_TAG, 0)) <= known]
 
 
 def _terminate(account: Account, ids: set[str]) -> None:

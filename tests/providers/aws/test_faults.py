@@ -127,3 +127,17 @@ def test_down_touches_only_the_callers_own_runs(cli, dry_cloud):
     assert hurried(elsewhere, "down", "--all", "--yes").wait() == 0
     assert dry_cloud.ec2.alive() == theirs
     assert ec2.describe_security_groups(GroupNames=["someone-elses"])["SecurityGroups"]
+
+
+def test_after_down_cron_rents_nothing(cli, dry_cloud):
+    def abandon(call, perform):
+        if call.name == "ec2:DescribeInstanceTopology":
+            os.kill(command.pid, signal.SIGKILL)
+        return perform()
+
+    dry_cloud.interfere = abandon
+    (command := hurried(cli, *ARGUMENTS)).wait()
+    assert cli.json("status")["state"] == "lost"
+    assert hurried(cli, "down", "--yes").wait() == 0
+    assert "Nothing to do" in cli("resume", "--when-needed", "--yes").stdout
+    assert len(dry_cloud.ec2.instances) == 2

@@ -111,14 +111,18 @@ def test_sigterm_before_the_agents_start_gives_the_machines_back(cli, cloud, tin
 
 def test_results_that_s3_refuses_are_fetched_from_the_node(cli, cloud, colours, tiny):
     def refuse_nodes(call, perform):
-        if call.caller != USER and call.operation == "PutObject":
+        if call.caller != USER and call.operation == "PutObject" and call.resource.endswith(".pt"):
             raise Refusal("AccessDenied", status=403)
         return perform()
 
     cloud.interfere = refuse_nodes
-    cli(*launch(f"node:{colours}", tiny, 1, "--detach"))
-    wait_for(lambda: cli.json("status")["state"] == "succeeded")
+    cli(*launch(f"node:{colours}", tiny, 2, "--detach", "--epochs", 1))
+    wait_for(lambda: len(cloud.ec2.alive()) == 1)  # node 1 had only its log to save
+    wait_for(lambda: cli.json("status")["state"] == "succeeded", pause=1)
+    (cli.folder / ".ssh/config").write_text("Host 127.*\n  Port 9\n")
+    assert "cannot reach" in cli.error("stop", status=1)
     assert len(cloud.ec2.alive()) == 1
+    cloud.sign_in(cli)
     assert "have not reached S3" in cli.error("down")
     assert Path(cli("fetch").stdout.strip(), "final.pt").exists()
     cli("down")

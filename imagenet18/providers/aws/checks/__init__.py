@@ -27,6 +27,7 @@ def inspect(case: Case) -> list[Finding]:
         ("image", machines.check_image),
         ("subnet", network.check_subnets),
         ("firewall", network.check_firewall),
+        ("ssh", network.check_way_in),
         ("data", storage.check_data),
         ("bucket", storage.check_bucket),
         ("instance profile", storage.check_instance_profile),

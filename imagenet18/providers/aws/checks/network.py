@@ -4,8 +4,10 @@ from typing import Any
 
 from imagenet18.errors import Error
 from imagenet18.providers.aws import access
-from imagenet18.providers.aws.checks.case import Case
+from imagenet18.providers.aws.checks.case import Case, Doubt
 from imagenet18.providers.aws.site import Subnet
+from imagenet18.remote.endpoint import resolve
+from imagenet18.remote.hosts import Host
 
 
 def check_subnets(case: Case) -> str:
@@ -35,7 +37,19 @@ def check_subnets(case: Case) -> str:
     site.subnets = sorted((s for s in usable if not problems[s]), key=lambda s: s.zone)
     if not site.subnets:
         raise next(filter(None, problems.values()))
+    if options.private_ips and not options.wheelhouse:
+        raise Doubt("with no way out to a package index, the nodes will need --wheelhouse")
     return ", ".join(f"{subnet.id} in {subnet.zone}" for subnet in site.subnets)
+
+
+def check_way_in(case: Case) -> str:
+    """The ssh config and any jump host, which would otherwise first be tried at full price."""
+    from imagenet18.remote.connection import connect
+
+    if not (jump := resolve(Host("*"), jump=case.plan.options.jump).jump):
+        return "direct"
+    connect(jump).close()
+    return f"through {jump}"
 
 
 def check_firewall(case: Case) -> str:
