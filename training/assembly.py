@@ -35,8 +35,10 @@ def train(request: Request, should_stop: Callable[[], bool], pulse: Pulse) -> Re
     settings = combine(request.schedule.trainer, request.flags, on_gpu=device.is_gpu)
     device.check_precision(settings.precision)
     dataset = open_for_training(request.data, request.epochs)
-    if settings.striped or settings.bench == "network":
+    if settings.striped:
         os.environ.update(STRIPING_ENV | dict(os.environ))
+    elif settings.bench == "network":  # its plain rows must be what plain training gets
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     world = World.join(device, settings.dist_backend, settings.dist_url)
     _check_same_data(dataset, world)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.rings import rings
-from training.world import World
+from training.world import TIMEOUT, World
 
 Groups = list[Any]  # process groups, where None is that of all ranks
 
@@ -28,7 +28,7 @@ def ring_groups(world: World) -> Groups:
     if "sort_ranks" not in inspect.signature(dist.new_group).parameters:
         raise cannot_stripe()
     orders = rings(world.machines, world.size // world.machines)
-    return [dist.new_group(order, sort_ranks=False) for order in orders] or [None]
+    return [dist.new_group(order, TIMEOUT, sort_ranks=False) for order in orders] or [None]
 
 
 class Reducer:

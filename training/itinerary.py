@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from imagenet18.recipe.schedule import DataPhase, Epoch
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, Settings
 from training.data.loader import Batch, batch_bytes, load
 from training.data.orders import (
     Order,
@@ -19,7 +19,6 @@ from training.data.source import Dataset, Part
 from training.validation import all_sizes
 from training.world import World
 
-_SHORT_EPOCH_BATCHES = 11
 _MOST_WORKERS = 12
 
 
@@ -47,7 +46,7 @@ def plan_legs(
             validation[epoch.data] = _my_validation(epoch.data, protocol, dataset, settings, world)
         end = dataset.count("train")
         if settings.short_epoch:
-            end = min(end, _SHORT_EPOCH_BATCHES * epoch.global_batch)
+            end = min(end, SHORT_EPOCH_BATCHES * epoch.global_batch)
         starts = range(0 if legs else images_done, end, epoch.global_batch)
         validated = not following or (epoch.number + 1) % settings.val_every == 0
         closes = not following or following.data != epoch.data
@@ -100,4 +99,4 @@ def _my_validation(
     if settings.micro_batch:  # with no gradients to keep, twice as many fit
         largest = min(largest, 2 * settings.micro_batch)
     mine = validation_orders(part, count, sizes, protocol, largest)[world.rank :: world.size]
-    return mine[:_SHORT_EPOCH_BATCHES] if settings.short_epoch else mine
+    return mine[:SHORT_EPOCH_BATCHES] if settings.short_epoch else mine

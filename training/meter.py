@@ -48,6 +48,10 @@ class Meter:
             self._watch_the_loss(totals)
             self._watch_the_nodes(totals)
 
+    def add_seconds(self, seconds: float) -> None:
+        for sums in (self._whole, self._unlogged):
+            sums["seconds"] += seconds
+
     def flush(self, elapsed: float) -> None:
         """Logs the mean of the steps since the last line."""
         sums, self._unlogged = self._unlogged, _Sums()

@@ -111,7 +111,9 @@ class Trainer:
             arrived = self._tally.add(step, score, scaling, self.should_stop(), due)
             if stop := self._heed(arrived, leg):
                 break
-        stop |= self._heed(self._tally.drain(), None)
+        mark, last_steps = time.monotonic(), self._tally.drain()
+        self.meter.add_seconds(time.monotonic() - mark)  # a GPU had yet to finish them
+        stop |= self._heed(last_steps, None)
         self.meter.flush(self.elapsed)
         return not stop
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from imagenet18.errors import UsageError
 from training.device import Device
 
-_TIMEOUT = timedelta(minutes=30)
+TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class World:
         if size > 1:
             backend = backend or device.backend
             bound = device.target if backend == "nccl" else None
-            dist.init_process_group(backend, url, _TIMEOUT, size, rank, device_id=bound)
+            dist.init_process_group(backend, url, TIMEOUT, size, rank, device_id=bound)
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         if size % local_size:
             raise UsageError("the nodes have different numbers of processes", "give each the same")

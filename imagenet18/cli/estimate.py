@@ -53,7 +53,11 @@ def _sizes(options: Options, instance_type: str) -> list[dict[str, Any]]:
     documents = []
     for machines in sorted({*_COMPARED_SIZES, options.machines or 1}):
         provider.options = replace(provider.options, machines=machines)
-        documents.append(estimate_document(*_forecast(provider)))
+        try:
+            documents.append(estimate_document(*_forecast(provider)))
+        except UsageError as error:
+            if instance_type not in error.problem:  # else it is only this type that will not do
+                raise
     return documents
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from imagenet18.plan.fleet import GENERATED_DATA, Fleet
 from imagenet18.recipe.estimate import Speed, Workload, estimate
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, Settings
 
 DEMO_TRAIN_IMAGES = 2560
 # Assumptions, all four: no fleet was timed.
@@ -49,15 +49,19 @@ def forecast(
     images = fleet.train_images or (
         DEMO_TRAIN_IMAGES if fleet.data == "demo" else IMAGENET_TRAIN_IMAGES
     )
+    if settings.short_epoch:
+        images = min(images, SHORT_EPOCH_BATCHES * max(epoch.global_batch for epoch in epochs))
     gpu, gbit = (instance.gpu, instance.gbit) if instance else ("GPU", 25)
     found = estimate(
         Workload(
             epochs, images, fleet.machines, gpu, gbit, settings.arch, settings.precision, measured
         )
     )
+    if not (instance or found.all_measured):
+        return None
     seconds = dict(zip((epoch.number for epoch in epochs), found.epochs, strict=True))
     phases = [
-        (f"{phase.size} px, batch {phase.batch}", sum(seconds[epoch.number] for epoch in group))
+        (f"{phase.size} px from epoch {phase.start}", sum(seconds[epoch.number] for epoch in group))
         for phase, group in groupby(epochs, key=lambda epoch: epoch.data)
     ]
     parts = phases
@@ -81,7 +85,10 @@ def forecast(
         time for number, time in seconds.items() if number > max(last_size, epochs[0].number)
     )
     on_imagenet = images > 0.99 * IMAGENET_TRAIN_IMAGES and fleet.data not in GENERATED_DATA
-    to_target = total - spared if has_target and on_imagenet and last_size else None
+    as_published = settings.arch == "resnet50" and not settings.epochs
+    to_target = (
+        total - spared if has_target and on_imagenet and last_size and as_published else None
+    )
     return Forecast(
         parts,
         seconds,

@@ -8,6 +8,7 @@ from typing import Any
 from imagenet18.errors import UsageError
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast
+from imagenet18.plan.instances import InstanceType
 from imagenet18.plan.money import Budget, Spent, make_budget, parse_duration
 from imagenet18.plan.options import Options
 from imagenet18.recipe.estimate import Speed
@@ -17,6 +18,7 @@ from imagenet18.recipe.settings import Settings, combine, to_flags
 SCHEDULE_FILE = "schedule.json"
 _LONGEST_INLINE_SCHEDULE = 60_000  # Linux limits one argument to 128 KiB
 _SMALL_BATCH = 8
+_PIXELS_IN_16_GB = 224 * 224**2  # the 2018 recipe's largest pass of ResNet-50
 
 
 @dataclass(frozen=True)
@@ -89,11 +91,10 @@ def make_plan(
         slowest = expected.seconds * expected.slowest
         budget = make_budget(options, fleet.ceiling_hourly_usd, slowest, past.spent)
     notes = (*fleet.notes, *schedule.warnings, *_notes(options, fleet, schedule, epochs))
-    if budget and expected and budget.seconds < expected.expected_seconds:
-        share = budget.seconds / expected.expected_seconds
-        notes += (
-            f"{budget.reason} will not reach the end: it allows {share:.0%} of the estimate.",
-        )
+    if budget and expected and not settings.bench:
+        notes += _budget_notes(budget, expected)
+    if fleet.instance and fleet.on_gpu:
+        notes += _check_gpu(fleet.instance, settings, epochs)
     attempt = past.attempts + 1
     return Plan(
         run,
@@ -154,3 +155,26 @@ def _notes(
     if (smallest := min(epoch.batch // epoch.passes for epoch in epochs)) < _SMALL_BATCH:
         notes.append(f"Batch norm will see only {smallest} images at once, which costs accuracy.")
     return notes
+
+
+def _budget_notes(budget: Budget, expected: Forecast) -> tuple[str, ...]:
+    if (share := budget.seconds / expected.expected_seconds) < 1:
+        return (f"{budget.reason} will not reach the end: it allows {share:.0%} of the estimate.",)
+    if budget.seconds < max(expected.seconds, expected.expected_seconds * expected.slowest):
+        return (f"{budget.reason} will not reach the end if the run is slow or misses its target.",)
+    return ()
+
+
+def _check_gpu(
+    instance: InstanceType, settings: Settings, epochs: tuple[Epoch, ...]
+) -> tuple[str, ...]:
+    """The V100 and the T4 have no bf16, and mostly 16 GB."""
+    if instance.gpu not in ("V100", "T4"):
+        return ()
+    if settings.precision == "bf16":
+        raise UsageError(f"the {instance.gpu} of {instance.name} has no bf16", "use --fp16")
+    largest = max(epochs, key=lambda epoch: epoch.batch / epoch.passes * epoch.data.size**2)
+    fits = _PIXELS_IN_16_GB // largest.data.size**2
+    if largest.batch / largest.passes > fits and settings.arch in ("resnet50", "resnet101"):
+        return (f"At {largest.data.size} px, a 16 GB GPU may need `-- --micro-batch {fits}`.",)
+    return ()

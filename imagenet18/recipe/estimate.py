@@ -80,6 +80,7 @@ class Estimate:
     fastest: float  # multiples of the total
     slowest: float
     basis: str
+    all_measured: bool
 
 
 def terms(epoch: Epoch, images: int, machines: int) -> tuple[float, ...]:
@@ -113,21 +114,33 @@ def estimate(work: Workload) -> Estimate:
     network = min(work.gbit, 100) / _V100_GBIT  # one interface carries no more
     expected = seconds(likely, math.sqrt(network))
     slowest, fastest = sum(seconds(least, min(network, 1))), sum(seconds(most, max(network, 1)))
-    if work.measured:
+    known = [bool(_alike(work.measured, epoch)) for epoch in work.epochs]
+    if all(known):
         basis = "from your own runs on this hardware"
+    elif any(known):
+        basis = "partly from your own runs on this hardware"
     elif work.gpu == "V100":
         basis = "fitted to the 2018 records on V100s"
     else:
         basis = f"extrapolated from V100s to the {work.gpu}"
     total = sum(expected)
     return Estimate(
-        expected, fastest / total * (1 - _SPREAD), slowest / total * (1 + _SPREAD), basis
+        expected,
+        fastest / total * (1 - _SPREAD),
+        slowest / total * (1 + _SPREAD),
+        basis,
+        all(known),
     )
+
+
+def _alike(measured: Sequence[Speed], epoch: Epoch) -> list[Speed]:
+    """Tiny images are bound by overheads, and say little about large ones."""
+    return [speed for speed in measured if 1 / 1.5 <= speed.size / epoch.data.size <= 1.5]
 
 
 def _calibrated(costs: Costs, epoch: Epoch, measured: Sequence[Speed]) -> Costs:
     """The cost of an image that makes the model agree with the likeliest measurement."""
-    if not measured:
+    if not (measured := _alike(measured, epoch)):
         return costs
     like = min(
         measured,

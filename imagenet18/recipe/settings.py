@@ -15,6 +15,7 @@ ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101")
 COMPRESSIONS = ("none", "fp16", "bf16", "fp16-residual")
 MAX_EPOCHS = 10_000
 MAX_BATCH = 65_536
+SHORT_EPOCH_BATCHES = 11
 
 # The original trainer's flags that have nothing left to do here.
 _IGNORED_SWITCHES = ("--distributed", "--skip-auto-shutdown")

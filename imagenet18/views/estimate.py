@@ -68,7 +68,7 @@ def print_comparison(documents: list[dict[str, Any]]) -> None:
             duration(each["seconds"]),
             f"${each['usd']:,.0f}",
             "${:,.0f}-{:,.0f}".format(*each["usd_range"]),
-            each["basis"].split()[0].replace("from", "measured"),
+            each["basis"].split()[0].replace("from", "measured").replace("partly", "mixed"),
         )
         for place, each in enumerate(documents, 1)
     ]

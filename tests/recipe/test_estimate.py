@@ -1,4 +1,4 @@
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -47,3 +47,14 @@ def test_the_comparison_shows_what_doubling_the_v100s_buys(cli):
     assert 0.85 < sixteen["seconds"] / eight["seconds"] < 1
     assert sixteen["usd"] > 1.7 * eight["usd"]
     assert "16 x p3.16xlarge take" in cli("estimate", "--compare").stdout
+
+
+def test_a_run_on_tiny_images_says_nothing_of_large_ones():
+    work = Workload(resolve(load_schedule("1"), 8), 1_000_000, 1, "H100", 100)
+    assert estimate(replace(work, measured=(Speed(32, 64, 1, 8, 9000),))) == estimate(work)
+
+
+def test_a_plan_knows_what_its_gpu_and_its_schedule_cannot_do(cli):
+    assert cli.json("estimate", "--epochs", 10)["to_target"] is None
+    assert "has no bf16" in cli.error("launch", "--dry-run", "--", "--precision", "bf16")
+    assert "--micro-batch 304" in cli("launch", "--dry-run", "--schedule", "ffcv-40").stdout

@@ -24,9 +24,9 @@ _ROUNDS = 5  # after one to warm up; the two loops take turns, so that both meet
 def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) -> bool:
     """False if it was stopped."""
     world, settings = trainer.world, trainer.settings
-    steps = 20 if world.device.is_gpu else 4
     plain, stopwatch = _PlainLoop(trainer, len(dataset.classes)), _Stopwatch(trainer)
     for epoch in phase_starts(epochs):
+        steps = max(1, (20 if world.device.is_gpu else 4) // epoch.passes)
         # Epochs of just these steps: shuffling a million images for so few would swamp them.
         trainer.train_images = steps * epoch.global_batch
         dataset = open_synthetic(dataset.parts, trainer.train_images)

@@ -39,6 +39,8 @@ def describe(
     expected, ceiling = prices.hourly(options, site) or (None, None)
     market = "spot" if options.spot else options.capacity_reservation or "on demand"
     priced = "as AWS quotes it now" if site.priced_live else f"by the table of {TABLE_DATE}"
+    if options.spot and not site.spot_usd_per_hour:
+        priced += ", on demand: spot prices need credentials"
     waiting = NodeFacts(options.python or names.PYTHON, env=NODE_ENV, interface=options.interface)
     return Fleet(
         summary=f"{machines} x {instance.name}, each {instance.gpus} x {instance.gpu}, "
@@ -123,8 +125,6 @@ def _notes(options: Options, site: Site) -> list[str]:
         notes.append(
             f"{name} is not in the offline table; a launch asks AWS for its GPUs and price."
         )
-    if options.spot and not site.spot_usd_per_hour:
-        notes.append("Spot prices are not known offline; these figures are for on demand.")
     if options.spot:
         notes.append(
             "EC2 may take spot machines back. While this command follows the run, it restarts it. "
