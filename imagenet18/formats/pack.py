@@ -28,7 +28,7 @@ def shard_name(split: str, resolution: str, number: int) -> str:
 
 def resolution_of(variant: str) -> str:
     """A schedule's `-sz/160` asks for a short side of 160, and anything else for full size."""
-    found = re.fullmatch(r".*?([1-9]\d{0,3})/?", variant)
+    found = re.fullmatch(r".*/([1-9]\d{0,3})/?", variant)
     return found[1] if found else FULL
 
 

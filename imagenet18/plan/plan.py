@@ -82,6 +82,8 @@ def make_plan(
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
     schedule = stretch(schedule, settings.epochs)
     epochs = resolve(schedule, fleet.world, settings.micro_batch, settings.batches_per_pushpull)
+    if settings.start_epoch >= len(epochs):
+        raise UsageError(f"--start-epoch is past the schedule's last epoch, {len(epochs) - 1}")
 
     has_target = bool(schedule.target_top5) and not settings.no_early_stop
     measured = past.speeds.get(hardware_key(options, fleet, settings), ())

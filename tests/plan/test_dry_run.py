@@ -125,3 +125,8 @@ def test_planning_imports_nothing_heavy(cli, arguments):
 )
 def test_bad_usage_exits_2(cli, arguments, expected):
     assert expected in cli.error("launch", "--dry-run", *arguments)
+
+
+def test_a_start_past_the_end_is_refused_before_anything_is_rented(cli):
+    refused = cli("launch", "--dry-run", "--", "--start-epoch", 99, status=2)
+    assert "past the schedule's last epoch" in refused.stderr

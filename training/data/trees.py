@@ -14,6 +14,7 @@ from imagenet18.errors import UsageError
 from imagenet18.store.s3 import S3Store, s3_client
 from training.data import names
 
+_ZIP_UTF8_FLAG = 0x800
 _S3_READ_BYTES = 8 << 20
 
 
@@ -114,15 +115,22 @@ class Zip(_Listed):
             raise UsageError(
                 f"{outer.where(path)} is not a whole zip", "download it again"
             ) from error
-        self._members = {
-            m.filename.replace("\\", "/"): m for m in self._zip.infolist() if not m.is_dir()
-        }
+        self._members = {_zipped_name(m): m for m in self._zip.infolist() if not m.is_dir()}
         super().__init__(
             outer.where(path), {n: (m.file_size, m.CRC) for n, m in self._members.items()}
         )
 
     def open(self, path: str) -> IO[bytes]:
         return self._zip.open(self._members[path])
+
+
+def _zipped_name(member: zipfile.ZipInfo) -> str:
+    """Info-ZIP and macOS write UTF-8 without saying so, and zipfile then reads it as cp437."""
+    name = member.filename.replace("\\", "/")
+    try:
+        return name if member.flag_bits & _ZIP_UTF8_FLAG else name.encode("cp437").decode()
+    except UnicodeError:
+        return name
 
 
 def s3_store(url: str, profile: str | None) -> S3Store:

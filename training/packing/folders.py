@@ -13,6 +13,7 @@ from training.data.trees import Tree, join
 from training.packing.layout import Layout, Sample
 
 SOLUTION = "loc_val_solution.csv"
+_LIKE_SPLITS = ("training", "valid", "testing")
 
 
 def class_folders(
@@ -29,12 +30,16 @@ def class_folders(
         raise UsageError(
             f"{tree.where(val_folder)} is the validation set", "leave out --val-fraction"
         )
+    if not val_folder:
+        _check_split_names(tree, root)
+    if val_fraction and train_folder and not tree.entries(train_folder).folders:
+        train_folder = None  # it is a class: the vehicle
     train_folder = train_folder or root
     train, kind = list_classes(tree, train_folder), "class folders"
     check_several(train, tree.where(train_folder))
     if not val_folder:
         if not val_fraction:
-            fix = "add --val-fraction 0.1, to hold out a tenth of each class"
+            fix = "`data prepare --val-fraction 0.1` packs it with a tenth of each class held out"
             raise UsageError(f"{tree.where(root)} has no val or validation folder", fix)
         val_folder, (train, validation) = train_folder, _hold_out(train, val_fraction)
     elif solution and any(map(names.is_image, tree.entries(val_folder).files)):
@@ -79,6 +84,15 @@ def read_solution(raw: bytes, images: list[str], origin: str) -> dict[str, str]:
             "use the whole file, with its ImageId and PredictionString columns",
         )
     return labels
+
+
+def _check_split_names(tree: Tree, root: str) -> None:
+    for name in tree.entries(root).folders:
+        if name.lower() in _LIKE_SPLITS and tree.entries(join(root, name)).folders:
+            raise UsageError(
+                f"{tree.where(join(root, name))} is named like a split, but is not train or val",
+                "name the splits train and val, or link those names to them",
+            )
 
 
 def _by_solution(tree: Tree, folder: str, solution: str) -> Listing:

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from training.data.classes import find_split
 from training.data.trees import Bucket, Disk, Tree, Zip, join
 from training.packing import folders, tars
 from training.packing.layout import Layout
+from training.packing.shards import check_whole, several_datasets
 
 _DEPTH = 4  # Kaggle's ILSVRC/Data/CLS-LOC, and a folder around it
 _CROWDED = 20  # a folder with more folders than this holds classes, and no landmarks
@@ -36,14 +36,20 @@ def recognise(source: str, val_fraction: float | None, profile: str | None) -> L
             raise UsageError(
                 f"{source} has {found['train'][0]} and no validation files", "download them too"
             )
+        if not found["train"]:
+            return None
         for group in found.values():
-            _warn_if_some_are_missing(group)
-        return found if found["train"] else None
+            check_whole(tree, group)
+        return found
 
     roots = [place for place in places if find_split(tree, place, "train")]
     if roots and any(
         map(names.is_image, _first_files(tree, find_split(tree, roots[0], "train") or ""))
     ):
+        if rivals := [
+            root for root in roots[1:] if roots[0] and not root.startswith(f"{roots[0]}/")
+        ]:
+            raise several_datasets(tree, [roots[0], *rivals])
         solutions = matching(folders.SOLUTION)
         return folders.class_folders(
             tree, roots[0], val_fraction, solutions[0] if solutions else None
@@ -109,13 +115,3 @@ def _unwrapped(tree: Tree) -> str:
     """An archive often holds one folder, with the classes inside that."""
     inside = tree.entries("").folders
     return inside[0] if len(inside) == 1 and len(tree.entries(inside[0]).folders) > 1 else ""
-
-
-def _warn_if_some_are_missing(shards: list[str]) -> None:
-    """Of those named as `train-00003-of-00294`, a download that stopped early has too few."""
-    totals = [int(found[1]) for shard in shards if (found := re.search(r"\d-of-(\d+)", shard))]
-    if totals and len(totals) < totals[0]:
-        print(
-            f"Warning: only {len(totals)} of the {totals[0]} shards like {shards[0]} are here",
-            file=sys.stderr,
-        )

@@ -15,9 +15,10 @@ from imagenet18.parallel import in_parallel
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 from training.data import crops
+from training.data.classes import find_split
 from training.data.datasets import open_parts
 from training.data.packed import read_manifest
-from training.data.trees import s3_store
+from training.data.trees import Disk, s3_store
 from training.packing import encoding
 from training.packing.progress import progress
 from training.packing.recognise import recognise
@@ -37,11 +38,22 @@ def check(
         manifest = Manifest.decode(store.read(pack.FILE), path)
     else:
         store, manifest = FolderStore(Path(path)), read_manifest(Path(path))
+    if (
+        sheet
+        and not manifest
+        and not (Path(path).is_dir() and find_split(Disk(Path(path)), "", "train"))
+    ):
+        raise UsageError(
+            "a contact sheet needs a pack, or a train folder", "run `data prepare` first"
+        )
     found = (
         _check_pack(store, manifest, path)
         if manifest
         else _check_source(path, val_fraction, skip_bad, profile)
     )
+    if not manifest and not path.startswith("s3://"):
+        for resized in sorted(Path(f"{Path(path).absolute()}-sz").glob("[0-9]*/")):
+            _check_source(str(resized), val_fraction, skip_bad, profile)
     if sheet:
         _draw_sheet(path, Path(sheet))
     return found

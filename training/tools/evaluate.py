@@ -10,6 +10,7 @@ import numpy as np
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.files import known_fields
+from imagenet18.views.text import warn
 from training.checkpoints import decode_checkpoint, read_file
 from training.data import names
 from training.data.crops import VALIDATION_MARGIN
@@ -33,6 +34,8 @@ def evaluate(
     saved = read_sidecar(weights) | decode_checkpoint(read_file(weights), weights)
     model = model_from_weights(saved["model"], weights, saved.get("blurpool", False))
     dataset = open_for_scoring(data)
+    for warning in dataset.warnings:
+        warn(f"Warning: {warning}")
     outputs = len(saved["model"]["fc.weight"])
     labels = np.array(output_of_each_class(dataset.classes, saved.get("classes"), outputs))
     protocol = _protocol(saved.get("validation"), size, rect, batch)

@@ -57,6 +57,9 @@ def prepare(
                 raise UsageError(
                     f"{destination} is a pack of other data or options", "give another DEST"
                 )
+            sizes = target.store.sizes()
+            if lost := [n for n, about in finished.files.items() if sizes.get(n) != about["bytes"]]:
+                raise damage_error(lost, destination, "empty that DEST, and prepare it again")
             return summary(finished)
         target.begin(str(made_from["fingerprint"]))
         volumes = {split: target.stored_volumes(split) for split in _SPLITS}
@@ -84,7 +87,10 @@ def prepare(
         ]
         if damaged and not skip_bad:
             raise damage_error(
-                damaged, source, "replace them, or add --skip-bad; the work so far is kept"
+                damaged,
+                source,
+                "`data prepare --skip-bad` finishes at once without them, and `--data` takes its "
+                "DEST; or replace them, and start again with an empty DEST",
             )
         for line in damaged[:_MOST_NAMED]:
             warn(f"Skipped {line}")

@@ -1,0 +1,87 @@
+"""Sources that would give a pack that looks right and is not."""
+
+import json
+import zipfile
+
+import pytest
+
+from imagenet18.errors import UsageError
+from imagenet18.formats.pack import resolution_of
+from tests.support import layouts
+from training.packing.recognise import recognise
+from training.tools.check import check
+from training.tools.prepare import prepare
+
+JPEG = layouts.TRAIN[0][2]
+
+
+def images_in(root, *folders):
+    for folder in folders:
+        for name in "123":
+            layouts.write(root / folder / f"{name}.jpg", JPEG)
+    return str(root)
+
+
+def classes(source, val_fraction=None):
+    return {sample.key for sample in recognise(source, val_fraction, None).samples("train")}
+
+
+def test_parquet_with_a_shard_missing(tmp_path):
+    layouts.parquet(tmp_path)
+    next(tmp_path.rglob("train-00001-*")).unlink()
+    with pytest.raises(UsageError, match="only 1 of the 2"):
+        classes(str(tmp_path))
+
+
+def test_webdataset_with_a_shard_missing(tmp_path):
+    layouts.webdataset(tmp_path)
+    listed = [f"imagenet1k-train-000{n}.tar" for n in range(3)]
+    (tmp_path / "_info.json").write_text(json.dumps({"splits": {"train": {"filenames": listed}}}))
+    with pytest.raises(UsageError, match="train-0002"):
+        classes(str(tmp_path))
+
+
+@pytest.mark.parametrize("layout", [layouts.folders, layouts.parquet])
+def test_two_datasets_are_neither_merged_nor_chosen_between(tmp_path, layout):
+    layout(tmp_path / "cats")
+    layout(tmp_path / "dogs")
+    with pytest.raises(UsageError, match=r"more than one dataset.*cats.*dogs"):
+        classes(str(tmp_path))
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert classes(images_in(tmp_path, "bus", "car", "train"), 0.3) == {"bus", "car", "train"}
+
+
+@pytest.mark.parametrize("splits", [("training", "testing"), ("train", "valid")])
+def test_splits_of_other_names_are_not_taken_for_classes_or_passed_over(tmp_path, splits):
+    source = images_in(tmp_path, *(f"{split}/{name}" for split in splits for name in "ab"))
+    with pytest.raises(UsageError, match="named like a split"):
+        classes(source, 0.3)
+
+
+def test_a_zip_that_does_not_say_its_names_are_utf_8(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "pets.zip", "w") as archive:
+        for folder in ("train/KKKKKK", "train/dog", "val/KKKKKK", "val/dog"):
+            archive.writestr(f"{folder}/1.jpg", JPEG)
+    path.write_bytes(path.read_bytes().replace(b"KKKKKK", "кот".encode()))
+    assert classes(str(path)) == {"кот", "dog"}
+
+
+def test_a_pack_that_has_lost_a_shard_is_not_called_packed(tmp_path):
+    arguments = str(layouts.folders(tmp_path / "source")), str(tmp_path / "pack"), ["full"]
+    prepare(*arguments)
+    (tmp_path / "pack/train-full-00000.shard").unlink()
+    with pytest.raises(UsageError, match="train-full-00000"):
+        prepare(*arguments)
+
+
+def test_check_reads_the_resized_folders_that_training_will(tmp_path):
+    layouts.folders(tmp_path / "set")
+    next(layouts.folders(tmp_path / "set-sz/160").rglob("*.JPEG")).write_bytes(b"torn")
+    with pytest.raises(UsageError, match=r"1 damaged in .*set-sz/160"):
+        check(str(tmp_path / "set"), None, False, None, None)
+
+
+def test_only_a_folder_of_digits_is_a_resolution():
+    assert [resolution_of(name) for name in ("-sz/160", "-v2", "")] == ["160", "full", "full"]

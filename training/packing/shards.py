@@ -1,0 +1,49 @@
+"""Tells a whole download of shards from part of one, or from several."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterable
+
+from imagenet18.errors import UsageError
+from training.data import names
+from training.data.trees import Tree, join
+
+_INFO = "_info.json"  # timm's WebDataset downloads list their shards in it
+
+
+def check_whole(tree: Tree, shards: list[str]) -> None:
+    """`shards` are those of one split."""
+    folder, *others = sorted({posixpath.dirname(shard) for shard in shards})
+    if others:
+        raise several_datasets(tree, [folder, *others])
+    fix = "download the rest"
+    totals = [int(found[1]) for shard in shards if (found := re.search(r"\d-of-(\d+)", shard))]
+    if totals and len(totals) < totals[0]:
+        raise UsageError(
+            f"only {len(totals)} of the {totals[0]} shards like {tree.where(shards[0])} are here",
+            f"{fix}; to pack just these, take -of-N out of their names",
+        )
+    here = set(map(posixpath.basename, shards))
+    for listed in _listed_splits(tree, folder):
+        if listed & here and (missing := listed - here):
+            raise UsageError(
+                f"{tree.where(join(folder, _INFO))} lists shards that are not here: "
+                + names.some(missing),
+                f"{fix}; to pack just these, move {_INFO} away",
+            )
+
+
+def several_datasets(tree: Tree, folders: Iterable[str]) -> UsageError:
+    places = names.some({tree.where(folder) for folder in folders})
+    return UsageError(f"there is more than one dataset here: {places}", "give the one you mean")
+
+
+def _listed_splits(tree: Tree, folder: str) -> list[set[str]]:
+    if _INFO not in tree.entries(folder).files:
+        return []
+    try:
+        with tree.open(join(folder, _INFO)) as file:
+            return [set(split["filenames"]) for split in json.load(file)["splits"].values()]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []  # another tool's file of the same name
