@@ -10,7 +10,8 @@ export IMAGENET18_HOME=$scratch/state AWS_EC2_METADATA_DISABLED=true
 
 python3 -m venv env
 env/bin/pip wheel --quiet --no-deps "git+file://$root"
-sources=("file://$(echo "$scratch"/*.whl)" "git+file://$root")
+# Older pips refuse a named requirement whose git URL has no host.
+sources=("file://$(echo "$scratch"/*.whl)" "git+file://localhost$root")
 for extra in '' '[train]'; do
   for source in "${sources[@]}"; do
     env/bin/pip uninstall --quiet --yes imagenet18
