@@ -13,12 +13,12 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.beat import Pulse
 from imagenet18.formats.files import write_whole
 from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Report
+from imagenet18.lifeline import die_with_parent
 from training.diagnosis import failure_of
 from training.extras import needing
 from training.request import read_request
@@ -33,9 +33,8 @@ def main() -> int:
         die_with_parent()
     if folder := os.environ.get(WORKERS_FOLDER_VARIABLE):
         faulthandler.register(signal.SIGUSR1, Path(folder, f"{rank}.stack").open("w"))  # noqa: SIM115
-        ballast = Path(
-            folder, f"{rank}.ballast"
-        )  # so that even a full disk has room for the outcome
+        # Removed at the end, so that even a full disk has room for the outcome.
+        ballast = Path(folder, f"{rank}.ballast")
         ballast.write_bytes(bytes(1 << 16))
         pulse = Pulse(Path(folder, f"{rank}.beat"))
         locks.hold(Path(folder, f"{rank}.lock"))

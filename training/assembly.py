@@ -65,14 +65,15 @@ def _assemble(
     pulse: Pulse,
 ) -> Trainer:
     logdir = Path(settings.logdir).expanduser()
-    writers = {0: logdir} | ({world.local_size: logdir / SPARE_FOLDER} if settings.spare else {})
-    journal = Journal(writers.get(world.rank), aloud=world.rank % world.local_size == 0)
+    writers = {0: logdir}
+    if settings.spare:
+        writers[world.local_size] = logdir / SPARE_FOLDER  # node 1's first rank
+    folder = writers.get(world.rank)
+    journal = Journal(folder, aloud=world.rank % world.local_size == 0)
     torch.manual_seed(settings.seed)
     model = build_model(settings.arch, len(dataset.classes), settings.init_bn0, settings.blurpool)
     learner = Learner(model, settings, world)
-    keeper = Keeper(
-        learner, world, _identity(request, settings, dataset), logdir, writers.get(world.rank)
-    )
+    keeper = Keeper(learner, world, _identity(request, settings, dataset), logdir, folder)
     source = (keeper.newest_checkpoint() if settings.auto_resume else None) or settings.resume
     restored = keeper.restore(source, only_to_score=settings.evaluate) if source else None
     return Trainer(
@@ -91,7 +92,9 @@ def _assemble(
 
 
 def _run(trainer: Trainer, request: Request, dataset: Dataset) -> Reason:
-    settings, world, position = trainer.settings, trainer.world, trainer.position
+    settings = trainer.settings
+    world = trainer.world
+    position = trainer.position
     remaining = request.epochs[position.epoch :] or request.epochs[-1:]
     for message in keep_decoded(dataset, remaining, settings.cache, world):
         trainer.journal.record("note", message=message)
@@ -102,8 +105,11 @@ def _run(trainer: Trainer, request: Request, dataset: Dataset) -> Reason:
 
 def _evaluate(trainer: Trainer, request: Request, dataset: Dataset) -> Reason:
     """By the protocol of the epoch that the weights come from; the last, for a stranger's."""
-    settings, world, position = trainer.settings, trainer.world, trainer.position
-    epoch = request.epochs[min(position.epoch, len(request.epochs)) - (position.images_done == 0)]
+    settings = trainer.settings
+    world = trainer.world
+    position = trainer.position
+    number = min(position.epoch, len(request.epochs))
+    epoch = request.epochs[number if position.images_done else number - 1]
     leg = replace(plan_legs((epoch,), 0, dataset, settings, world)[0], starts=range(0))
     with closing(batches_of([leg], dataset, settings, world)) as batches:
         return "completed" if trainer.validate(leg, batches) else "stopped"
@@ -145,7 +151,8 @@ def _target(request: Request, settings: Settings, dataset: Dataset) -> float | N
 
 
 def _announce(trainer: Trainer, request: Request, dataset: Dataset) -> None:
-    settings, world = trainer.settings, trainer.world
+    settings = trainer.settings
+    world = trainer.world
     trainer.journal.record(
         "start",
         name=settings.name,

@@ -4,8 +4,6 @@ import os
 import sys
 from collections import Counter
 
-import torch
-
 from imagenet18.recipe.schedule import Epoch
 from imagenet18.units import amount
 from training.data import shared_memory
@@ -22,17 +20,16 @@ def keep_decoded(dataset: Dataset, epochs: tuple[Epoch, ...], wish: str, world: 
     uses = Counter(dataset.parts["train", epoch.data.trndir] for epoch in epochs if dataset.packed)
     if wish == "off" or not uses or sys.platform != "linux":
         return []
-    leader, room, notes = (
-        world.rank % world.local_size == 0,
-        shared_memory.room() * _SHARE_OF_ROOM,
-        [],
-    )
+    leader = world.rank % world.local_size == 0
+    room = shared_memory.room() * _SHARE_OF_ROOM
+    notes = []
     for number, (images, count) in enumerate(uses.items()):
         if not isinstance(images, PackedImages):
             continue
         # The ranks of a node share a launcher, and so its process id.
         owner = os.getppid() if world.size > 1 else os.getpid()
-        path, size = shared_memory.FOLDER / f"imagenet18-{owner}-{number}", images.decoded_bytes
+        path = shared_memory.FOLDER / f"imagenet18-{owner}-{number}"
+        size = images.decoded_bytes
         # With a global shuffle, a node meets only its share of the images in each epoch.
         pays = wish == "on" or count >= _LEAST_USES * world.machines
         if leader:
@@ -41,18 +38,17 @@ def keep_decoded(dataset: Dataset, epochs: tuple[Epoch, ...], wish: str, world: 
                 room -= size
                 path.touch(mode=0o600, exist_ok=False)
                 os.truncate(path, size)
-        world.sum(torch.zeros(1)).tolist()
+        world.meet()
         if kept := path.exists():
             images.keep_decoded_in(path)
-        world.sum(torch.zeros(1)).tolist()
+        world.meet()
         if leader:
             path.unlink(missing_ok=True)
         why = "there is no room for" if pays else "too few epochs would reuse"
         pixels = f"{amount(size)} of pixels"
-        verdict = (
-            f"stay decoded in memory: {pixels}"
-            if kept
-            else f"are decoded each time: {why} {pixels}"
-        )
+        if kept:
+            verdict = f"stay decoded in memory: {pixels}"
+        else:
+            verdict = f"are decoded each time: {why} {pixels}"
         notes.append(f"The images of {images.name} {verdict}")
     return notes

@@ -79,6 +79,8 @@ def choose_device(wanted: str | None, local_rank: int) -> Device:
 def _keep_freed_memory() -> None:
     """glibc gives each large tensor back to the kernel, and every step would fault it in again."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_threshold = -1
+        mmap_max = -4
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_max, 0)

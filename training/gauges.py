@@ -15,7 +15,8 @@ class Gauges:
 
     def read(self) -> dict[str, float]:
         """Traffic is the mean since the last reading. EFA's bypasses these counters."""
-        before, self._last = self._last, (time.monotonic(), *_traffic())
+        before = self._last
+        self._last = (time.monotonic(), *_traffic())
         seconds, received, sent = (new - old for new, old in zip(self._last, before, strict=True))
         traffic = {"received_gbit": received * 8e-9 / seconds, "sent_gbit": sent * 8e-9 / seconds}
         return traffic | self._device.memory()

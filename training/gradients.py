@@ -61,11 +61,10 @@ class Reducer:
         wire = gradients.to(self._wire_type)
         if self.keeps_residual:
             self._proposed[index] = (gradients - wire).div_(self._loss_scale())
+        cut = wire.tensor_split(len(self._groups))
         stripes = [
             dist.all_reduce(stripe, group=group, async_op=True).get_future()
-            for stripe, group in zip(
-                wire.tensor_split(len(self._groups)), self._groups, strict=True
-            )
+            for stripe, group in zip(cut, self._groups, strict=True)
         ]
 
         def finish(_: object) -> torch.Tensor:
@@ -80,9 +79,8 @@ class Reducer:
     def commit(self, skipped: torch.Tensor) -> None:
         """A skipped step sent nothing that counts, so it leaves the residual as it was."""
         for index, proposed in self._proposed.items():
-            self.residuals[index] = torch.where(
-                skipped > 0, self.residuals.get(index, 0.0), proposed
-            )
+            before = self.residuals.get(index, 0.0)
+            self.residuals[index] = torch.where(skipped > 0, before, proposed)
         self.discard()
 
     def discard(self) -> None:

@@ -50,37 +50,30 @@ def plan_legs(
         starts = range(0 if legs else images_done, end, epoch.global_batch)
         validated = not following or (epoch.number + 1) % settings.val_every == 0
         closes = not following or following.data != epoch.data
-        legs.append(
-            Leg(
-                epoch,
-                starts,
-                protocol,
-                validation[epoch.data] if validated else None,
-                opens,
-                closes,
-            )
-        )
+        orders = validation[epoch.data] if validated else None
+        legs.append(Leg(epoch, starts, protocol, orders, opens_phase=opens, closes_phase=closes))
     return legs
 
 
 def batches_of(
     legs: list[Leg], dataset: Dataset, settings: Settings, world: World
 ) -> Generator[Batch, None, None]:
+    images = dataset.count("train")
+
     def orders() -> Iterator[Order]:
         for leg in legs:
-            yield from training_orders(
-                leg.epoch, dataset.count("train"), leg.starts, world.rank, settings
-            )
+            yield from training_orders(leg.epoch, images, leg.starts, world.rank, settings)
             yield from leg.validation or []
 
-    # One more than the even share, which the passes of a short last batch can come to.
-    usual = max(
-        (math.ceil(e.batch / e.passes) + 1) * e.data.size**2 * 3
-        for e in (leg.epoch for leg in legs)
-    )
+    usual = max(_training_bytes(leg.epoch) for leg in legs)
     largest = max([usual, *(batch_bytes(order) for leg in legs for order in leg.validation or [])])
     workers = _default_workers(world) if settings.workers is None else settings.workers
     return load(dataset.parts, orders(), workers, usual, largest)
+
+
+def _training_bytes(epoch: Epoch) -> int:
+    """Of one image more than the even share, which the passes of a short last batch can come to."""
+    return (math.ceil(epoch.batch / epoch.passes) + 1) * epoch.data.size**2 * 3
 
 
 def _default_workers(world: World) -> int:

@@ -45,7 +45,8 @@ class Keeper:
 
     def save(self, position: Position, protocol: Protocol, names: list[str]) -> None:
         """Every rank must call this at the same step. Training goes on while it is written."""
-        learner, own = self.learner, self.learner.statistics()
+        learner = self.learner
+        own = self.learner.statistics()
         of_each_rank = self.world.gather(own)
         agreed = bool((of_each_rank == own).all())
         learner.set_statistics(own if agreed else of_each_rank.mean(dim=0))
@@ -101,9 +102,8 @@ class Keeper:
             self.learner.restore(saved)
         except RuntimeError as error:
             detail = str(error).splitlines()[1].strip()[:200]
-            raise UsageError(
-                f"{path} does not fit this {self.identity['arch']}: {detail}"
-            ) from error
+            arch = self.identity["arch"]
+            raise UsageError(f"{path} does not fit this {arch}: {detail}") from error
         if "position" not in saved or not (continuing or only_to_score):
             return None
         position = Position(**known_fields(Position, saved["position"]))
@@ -123,15 +123,15 @@ class Keeper:
             old.unlink()
 
     def _restore_residuals(self, position: Position) -> None:
-        reducer, path = self.learner.reducer, self._residual_file(position)
+        reducer = self.learner.reducer
+        path = self._residual_file(position)
         if not (reducer and reducer.keeps_residual):
             return
         raw = path.read_bytes() if path.exists() else b""
         if int(self.world.sum(torch.tensor(int(checkpoints.is_intact(raw))))) == self.world.size:
             loaded = checkpoints.load_tensors(raw, str(path))
-            reducer.residuals = {
-                k: value.to(self.world.device.target) for k, value in loaded.items()
-            }
+            target = self.world.device.target
+            reducer.residuals = {bucket: value.to(target) for bucket, value in loaded.items()}
         else:
             self.warnings.append("these are not the same machines, so the residuals start at zero")
 
@@ -139,8 +139,8 @@ class Keeper:
 def _difference(key: str, theirs: Any, ours: Any) -> str:
     name = key.replace("_", " ")
     if isinstance(theirs, list):
-        at, (theirs, ours) = next(
-            p for p in enumerate(zip_longest(theirs, ours), 1) if p[1][0] != p[1][1]
-        )
+        pairs = list(zip_longest(theirs, ours))
+        at = next(number for number, (old, new) in enumerate(pairs, 1) if old != new)
+        theirs, ours = pairs[at - 1]
         name = f"{name}, from number {at} on"
     return f"other {name}: {theirs}, not {ours}"

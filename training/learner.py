@@ -62,22 +62,20 @@ class Learner:
     ) -> torch.Tensor:
         """Adds one pass's gradients, and returns its score. Only a step's last pass reduces."""
         self._device.autotune(not rare)  # a rare shape repays neither a search nor a compilation
+        forward = self._eager if rare else self._compiled
         with self._parallel.no_sync() if self._parallel and not reduce else nullcontext():
             with self._device.autocast(self._settings.precision):
-                logits = (self._eager if rare else self._compiled)(images)
-            loss = cross_entropy(
-                logits.float(), labels, label_smoothing=self._settings.label_smoothing
-            )
+                logits = forward(images)
+            smoothing = self._settings.label_smoothing
+            loss = cross_entropy(logits.float(), labels, label_smoothing=smoothing)
             self._scaler.scale(loss * weight).backward()  # type: ignore[no-untyped-call]
         return score(logits.detach(), labels, loss.detach())
 
     def step(self, lr: float, momentum: float | None = None) -> torch.Tensor:
         """Returns whether an overflow skipped it, and the loss scale, still on the device."""
         for group in self._optimizer.param_groups:
-            group["lr"], group["momentum"] = (
-                lr,
-                self._settings.momentum if momentum is None else momentum,
-            )
+            group["lr"] = lr
+            group["momentum"] = self._settings.momentum if momentum is None else momentum
         self._scaler.step(self._optimizer)
         if self.reducer:
             self.reducer.commit(self._skipped)

@@ -1,4 +1,4 @@
-"""Turns the stream of step totals into log lines, epoch figures, warnings and the end of hope."""
+"""Turns step totals into log lines and epoch figures, and watches the loss and the nodes."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +35,8 @@ class Meter:
 
     def begin_epoch(self, epoch: int, steps: int) -> None:
         self._epoch, self._steps = epoch, steps
-        self._whole, self._unlogged = _Sums(), _Sums()
+        self._whole = _Sums()
+        self._unlogged = _Sums()
         self._last: Totals | None = None
 
     def add(self, arrivals: list[Totals], elapsed: float) -> None:
@@ -54,7 +55,8 @@ class Meter:
 
     def flush(self, elapsed: float) -> None:
         """Logs the mean of the steps since the last line."""
-        sums, self._unlogged = self._unlogged, _Sums()
+        sums = self._unlogged
+        self._unlogged = _Sums()
         if not (sums["steps"] and (last := self._last)):
             return
         self._journal.record(
@@ -65,10 +67,9 @@ class Meter:
             lr=last.step.lr,
             momentum=last.step.momentum,
             loss_scale=last.loss_scale,
-            **{
-                key: sums[key] / sums["steps"]
-                for key in ("seconds", "data_seconds", "network_seconds")
-            },
+            seconds=sums["seconds"] / sums["steps"],
+            data_seconds=sums["data_seconds"] / sums["steps"],
+            network_seconds=sums["network_seconds"] / sums["steps"],
             images_seen=last.step.images_seen,
             elapsed=elapsed,
             **self._gauges(),
@@ -76,7 +77,9 @@ class Meter:
         )
 
     def epoch_figures(self) -> dict[str, float]:
-        sums, means = self._whole, self._whole.means()
+        sums = self._whole
+        means = self._whole.means()
+        waiting = sums["data_seconds"] + sums["network_seconds"]
         return {
             "train_loss": means["loss"],
             "train_top1": means["top1"],
@@ -84,9 +87,7 @@ class Meter:
             "skipped_steps": sums["skipped"],
             "data_seconds": sums["data_seconds"],
             "network_seconds": sums["network_seconds"],
-            "compute_seconds": max(
-                0, sums["seconds"] - sums["data_seconds"] - sums["network_seconds"]
-            ),
+            "compute_seconds": max(0, sums["seconds"] - waiting),
         }
 
     def _watch_the_loss(self, totals: Totals) -> None:
@@ -102,16 +103,16 @@ class Meter:
         if len(totals.node_seconds) < 2 or not all(totals.node_seconds):
             return
         self._node_seconds.append(totals.node_seconds)
-        if len(self._node_seconds) == _LATE_STEPS:
-            seconds, self._node_seconds = np.array(self._node_seconds), []
-            for node in set(range(seconds.shape[1])) - self._named:
-                ratios = seconds[:, node] / np.median(np.delete(seconds, node, axis=1), axis=1)
-                if np.mean(ratios > _LATE_RATIO) >= _LATE_SHARE:
-                    self._named.add(node)
-                    message = (
-                        f"node {node} is steadily slow, at {np.median(ratios):.1f} x the others"
-                    )
-                    self._journal.record("warning", message=message, slow_node=node)
+        if len(self._node_seconds) < _LATE_STEPS:
+            return
+        seconds = np.array(self._node_seconds)
+        self._node_seconds = []
+        for node in set(range(seconds.shape[1])) - self._named:
+            ratios = seconds[:, node] / np.median(np.delete(seconds, node, axis=1), axis=1)
+            if np.mean(ratios > _LATE_RATIO) >= _LATE_SHARE:
+                self._named.add(node)
+                message = f"node {node} is steadily slow, at {np.median(ratios):.1f} x the others"
+                self._journal.record("warning", message=message, slow_node=node)
 
 
 class _Sums(dict[str, float]):

@@ -21,9 +21,7 @@ def build_model(
         if isinstance(conv, nn.Conv2d) and conv.stride[0] > 1 and conv.in_channels >= 16:
             taps = torch.tensor([0.25, 0.5, 0.25])
             kernel = taps.outer(taps).repeat(conv.in_channels, 1, 1, 1)
-            conv.register_buffer(
-                "blur", kernel, persistent=False
-            )  # so the names stay torchvision's
+            conv.register_buffer("blur", kernel, persistent=False)  # no name that torchvision lacks
             conv.register_forward_pre_hook(_blur)
     converted: nn.Module = model.to(memory_format=torch.channels_last)
     return converted

@@ -14,6 +14,8 @@ import torch
 
 from training.world import World
 
+Marks = tuple[Any, Any, Any]  # on the device's clock: begun, gradients computed, and reduced
+
 
 @dataclass(frozen=True)
 class Step:
@@ -27,7 +29,7 @@ class Step:
     images_seen: int
     seconds: float
     data_seconds: float
-    marks: tuple[Any, Any, Any]  # on the device's clock: begun, gradients computed, and reduced
+    marks: Marks
 
 
 @dataclass(frozen=True)
@@ -66,22 +68,21 @@ class Tally:
         return self._advance() + self._advance()
 
     def _advance(self) -> list[Totals]:
-        ready, world = [], self._world
-        if self._copying:
-            step, collect = self._copying.popleft()
-            loss, top1, top5, skipped, scale, stop, save, network, *nodes = collect()
-            ready.append(
-                Totals(
-                    step, loss, top1, top5, skipped > 0, scale, stop > 0, save > 0, network, nodes
-                )
-            )
-            begun, computed, reduced = step.marks
-            self._timings[0] = (
-                world.device.between(computed, reduced) / world.size * (world.size > 1)
-            )
-            self._timings[1 + world.node] = world.device.between(begun, computed) / world.local_size
+        ready = [self._read(*self._copying.popleft())] if self._copying else []
         if self._summing:
             step, message, wait = self._summing.popleft()
             wait()
-            self._copying.append((step, world.device.download(message)))
+            self._copying.append((step, self._world.device.download(message)))
         return ready
+
+    def _read(self, step: Step, collect: Callable[[], list[float]]) -> Totals:
+        loss, top1, top5, skipped, scale, stop, save, network, *nodes = collect()
+        # The device has now passed this step's marks, so its timings can go in the next message.
+        world = self._world
+        begun, computed, reduced = step.marks
+        if world.size > 1:
+            self._timings[0] = world.device.between(computed, reduced) / world.size
+        self._timings[1 + world.node] = world.device.between(begun, computed) / world.local_size
+        return Totals(
+            step, loss, top1, top5, skipped > 0, scale, stop > 0, save > 0, network, nodes
+        )

@@ -19,7 +19,7 @@ from training.journal import Journal
 from training.keeper import Keeper, Position
 from training.learner import Learner
 from training.meter import Meter
-from training.tally import Step, Tally, Totals
+from training.tally import Marks, Step, Tally, Totals
 from training.validation import Scores, validate
 from training.world import World
 
@@ -42,7 +42,8 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._clock_zero = time.monotonic() - self.position.elapsed
-        self._saved_at, self._saved_step = time.monotonic(), self.position.steps
+        self._saved_at = time.monotonic()
+        self._saved_step = self.position.steps
         self._stall_seconds = 0.0
         self._reducing = False
         self._computed: Any = None
@@ -56,7 +57,9 @@ class Trainer:
 
     def run(self, legs: list[Leg], batches: Iterator[Batch]) -> Reason:
         """`legs` ends with the schedule's last epoch, even if that has been done already."""
-        position, stopped, leg = self.position, False, legs[0]
+        position = self.position
+        stopped = False
+        leg = legs[0]
         for next_leg in (each for each in legs if each.epoch.number >= position.epoch):
             if self._on_target():
                 break
@@ -66,9 +69,8 @@ class Trainer:
             if stopped := not self._run_epoch(leg, batches):
                 self._save(leg, [LAST])
                 break
-        reason: Reason = (
-            "stopped" if stopped else "target reached" if self._on_target() else "completed"
-        )
+        finished: Reason = "target reached" if self._on_target() else "completed"
+        reason: Reason = "stopped" if stopped else finished
         self.pulse.next_round(position.steps, patient=True)
         self.pulse.beat(Stage.WAITING)
         self._save(leg, ["final.pt"])
@@ -78,17 +80,17 @@ class Trainer:
 
     def train(self, leg: Leg, batches: Iterator[Batch]) -> bool:
         """False if the ranks agreed to stop."""
-        epoch, position, steps = leg.epoch, self.position, leg.epoch.steps(self.train_images)
+        epoch = leg.epoch
+        position = self.position
+        steps = leg.epoch.steps(self.train_images)
         self.meter.begin_epoch(epoch.number, steps)
         self.learner.model.train()
         stop, mark = False, time.monotonic()
         for taken, start in enumerate(leg.starts):
             self.pulse.next_round(position.steps, patient=leg.opens_phase and taken < 3)
             number = start // epoch.global_batch + 1
-            lr, momentum = (
-                epoch.lr(number, steps),
-                epoch.momentum(number, steps, self.settings.momentum),
-            )
+            lr = epoch.lr(number, steps)
+            momentum = epoch.momentum(number, steps, self.settings.momentum)
             score, images, waited, marks = self._passes(batches)
             scaling = self.learner.step(lr, momentum)
             position.images_done = min(start + epoch.global_batch, self.train_images)
@@ -97,21 +99,22 @@ class Trainer:
 
             began, mark = mark, time.monotonic()
             step = Step(
-                number,
-                position.steps,
-                lr,
-                momentum,
-                images,
-                position.images_seen,
-                mark - began,
-                waited,
-                marks,
+                number=number,
+                overall=position.steps,
+                lr=lr,
+                momentum=momentum,
+                images=images,
+                images_seen=position.images_seen,
+                seconds=mark - began,
+                data_seconds=waited,
+                marks=marks,
             )
             due = 0 < self.settings.checkpoint_every <= mark - self._saved_at
             arrived = self._tally.add(step, score, scaling, self.should_stop(), due)
             if stop := self._heed(arrived, leg):
                 break
-        mark, last_steps = time.monotonic(), self._tally.drain()
+        mark = time.monotonic()
+        last_steps = self._tally.drain()
         self.meter.add_seconds(time.monotonic() - mark)  # a GPU had yet to finish them
         stop |= self._heed(last_steps, None)
         self.meter.flush(self.elapsed)
@@ -119,7 +122,9 @@ class Trainer:
 
     def validate(self, leg: Leg, batches: Iterator[Batch]) -> Scores | None:
         """None if a stop cut it short."""
-        began, learner, world = time.monotonic(), self.learner, self.world
+        began = time.monotonic()
+        learner = self.learner
+        world = self.world
         self.pulse.next_round(self.position.steps, patient=leg.opens_phase)
         # Without one set of statistics, each rank would validate a slightly different model.
         own_statistics = learner.statistics()
@@ -160,19 +165,22 @@ class Trainer:
             return False
         # Top-5 is the recipe's measure. Top-1 breaks the ties that few classes make.
         elif (scores.top5, scores.top1) > (position.best_top5, position.best_top1):
-            position.best_top5, position.best_top1 = scores.top5, scores.top1
+            position.best_top5 = scores.top5
+            position.best_top1 = scores.top1
             names.append("best.pt")
         if leg.closes_phase:
             names.append(f"phase-{leg.epoch.data.start}-{leg.epoch.data.size}px.pt")
-        position.epoch, position.images_done = leg.epoch.number + 1, 0
+        position.epoch = leg.epoch.number + 1
+        position.images_done = 0
         self._save(leg, names)
         return True
 
-    def _passes(
-        self, batches: Iterator[Batch]
-    ) -> tuple[torch.Tensor, int, float, tuple[Any, Any, Any]]:
+    def _passes(self, batches: Iterator[Batch]) -> tuple[torch.Tensor, int, float, Marks]:
         """One step's gradients. Returns its score, its images, the wait for them, and its marks."""
-        device, scores, images, waited = self.world.device, [], 0, 0.0
+        device = self.world.device
+        scores = []
+        images = 0
+        waited = 0.0
         begun, ends_step = device.now(), False
         while not ends_step:
             self.pulse.beat(Stage.LOADING)
@@ -213,9 +221,11 @@ class Trainer:
         return self.target_top5 is not None and self.position.best_top5 >= self.target_top5
 
     def _save(self, leg: Leg, names: list[str]) -> None:
-        began, self.position.elapsed = time.monotonic(), self.elapsed
+        began = time.monotonic()
+        self.position.elapsed = self.elapsed
         self.keeper.save(self.position, leg.protocol, names)
-        self._saved_at, self._saved_step = time.monotonic(), self.position.steps
+        self._saved_at = time.monotonic()
+        self._saved_step = self.position.steps
         self._stall_seconds += self._saved_at - began
 
     def _announce_phase(self, leg: Leg, first: bool) -> None:
@@ -232,7 +242,8 @@ class Trainer:
         )
 
     def _record_epoch(self, kind: str, leg: Leg, **scores: Any) -> None:
-        stalled, self._stall_seconds = self._stall_seconds, 0.0
+        stalled = self._stall_seconds
+        self._stall_seconds = 0.0
         self.journal.record(
             kind,
             **self._shape(leg),

@@ -48,7 +48,8 @@ def validate(
     for _, pixels, labels in batches:
         if interrupted := should_stop():
             break
-        inputs, targets = device.images(pixels), device.upload(labels)
+        inputs = device.images(pixels)
+        targets = device.upload(labels)
         with device.autocast(precision):
             logits = (model(inputs) + model(inputs.flip(3))) / 2 if flip else model(inputs)
         sums += score(logits, targets, cross_entropy(logits.float(), targets))

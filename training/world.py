@@ -31,7 +31,8 @@ class World:
 
     @classmethod
     def join(cls, device: Device, backend: str | None, url: str) -> "World":
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rank = int(os.environ.get("RANK", 0))
+        size = int(os.environ.get("WORLD_SIZE", 1))
         if size > 1:
             backend = backend or device.backend
             bound = device.target if backend == "nccl" else None
@@ -45,6 +46,10 @@ class World:
         if self.size > 1:
             dist.barrier()
             dist.destroy_process_group()
+
+    def meet(self) -> None:
+        """Returns once every rank has called it."""
+        self.sum(torch.zeros(1)).tolist()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the total over all ranks, on this rank's device."""

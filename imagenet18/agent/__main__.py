@@ -61,7 +61,8 @@ def start(job: Job) -> dict[str, Any]:
 
 
 def probe(job: Job) -> None:
-    alive, last = locks.holder(LOCK_FILE), _last_report(job)
+    alive = locks.holder(LOCK_FILE)
+    last = _last_report(job)
     if last and last.final:
         return
     if alive:

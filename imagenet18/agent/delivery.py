@@ -14,12 +14,12 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.agent.workers import kill_group
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import pack
 from imagenet18.formats.files import replacing, write_whole
 from imagenet18.formats.job import Delivery, Job
+from imagenet18.lifeline import die_with_parent
 from imagenet18.store.s3 import S3Store, s3_client
 
 _ENOUGH_TO_START = Path("data-ready")
@@ -70,7 +70,8 @@ class Courier:
 
 def fetch(job: Job, delivery: Delivery, source: str) -> None:
     die_with_parent()
-    region, folder = job.rental.region if job.rental else None, Path(delivery.folder)
+    region = job.rental.region if job.rental else None
+    folder = Path(delivery.folder)
     store = _store(source, region)
     raw = store.read(pack.FILE) if store.has(pack.FILE) else b""
     if not (manifest := pack.Manifest.decode(raw, source)):
@@ -93,7 +94,8 @@ def fetch(job: Job, delivery: Delivery, source: str) -> None:
 def _fetch_folders(source: str, region: str | None, folder: Path, variants: list[str]) -> None:
     """Class folders have no order of need and no checksums, so training waits for all of them."""
     for variant in dict.fromkeys(["", *(v for v in variants if v.startswith(("/", "-sz/")))]):
-        url, target = source.rstrip("/") + variant, Path(f"{folder}{variant}")
+        url = source.rstrip("/") + variant
+        target = Path(f"{folder}{variant}")
         files = {n: size for n, size in _store(url, region).walk() if ".." not in n.split("/")}
         if files:
             target.mkdir(parents=True, exist_ok=True)

@@ -114,7 +114,8 @@ class Peers:
         parts = line.split()
         if len(parts) != 3 or not hmac.compare_digest(parts[2], self._job.token.encode()):
             return False
-        word, node = parts[0].decode(), int(parts[1])
+        word = parts[0].decode()
+        node = int(parts[1])
         link.heard = time.monotonic()
         if word == "hello":
             link.node = node

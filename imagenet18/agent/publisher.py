@@ -27,7 +27,8 @@ class Publisher:
         self._folder = Path(job.results)
         self._sent: dict[str, _Identity] = {}
         self._due: dict[str, float] = {}
-        self._text_lock, self._checkpoint_lock = threading.Lock(), threading.Lock()
+        self._text_lock = threading.Lock()
+        self._checkpoint_lock = threading.Lock()
         self._closed = threading.Event()
         self.stop_requested = False
 

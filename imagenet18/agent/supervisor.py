@@ -122,7 +122,8 @@ class Supervisor:
         if self._workers:
             return None
         if "go" in self._peers.news:
-            script, log = self._results / task_name(job.node), self._results / log_name(job.node)
+            script = self._results / task_name(job.node)
+            log = self._results / log_name(job.node)
             self._workers = Workers(script, log)
         elif self._peers.absent and time.monotonic() - self._born > JOIN_SECONDS:
             absent = ", ".join(map(str, self._peers.absent))

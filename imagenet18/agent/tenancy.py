@@ -62,7 +62,8 @@ class Tenancy:
     def leave(self, outcome: Report, report: Callable[[Report], None], requested: bool) -> None:
         """The outcome is published last, so whoever reads it there can release the machines."""
         set_lease(self._rental, GRACE_SECONDS)
-        tries, give_up = 0, time.monotonic() + GRACE_SECONDS
+        tries = 0
+        give_up = time.monotonic() + GRACE_SECONDS
         while time.monotonic() < give_up:
             try:
                 self._save(report, heartbeat=tries < _SAVE_TRIES)

@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.formats import locks
 from imagenet18.formats.beat import Beat
 from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Failure, Report
+from imagenet18.lifeline import die_with_parent
 
 FOLDER = Path("workers")
 _LAUNCHER_VERDICT_SECONDS = 1.0
@@ -76,7 +76,8 @@ class Workers:
         beats = self._beats()
         ticks = {rank: beat.tick for rank, beat in beats.items()}
         if ticks != self._last_ticks:
-            self._last_ticks, self._moved = ticks, time.monotonic()
+            self._last_ticks = ticks
+            self._moved = time.monotonic()
         patient = not beats or any(beat.patient for beat in beats.values())
         return time.monotonic() - self._moved > (patient_allowance if patient else allowance)
 
@@ -86,7 +87,9 @@ class Workers:
 
     def explain_stall(self) -> Failure:
         """Puts every worker's stack in the log, and blames the one that is furthest behind."""
-        alive, beats, idle = _alive(), self._beats(), time.monotonic() - self._moved
+        alive = _alive()
+        beats = self._beats()
+        idle = time.monotonic() - self._moved
         for pid in alive.values():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)

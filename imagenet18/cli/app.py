@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -50,11 +50,9 @@ def build_app(needed: set[str]) -> typer.Typer:
     )
     app.callback()(_before_any_command)
     for name, (module, attribute, summary) in COMMANDS.items():
-        command = (
-            getattr(import_module(f"imagenet18.cli.{module}"), attribute)
-            if name in needed
-            else _listed
-        )
+        command: Any = _listed
+        if name in needed:
+            command = getattr(import_module(f"imagenet18.cli.{module}"), attribute)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, short_help=summary)
         else:

@@ -40,7 +40,10 @@ def loader(
         "bench_loader", data=located(data), schedule=schedule, workers=workers, seconds=seconds
     )
     rows = [(p["size"], p["mode"], f"{p['images_per_cpu_second']:,.0f}") for p in found["phases"]]
-    print_json(found) if json else print_table([">px", "mode", ">images a CPU-second"], rows)
+    if json:
+        print_json(found)
+    else:
+        print_table([">px", "mode", ">images a CPU-second"], rows)
 
 
 @app.command()
@@ -78,12 +81,12 @@ def _bench(
 ) -> None:
     """An ordinary launch, with its money guards, of a trainer that measures and does not train."""
     on_cpu = "cpu" in options.trainer_flags or not get_provider(options).describe(None, None).on_gpu
+    default_schedule = "demo" if on_cpu else None  # on a CPU, a recipe's step takes minutes
     options = replace(
         options,
         name=f"bench-{kind}" if options.name == Options.name else options.name,
         data="synthetic",
-        schedule=options.schedule
-        or ("demo" if on_cpu else None),  # a recipe's step takes minutes there
+        schedule=options.schedule or default_schedule,
         max_hours=options.max_hours or _MAX_HOURS,
         max_restarts=0,
         trainer_flags=(*options.trainer_flags, "--bench", kind),
@@ -94,4 +97,7 @@ def _bench(
     run = launch_run(options, yes, detach=False)
     raise_unless_well(run)
     document = summarise(list(read_events(run.folder, skip_steps=True)))
-    print_json(document) if json else show(document)
+    if json:
+        print_json(document)
+    else:
+        show(document)

@@ -29,9 +29,8 @@ _ONLY_IN_A_SECTION = {
 def files() -> list[Path]:
     """Those that exist, the weakest first."""
     user_folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return [
-        p for p in (user_folder / FILE, user_folder / "imagenet18" / FILE, Path(FILE)) if p.exists()
-    ]
+    places = (user_folder / FILE, user_folder / "imagenet18" / FILE, Path(FILE))
+    return [path for path in places if path.exists()]
 
 
 def load_defaults(root: typer.Context) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from imagenet18.formats import pack
 from imagenet18.paths import absolute, located
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.runs.tools import call_local_tool
-from imagenet18.units import amount
+from imagenet18.units import amount, plural
 from imagenet18.views.text import print_json, say
 
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
@@ -44,12 +44,11 @@ def prepare(
     Example: imagenet18 data prepare ~/Downloads/imagenet s3://my-bucket/imagenet
     """
     variants = load_schedule(schedule).variants if schedule else _CLASSIC_VARIANTS
+    in_s3 = destination.startswith("s3://")
     found = call_local_tool(
         "prepare",
         source=located(source),
-        destination=destination.rstrip("/")
-        if destination.startswith("s3://")
-        else absolute(destination),
+        destination=destination.rstrip("/") if in_s3 else absolute(destination),
         resolutions=pack.resolutions_for(variants),
         max_side=max_side,
         val_fraction=val_fraction,
@@ -58,7 +57,10 @@ def prepare(
         shard_images=shard_images,
         profile=profile,
     )
-    print_json(found) if json else _summarise(found, f"Packed in {destination}")
+    if json:
+        print_json(found)
+    else:
+        _summarise(found, f"Packed in {destination}")
 
 
 @app.command()
@@ -77,17 +79,19 @@ def check(
     """
     options = {"val_fraction": val_fraction, "skip_bad": skip_bad, "profile": profile}
     found = call_local_tool("check", path=located(path), sheet=sheet and absolute(sheet), **options)
-    print_json(found) if json else _summarise(found, "Sound")
+    if json:
+        print_json(found)
+    else:
+        _summarise(found, "Sound")
 
 
 def _summarise(found: dict[str, Any], verdict: str) -> None:
-    size = (
-        f", {amount(found['bytes'])} at sizes {', '.join(found['resolutions'])}"
-        if "bytes" in found
-        else ""
-    )
-    skipped = f"; {len(found['skipped']):,} damaged files left out" * bool(found["skipped"])
-    say(
+    line = (
         f"{verdict}: {len(found['classes']):,} classes, {found['train_images']:,} training and "
-        f"{found['val_images']:,} validation images{size}{skipped}"
+        f"{found['val_images']:,} validation images"
     )
+    if "bytes" in found:
+        line += f", {amount(found['bytes'])} at sizes {', '.join(found['resolutions'])}"
+    if found["skipped"]:
+        line += f"; {plural(len(found['skipped']), 'damaged file')} left out"
+    say(line)

@@ -41,7 +41,7 @@ def down(
     def take_down(each: Run) -> None:
         try:
             stop.down(each, warn, purge)
-            say(f"{each.name} is down" + ", and its results are deleted" * purge)
+            say(f"{each.name} is down" + (", and its results are deleted" if purge else ""))
         except Error as error:
             problems.append(error)
 
@@ -68,7 +68,5 @@ def _risk(run: Run, purge: bool) -> str | None:
     if not run.record.final:
         return f"{run.name} is live: work since its last checkpoint will be lost; `stop` saves it"
     if run.record.unsaved and not run.record.released:
-        return (
-            f"{run.name}'s results have not reached S3; `fetch` can still get them from its nodes"
-        )
+        return f"{run.name}'s results have not reached S3; `fetch` can get them from its nodes"
     return None

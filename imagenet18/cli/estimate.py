@@ -33,18 +33,21 @@ def estimate(
     options = anchored(options)
     if compare:
         types = [name for name, instance in INSTANCE_TYPES.items() if instance.gpus == 8]
-        found = [
-            each
-            for group in in_parallel(lambda name: _sizes(options, name), types)
-            for each in group
-        ]
+        by_type = in_parallel(lambda name: _sizes(options, name), types)
+        found = [document for documents in by_type for document in documents]
         found.sort(key=lambda document: document["seconds"])
-        print_json({"fleets": found}) if json else print_comparison(found)
+        if json:
+            print_json({"fleets": found})
+        else:
+            print_comparison(found)
         return
     provider = get_provider(options)
     provider.quote()
     plan, forecast = _forecast(provider)
-    print_json(estimate_document(plan, forecast)) if json else print_estimate(plan, forecast)
+    if json:
+        print_json(estimate_document(plan, forecast))
+    else:
+        print_estimate(plan, forecast)
 
 
 def _sizes(options: Options, instance_type: str) -> list[dict[str, Any]]:

@@ -36,7 +36,8 @@ def evaluate(
         weights = absolute(source)
     else:
         observe(run := find_run(source))
-        weights, data = str(weights_of(run)), data or run.options.data or run.record.data
+        weights = str(weights_of(run))
+        data = data or run.options.data or run.record.data
     if not data or data.startswith(("s3://", "node:")):
         raise UsageError(
             "there is nothing on this computer to score the weights on", "give --data FOLDER"
@@ -50,7 +51,8 @@ def evaluate(
         return
     protocol = scores["validation"]
     shape = f"rectangles in groups of {protocol['batch']}" if protocol["rect"] else "squares"
-    shape += ", and their mirror images" * protocol["flip"]
+    if protocol["flip"]:
+        shape += ", and their mirror images"
     say(f"top-1 {percent(scores['top1'])} ({scores['top1_hits']:,} of {scores['images']:,})")
     say(f"top-5 {percent(scores['top5'])} ({scores['top5_hits']:,} of {scores['images']:,})")
     say(f"Short side {protocol['short_side']}, central {protocol['size']} px {shape}, fp32")

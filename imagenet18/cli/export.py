@@ -38,4 +38,7 @@ def export(
     about = call_local_tool("export", checkpoint=str(weights_of(found, last)), output=absolute(out))
     if about["blurpool"]:
         warn("Warning: it needs BlurPool, which stock torchvision lacks; see docs/schedules.md.")
-    print_json(about) if json else say(f"Wrote {about['weights']} and {about['about']}")
+    if json:
+        print_json(about)
+    else:
+        say(f"Wrote {about['weights']} and {about['about']}")

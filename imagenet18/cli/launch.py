@@ -33,4 +33,7 @@ def show_dry_run(options: Options, json: bool) -> None:
     provider = get_provider(anchored(options))
     plan = plan_launch(provider)
     requests = provider.requests(plan)
-    print_json(plan_document(plan, requests)) if json else print_dry_run(plan, requests)
+    if json:
+        print_json(plan_document(plan, requests))
+    else:
+        print_dry_run(plan, requests)

@@ -46,11 +46,9 @@ def tail(
 
 
 def _print_logs(found: Run, node: int, every: bool, lines: int | None, follow: bool) -> None:
-    machines = (
-        max(attempt.machines for attempt in found.record.attempts)
-        if found.record.fetched
-        else found.record.machines
-    )
+    machines = found.record.machines
+    if found.record.fetched:  # a larger, earlier fleet has left its logs here too
+        machines = max(attempt.machines for attempt in found.record.attempts)
     if node >= machines:
         raise UsageError(f"{found.name} has no node {node}", f"give 0 to {machines - 1}")
     for rank, line in log_lines(found, range(machines) if every else [node], lines, follow):

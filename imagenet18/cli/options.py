@@ -111,16 +111,15 @@ def with_options(declared: dict[str, Any]) -> Callable[[Callable[..., None]], Ca
 
         defaults = {k: None if v == () else v for k, v in vars(Options()).items()}
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        parameters = [
-            *list(inspect.signature(command).parameters.values())[1:],
-            *(
-                inspect.Parameter(n, kind, default=defaults[n], annotation=a)
-                for n, a in declared.items()
-            ),
+        _, *parameters = inspect.signature(command).parameters.values()
+        parameters += [
+            inspect.Parameter(name, kind, default=defaults[name], annotation=annotation)
+            for name, annotation in declared.items()
         ]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-        wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+        wrapper.__name__ = command.__name__
+        wrapper.__doc__ = command.__doc__
         return wrapper
 
     return decorate

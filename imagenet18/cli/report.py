@@ -36,7 +36,7 @@ def report(
     subjects = [_subject(find_run(name or None, where)) for name in runs or [""]]
     files = {path: page.report(subjects)}
     for subject in subjects:
-        which = f"-{subject.record.run}" * (len(subjects) > 1)
+        which = f"-{subject.record.run}" if len(subjects) > 1 else ""
         files[path.with_name(f"{path.stem}{which}.tsv")] = dawnbench_tsv(subject.story)
     for file, text in files.items():
         write_whole(file, text.encode())

@@ -52,7 +52,10 @@ def resume(
     found = find_run(run, where)
     state = observe(found).state
     if when_needed and not recovery.is_needed(found, state):
-        print_json(status_of(found)) if json else say(f"Nothing to do: {found.name} is {state}.")
+        if json:
+            print_json(status_of(found))
+        else:
+            say(f"Nothing to do: {found.name} is {state}.")
         return
     recovery.check_resumable(found, state)
     changes = {

@@ -12,4 +12,7 @@ def rings(
     Example: imagenet18 rings --machines 4
     """
     document = rings_document(machines or 16, gpus_per_machine or 8)
-    print_json(document) if json else print_rings(document)
+    if json:
+        print_json(document)
+    else:
+        print_rings(document)

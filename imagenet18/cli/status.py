@@ -30,4 +30,7 @@ def status(
         with (screen := Screen(lambda: found.record)).showing():
             screen.watch(follow_events(found, through_restarts=True))
     document = status_of(found)
-    print_json(document) if json else print_status(document)
+    if json:
+        print_json(document)
+    else:
+        print_status(document)

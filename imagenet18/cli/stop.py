@@ -20,4 +20,8 @@ def stop(where: Options, run: RunName = None, json: Json = False) -> None:
     warn(f"{found.name} had already ended." if observe(found).final else f"Stopping {found.name}")
     stopping.stop(found)
     bring_home(found)
-    print_json(status_of(found)) if json else print_status(status_of(found))
+    status = status_of(found)
+    if json:
+        print_json(status)
+    else:
+        print_status(status)

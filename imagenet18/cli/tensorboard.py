@@ -39,17 +39,8 @@ def tensorboard(
         for name, run in found.items():
             fetch_events(run)
             Path(logdir, name).symlink_to(write_tensorboard(run.folder))
-        # The fast loader does not follow links.
-        flags = [
-            "--logdir",
-            logdir,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--load_fast",
-            "false",
-        ]
+        flags = ["--logdir", logdir, "--host", "127.0.0.1", "--port", str(port)]
+        flags += ["--load_fast", "false"]  # the fast loader does not follow links
         server = subprocess.Popen([sys.executable, "-m", "tensorboard.main", *flags])
         try:
             while server.poll() is None:

@@ -85,7 +85,10 @@ def bring_home(run: Run, keep: bool = False) -> None:
 def show_outcome(run: Run, json: bool) -> None:
     """Raises unless the run has succeeded or is still going."""
     status = status_of(run)
-    print_json(status) if json else print_status(status | {"error": None})
+    if json:
+        print_json(status)
+    else:
+        print_status(status | {"error": None})
     raise_unless_well(run)
 
 

@@ -49,7 +49,10 @@ class Pulse:
         self.beat(Stage.STARTING)
 
     def next_round(self, step: int, patient: bool) -> None:
-        self._round, self._moves, self._step, self._patient = self._round + 1, 0, step, patient
+        self._round = self._round + 1
+        self._moves = 0
+        self._step = step
+        self._patient = patient
 
     def beat(self, stage: Stage) -> None:
         # Ranks may validate different numbers of batches, and must still agree once they wait.

@@ -33,7 +33,8 @@ def master_address(plan: Plan) -> str:
 
 
 def node_commands(plan: Plan, port: int = DEFAULT_PORT) -> list[NodeCommand]:
-    fleet, shared_env = plan.fleet, _nccl_env(plan)
+    fleet = plan.fleet
+    shared_env = _nccl_env(plan)
     trainer = [_past_the_launcher(argument) for argument in plan.trainer_argv]
     commands = []
     for rank, node in enumerate(fleet.nodes):
@@ -56,7 +57,8 @@ def node_commands(plan: Plan, port: int = DEFAULT_PORT) -> list[NodeCommand]:
 
 
 def _nccl_env(plan: Plan) -> dict[str, str]:
-    fleet, env = plan.fleet, {"NCCL_DEBUG": "VERSION"}
+    fleet = plan.fleet
+    env = {"NCCL_DEBUG": "VERSION"}
     if plan.options.rings == "none" or fleet.machines == 1:
         return env
     rings = nccl_rings(fleet.machines, fleet.gpus_per_machine)

@@ -46,56 +46,64 @@ def forecast(
     instance = fleet.instance
     if not (instance or measured):
         return None
-    images = fleet.train_images or (
-        DEMO_TRAIN_IMAGES if fleet.data == "demo" else IMAGENET_TRAIN_IMAGES
+    images = _images_an_epoch(fleet, epochs, settings)
+    work = Workload(
+        epochs=epochs,
+        images=images,
+        machines=fleet.machines,
+        gpu=instance.gpu if instance else "GPU",
+        gbit=instance.gbit if instance else 25,
+        arch=settings.arch,
+        precision=settings.precision,
+        measured=measured,
     )
-    if settings.short_epoch:
-        images = min(images, SHORT_EPOCH_BATCHES * max(epoch.global_batch for epoch in epochs))
-    gpu, gbit = (instance.gpu, instance.gbit) if instance else ("GPU", 25)
-    found = estimate(
-        Workload(
-            epochs, images, fleet.machines, gpu, gbit, settings.arch, settings.precision, measured
-        )
-    )
+    found = estimate(work)
     if not (instance or found.all_measured):
         return None
+
     seconds = dict(zip((epoch.number for epoch in epochs), found.epochs, strict=True))
-    phases = [
+    parts = [
         (f"{phase.size} px from epoch {phase.start}", sum(seconds[epoch.number] for epoch in group))
         for phase, group in groupby(epochs, key=lambda epoch: epoch.data)
     ]
-    parts = phases
     if instance:
-        first_gb = fleet.first_phase_gb or _FIRST_PHASE_GB_OF_IMAGENET * (
-            fleet.data not in GENERATED_DATA
-        )
-        copying = first_gb / _COPY_GB_PER_SECOND
-        parts = [
-            ("boot", _BOOT_SECONDS),
-            ("data", copying),
-            *phases,
-            ("teardown", _TEARDOWN_SECONDS),
-        ]
+        before = [("boot", _BOOT_SECONDS), ("data", _first_phase_gb(fleet) / _COPY_GB_PER_SECOND)]
+        parts = [*before, *parts, ("teardown", _TEARDOWN_SECONDS)]
     total = sum(part for _, part in parts)
-    # Each published record passed its target in the first epoch at its last size.
-    last_size = max(
-        epoch.data.start for epoch in epochs if not epoch.data.keep_dl or epoch is epochs[0]
-    )
-    spared = sum(
-        time for number, time in seconds.items() if number > max(last_size, epochs[0].number)
-    )
+
     on_imagenet = images > 0.99 * IMAGENET_TRAIN_IMAGES and fleet.data not in GENERATED_DATA
-    as_published = settings.arch == "resnet50" and not settings.epochs
-    to_target = (
-        total - spared if has_target and on_imagenet and last_size and as_published else None
-    )
+    as_published = on_imagenet and settings.arch == "resnet50" and not settings.epochs
+    to_target = None
+    if has_target and as_published and (last := _epoch_of_the_target(epochs)):
+        to_target = total - sum(time for number, time in seconds.items() if number > last)
     return Forecast(
-        parts,
-        seconds,
-        total,
-        to_target,
-        found.fastest,
-        found.slowest,
-        fleet.hourly_usd,
-        found.basis,
+        parts=parts,
+        epochs=seconds,
+        seconds=total,
+        seconds_to_target=to_target,
+        fastest=found.fastest,
+        slowest=found.slowest,
+        hourly_usd=fleet.hourly_usd,
+        basis=found.basis,
     )
+
+
+def _images_an_epoch(fleet: Fleet, epochs: tuple[Epoch, ...], settings: Settings) -> int:
+    assumed = DEMO_TRAIN_IMAGES if fleet.data == "demo" else IMAGENET_TRAIN_IMAGES
+    images = fleet.train_images or assumed
+    if settings.short_epoch:
+        return min(images, SHORT_EPOCH_BATCHES * max(epoch.global_batch for epoch in epochs))
+    return images
+
+
+def _first_phase_gb(fleet: Fleet) -> float:
+    if fleet.data in GENERATED_DATA:
+        return 0
+    return fleet.first_phase_gb or _FIRST_PHASE_GB_OF_IMAGENET
+
+
+def _epoch_of_the_target(epochs: tuple[Epoch, ...]) -> int | None:
+    """Each published record passed its target in the first epoch at its last size."""
+    first = epochs[0]
+    last_size = max(e.data.start for e in epochs if e is first or not e.data.keep_dl)
+    return max(last_size, first.number) if last_size else None

@@ -88,7 +88,8 @@ def make_plan(
     has_target = bool(schedule.target_top5) and not settings.no_early_stop
     measured = past.speeds.get(hardware_key(options, fleet, settings), ())
     remaining = epochs[min(max(past.epoch, settings.start_epoch), len(epochs) - 1) :]
-    expected, budget = forecast(fleet, remaining, settings, has_target, measured), None
+    expected = forecast(fleet, remaining, settings, has_target, measured)
+    budget = None
     if fleet.instance and expected:
         slowest = expected.seconds * expected.slowest
         budget = make_budget(options, fleet.ceiling_hourly_usd, slowest, past.spent)
@@ -97,19 +98,18 @@ def make_plan(
         notes += _budget_notes(budget, expected)
     if fleet.instance and fleet.on_gpu:
         notes += _check_gpu(fleet.instance, settings, epochs)
-    attempt = past.attempts + 1
     return Plan(
-        run,
-        past.run_id,
-        attempt,
-        options,
-        fleet,
-        schedule,
-        epochs,
-        settings,
-        expected,
-        budget,
-        notes,
+        run=run,
+        run_id=past.run_id,
+        attempt=past.attempts + 1,
+        options=options,
+        fleet=fleet,
+        schedule=schedule,
+        epochs=epochs,
+        settings=settings,
+        forecast=expected,
+        budget=budget,
+        notes=notes,
     )
 
 

@@ -50,7 +50,8 @@ class LocalProvider(Provider):
         )
 
     def check(self, plan: Plan) -> list[Finding]:
-        python, data = plan.fleet.nodes[0].python, plan.fleet.data
+        python = plan.fleet.nodes[0].python
+        data = plan.fleet.data
         if not shutil.which(python):
             return [Finding("python", "failure", f"there is no {python}", "check --python")]
         if data not in GENERATED_DATA and not (Path(data).is_dir() or Path(f"{data}-sz").is_dir()):
@@ -59,7 +60,8 @@ class LocalProvider(Provider):
         return [Finding("machines", "ok", plan.fleet.summary), Finding("data", "ok", data)]
 
     def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
-        workdir, machines = run.folder / "nodes", []
+        workdir = run.folder / "nodes"
+        machines = []
         for rank, node in enumerate(plan.fleet.nodes):
             folder = workdir / str(rank)
             paths = map(str, (workdir, folder, folder / plan.settings.logdir))

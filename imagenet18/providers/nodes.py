@@ -45,5 +45,5 @@ def packages_command(options: Options, machine: Machine, needs_s3: bool) -> list
     if wheels:
         on_node = wheels.startswith("node:")
         wheels = wheels.removeprefix("node:") if on_node else f"{machine.workdir}/{WHEELS}"
-    packages = [*NODE_PACKAGES, *["boto3=boto3"] * needs_s3]
+    packages = (*NODE_PACKAGES, "boto3=boto3") if needs_s3 else NODE_PACKAGES
     return ["sh", "setup_scripts/packages.sh", machine.python, machine.workdir, wheels, *packages]

@@ -37,7 +37,9 @@ class SshProvider(Provider):
         self._facts: list[Facts] = []
 
     def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
-        options, hosts, facts = self.options, self._hosts, self._facts
+        options = self.options
+        hosts = self._hosts
+        facts = self._facts
         fewest = min((node["gpus"] or 0 for node in facts), default=None)
         on_gpu = device == "cuda" or (device is None and fewest != 0)
         slots = min((host.slots for host in hosts if host.slots), default=None)
@@ -64,9 +66,8 @@ class SshProvider(Provider):
     def check(self, plan: Plan) -> list[Finding]:
         def ask(host: Host) -> Facts | Error:
             try:
-                return ask_facts(
-                    self._node(str(host)), self._python, self.options.workdir, str(host)
-                )
+                node = self._node(str(host))
+                return ask_facts(node, self._python, self.options.workdir, str(host))
             except Error as error:
                 return error
 
@@ -116,12 +117,12 @@ class SshProvider(Provider):
 
     def _resolve(self, host: str) -> Endpoint:
         options = self.options
-        flags = {
-            "key_file": options.ssh_key,
-            "known_hosts": options.known_hosts,
-            "jump": options.jump,
-        }
-        return resolve(parse_host(host, "host"), depth=0, **flags)
+        return resolve(
+            parse_host(host, "host"),
+            key_file=options.ssh_key,
+            known_hosts=options.known_hosts,
+            jump=options.jump,
+        )
 
     def _node(self, host: str) -> "SshNode":
         from imagenet18.remote.ssh import SshNode
@@ -144,7 +145,8 @@ class SshProvider(Provider):
         return tuple(nodes)
 
     def _judge(self, host: Host, answer: Facts | Error, with_gpus: bool) -> Finding:
-        name, interface = str(host), self.options.interface
+        name = str(host)
+        interface = self.options.interface
         if isinstance(answer, Error):
             return Finding(name, "failure", answer.problem, answer.fix)
         wanted = self.options.gpus_per_machine or host.slots or 1

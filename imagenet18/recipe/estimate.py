@@ -104,16 +104,15 @@ def estimate(work: Workload) -> Estimate:
             step=V100_COSTS.step * weights / network_speed,
         )
         return [
-            epoch_seconds(
-                epoch, work.images, work.machines, _calibrated(costs, epoch, work.measured)
-            )
+            epoch_seconds(epoch, work.images, work.machines, _calibrated(costs, epoch, work))
             for epoch in work.epochs
         ]
 
     least, likely, most = GPU_SPEEDS.get(work.gpu, _UNKNOWN_GPU)
     network = min(work.gbit, 100) / _V100_GBIT  # one interface carries no more
     expected = seconds(likely, math.sqrt(network))
-    slowest, fastest = sum(seconds(least, min(network, 1))), sum(seconds(most, max(network, 1)))
+    slowest = sum(seconds(least, min(network, 1)))
+    fastest = sum(seconds(most, max(network, 1)))
     known = [bool(_alike(work.measured, epoch)) for epoch in work.epochs]
     if all(known):
         basis = "from your own runs on this hardware"
@@ -125,11 +124,11 @@ def estimate(work: Workload) -> Estimate:
         basis = f"extrapolated from V100s to the {work.gpu}"
     total = sum(expected)
     return Estimate(
-        expected,
-        fastest / total * (1 - _SPREAD),
-        slowest / total * (1 + _SPREAD),
-        basis,
-        all(known),
+        epochs=expected,
+        fastest=fastest / total * (1 - _SPREAD),
+        slowest=slowest / total * (1 + _SPREAD),
+        basis=basis,
+        all_measured=all(known),
     )
 
 
@@ -138,9 +137,9 @@ def _alike(measured: Sequence[Speed], epoch: Epoch) -> list[Speed]:
     return [speed for speed in measured if 1 / 1.5 <= speed.size / epoch.data.size <= 1.5]
 
 
-def _calibrated(costs: Costs, epoch: Epoch, measured: Sequence[Speed]) -> Costs:
+def _calibrated(costs: Costs, epoch: Epoch, work: Workload) -> Costs:
     """The cost of an image that makes the model agree with the likeliest measurement."""
-    if not (measured := _alike(measured, epoch)):
+    if not (measured := _alike(work.measured, epoch)):
         return costs
     like = min(
         measured,

@@ -140,7 +140,9 @@ def _rate_phases(entries: list[_Entry], epochs: int) -> tuple[RatePhase, ...]:
     phases = []
     successors = [entry.span[0] for entry in entries[1:]] + [epochs]
     for entry, successor in zip(entries, successors, strict=True):
-        (start, end), lr, momentum = entry.span, entry.keys["lr"], entry.keys.get("momentum")
+        (start, end) = entry.span
+        lr = entry.keys["lr"]
+        momentum = entry.keys.get("momentum")
         ramps = isinstance(lr, tuple) or isinstance(momentum, tuple)
         first, last = _ends(lr)
         if ramps and start == end:

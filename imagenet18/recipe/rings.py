@@ -19,24 +19,25 @@ def machine_orders(machines: int) -> list[list[int]]:
     """None for one machine, two for two or three, and four from there up."""
     if machines == 1:
         return []
-    ascending, skipping = list(range(machines)), _skipping(machines)
+    ascending = list(range(machines))
+    skipping = _skipping(machines)
     orders = [ascending, ascending[::-1], skipping, skipping[::-1]]
     return orders if machines >= 4 else orders[:2]
 
 
 def gpu_orders(gpus: int) -> list[list[int]]:
-    ascending, half = list(range(gpus)), gpus // 2
+    ascending = list(range(gpus))
+    half = gpus // 2
     halves_reversed = ascending[:half][::-1] + ascending[half:][::-1]
     return [ascending, ascending[::-1], halves_reversed, _skipping(gpus)]
 
 
 def rings(machines: int, gpus: int) -> list[list[int]]:
     """Each ring as a list of global ranks."""
+    orders = zip(machine_orders(machines), gpu_orders(gpus), strict=False)
     return [
         [machine * gpus + gpu for machine in machine_order for gpu in gpu_order]
-        for machine_order, gpu_order in zip(
-            machine_orders(machines), gpu_orders(gpus), strict=False
-        )
+        for machine_order, gpu_order in orders
     ]
 
 

@@ -94,9 +94,8 @@ class Epoch:
         return self.rate.at(self.number, step, steps) * self.rate_scale
 
     def momentum(self, step: int, steps: int, otherwise: float) -> float:
-        return self.rate.along(
-            *self.rate.momentum or (otherwise, otherwise), self.number, step, steps
-        )
+        first, last = self.rate.momentum or (otherwise, otherwise)
+        return self.rate.along(first, last, self.number, step, steps)
 
 
 def resolve(

@@ -180,7 +180,8 @@ def flag_parser() -> argparse.ArgumentParser:
 
 
 def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
-    name, about = setting.name, setting.metadata["about"]
+    name = setting.name
+    about = setting.metadata["about"]
     spellings = [_flag(name), *setting.metadata["aliases"]]
     if setting.default is not False:
         default = "" if setting.default is None else f" (default: {setting.default})"

@@ -103,7 +103,11 @@ def openssh_command(
     argv = ["ssh", "-F", "/dev/null", "-p", str(endpoint.port), "-l", endpoint.user]
     argv += [f"-o{name}={value}" for name, value in settings.items() if value]
     argv += [f"-oIdentityFile={_quoted(key)}" for key in endpoint.key_files if Path(key).exists()]
-    return [*argv, *["-t"] * terminal, *(["-W", relay_to] if relay_to else []), endpoint.address]
+    if terminal:
+        argv.append("-t")
+    if relay_to:
+        argv += ["-W", relay_to]
+    return [*argv, endpoint.address]
 
 
 def _quoted(path: str) -> str:

@@ -62,7 +62,9 @@ def verify(endpoint: Endpoint, kind: str, key: str, fingerprint: str) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         unfinished = path.is_file() and path.read_bytes()[-1:] not in (b"", b"\n")
         with path.open("a") as file:
-            file.write("\n" * unfinished + f"{listed_name(endpoint)} {kind} {key}\n")
+            if unfinished:
+                file.write("\n")
+            file.write(f"{listed_name(endpoint)} {kind} {key}\n")
 
 
 def _accepted(endpoint: Endpoint, fingerprint: str) -> bool:

@@ -24,9 +24,9 @@ class Host:
 
     def __str__(self) -> str:
         name = f"[{self.name}]" if ":" in self.name else self.name
-        return (
-            (f"{self.user}@" if self.user else "") + name + (f":{self.port}" if self.port else "")
-        )
+        user = f"{self.user}@" if self.user else ""
+        port = f":{self.port}" if self.port else ""
+        return f"{user}{name}{port}"
 
 
 def parse_host(text: str, place: str, slots: int | None = None) -> Host:

@@ -83,7 +83,9 @@ def serve(requests: IO[bytes], answers: IO[bytes]) -> None:
         try:
             head, content, size = operations[request.pop("do")](body, **request)
         except (OSError, subprocess.TimeoutExpired) as error:
-            head, content, size = {"error": str(error)}, io.BytesIO(), 0
+            head = {"error": str(error)}
+            content = io.BytesIO()
+            size = 0
         for _ in body:
             pass
         with content:

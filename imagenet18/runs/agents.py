@@ -18,7 +18,9 @@ _START_SECONDS = 600  # a resumed node first downloads its checkpoints
 
 def start_agents(run: Run, plan: Plan, followed: bool) -> None:
     """Node 0 goes first and settles the port. None trains until all have met."""
-    token, port, source = secrets.token_hex(16), DEFAULT_PORT, plan.fleet.data_source
+    token = secrets.token_hex(16)
+    port = DEFAULT_PORT
+    source = plan.fleet.data_source
     from_s3 = source if source and source.startswith("s3://") else None
 
     def start_agent(machine: Machine) -> int | None:
@@ -41,9 +43,8 @@ def start_agents(run: Run, plan: Plan, followed: bool) -> None:
         result = run.call_agent(machine, "start", job.encode(), _START_SECONDS)
         answer = {} if result.status else json.loads(result.stdout.splitlines()[-1])
         if "refused" in answer:
-            raise (Error if machine.rank else UsageError)(
-                answer["refused"], "give another --logdir"
-            )
+            kind = Error if machine.rank else UsageError  # before node 0, nothing has started
+            raise kind(answer["refused"], "give another --logdir")
         if not any(answer.values()):
             raise Error(f"the agent did not start on node {machine.rank}: {result.complaint}")
         return int(answer["free_port"]) if "free_port" in answer else None

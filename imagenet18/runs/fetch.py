@@ -1,6 +1,5 @@
 """Moves a run's results: home to this computer, and on to the nodes that resume it."""
 
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -85,10 +84,13 @@ def _fetch_from_vault(run: Run, vault: Store) -> None:
     holding = [] if record.released else [record.nodes[rank] for rank in record.unsaved]
     rescued = in_parallel(rescue, holding)
     ranks = set(range(max(attempt.machines for attempt in record.attempts))) - set(rescued)
-    with suppress(*[UnreachableError] * (0 in rescued)):
+    try:
         stored = {name: size for name, size in vault.sizes().items() if name != RESUME_FILES[1]}
         wanted = {n: s for n, s in stored.items() if any(belongs_to(n, rank) for rank in ranks)}
         _download(run, vault, wanted)
+    except UnreachableError:
+        if 0 not in rescued:  # with the model here, the other nodes' logs can be done without
+            raise
 
 
 def _fetch_node(run: Run, machine: Machine) -> list[str]:

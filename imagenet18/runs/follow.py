@@ -24,9 +24,8 @@ def observations(run: Run, through_restarts: bool = False) -> Iterator[Observati
         if through_restarts:
             run.reload()
         yield (seen := observe(run))
-        if seen.final and (
-            seen.state not in ("failed", "lost") or restarter in (None, os.getpid())
-        ):
+        will_restart = seen.state in ("failed", "lost") and restarter not in (None, os.getpid())
+        if seen.final and not will_restart:
             return
         time.sleep(_POLL_SECONDS[run.record.provider])
 
@@ -38,7 +37,8 @@ def follow_events(
 
     Each attempt's events are read from their start, since a new node's file may be shorter.
     """
-    reader, attempt = LineReader(events.FILE), run.record.attempt
+    reader = LineReader(events.FILE)
+    attempt = run.record.attempt
     for seen in observations(run, through_restarts):
         if attempt != (attempt := run.record.attempt):
             reader = LineReader(events.FILE)
@@ -61,6 +61,9 @@ def log_lines(
     readers = dict(zip(nodes, in_parallel(open_reader, nodes), strict=True))
     for _ in observations(run, through_restarts=True) if follow else [None]:
         for node, reader in readers.items():
-            with suppress(*([UnreachableError] if follow else [])):
+            try:
                 yield from ((node, line) for line in reader.new_lines(run.results(node)))
+            except UnreachableError:
+                if not follow:
+                    raise
     yield from ((node, line) for node, reader in readers.items() for line in reader.rest())

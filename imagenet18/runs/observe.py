@@ -43,9 +43,8 @@ def observe(run: Run) -> Observation:
     record = run.record
     if record.final or launching:
         return _recorded(run)
-    if (
-        record.state != "running" and not run.launch_lock.exists()
-    ):  # another computer is starting it
+    starting_elsewhere = record.state != "running" and not run.launch_lock.exists()
+    if starting_elsewhere:
         run.sync()
         if run.record.final or time.time() - record.updated < _LONGEST_START_SECONDS:
             return _recorded(run)
@@ -107,35 +106,30 @@ def _report(run: Run, machine: Machine) -> Report:
     published, age = None, None
     with suppress(UnreachableError):
         published = _read(run, vault, machine)
-        if published and (
-            published.final or time.time() - published.time < _FRESH_IN_VAULT_SECONDS
-        ):
+        if published and _is_current(published, _FRESH_IN_VAULT_SECONDS):
             run.read_directly.discard(machine.rank)
             return published
         age = vault.age(state_name(machine.rank)) if published else time.time() - run.record.updated
         if why := run.provider.gone(run.record).get(machine.rank):
             last = _read(run, vault, machine)  # it may have said its last word meanwhile
-            return (
-                last
-                if last and last.final
-                else Report.lost(why, last.time if last else run.record.updated)
-            )
+            if last and last.final:
+                return last
+            return Report.lost(why, last.time if last else run.record.updated)
     if direct := _ask_node(run, machine):
         run.read_directly.add(machine.rank)
         return direct
     if age is not None and age < _DOUBTFUL_SECONDS:
         return published or Report("preparing", time.time())
     if age is not None and age > _STALE_SECONDS:
-        return Report.lost(
-            f"it has sent no heartbeat for {age / 60:.0f} minutes", time.time() - age
-        )
+        why = f"it has sent no heartbeat for {age / 60:.0f} minutes"
+        return Report.lost(why, time.time() - age)
     return Report("unreachable", time.time())
 
 
 def _ask_node(run: Run, machine: Machine) -> Report | None:
     try:
         report = _read(run, store := run.node_results(machine), machine)
-        if report and not report.final and abs(time.time() - report.time) > _FRESH_ON_NODE_SECONDS:
+        if report and not _is_current(report, _FRESH_ON_NODE_SECONDS):
             run.call_agent(machine, "probe")
             report = _read(run, store, machine)
     except UnreachableError:
@@ -143,6 +137,10 @@ def _ask_node(run: Run, machine: Machine) -> Report | None:
     if run.record.state != "running":
         return report or Report.lost("the launch was killed before it began", run.record.updated)
     return report or Report.lost("its folder is gone", time.time())
+
+
+def _is_current(report: Report, seconds: float) -> bool:
+    return report.final or abs(time.time() - report.time) < seconds
 
 
 def _read(run: Run, store: Store, machine: Machine) -> Report | None:

@@ -59,7 +59,8 @@ def plan_resume(
     if fixed := sorted(changed.keys() & _PART_OF_THE_RUN):
         raise UsageError(f"--{fixed[0]} would make this another run", "launch a new one for that")
     flags |= changed
-    now, deadline = time.time(), record.attempts[-1].deadline
+    now = time.time()
+    deadline = record.attempts[-1].deadline
     past = Past(
         run_id=record.id,
         attempts=record.attempt,

@@ -49,15 +49,19 @@ def clear_for_launch(options: Options, planner: Planner, user: User) -> tuple[Pr
         if finding.instead and user.accepts(f"{finding.detail}.\nInstead, {finding.fix}?"):
             return clear_for_launch(replace(options, **finding.instead), planner, user)
     if failures := _failures(findings):
-        lines = [f"  {f.check}: {f.detail}" + f"\n    Fix: {f.fix}" * bool(f.fix) for f in failures]
-        raise UsageError("\n".join(["nothing was started, since these checks failed:", *lines]))
+        lines = ["nothing was started, since these checks failed:"]
+        for finding in failures:
+            lines.append(f"  {finding.check}: {finding.detail}")
+            if finding.fix:
+                lines.append(f"    Fix: {finding.fix}")
+        raise UsageError("\n".join(lines))
 
     if staged := staging.stage(provider, plan, user.tell, user.confirm):
         return clear_for_launch(replace(options, data=staged), planner, user)
     user.show(plan)
     for finding in findings:
         if finding.level == "warning":
-            user.tell(f"Warning: {finding.detail}" + f"; {finding.fix}" * bool(finding.fix))
+            user.tell(f"Warning: {finding.detail}" + (f"; {finding.fix}" if finding.fix else ""))
     if plan.budget:
         most = f", for at most ${plan.budget.usd:,.2f}" if plan.budget.usd else ""
         user.confirm(f"Rent {plan.fleet.machines} x {options.instance_type}{most}?")

@@ -21,6 +21,7 @@ _SETUP_SECONDS = 900
 _SURVEY_SECONDS = 1800  # listing a million files on a cold network disk
 _RENEWAL_SECONDS = 60
 _RENEW = 'echo $(($(date +%s) + 600)) 1<>"$1"'
+_OFFLINE_FIX = "with no way out to a package index, give --wheelhouse"
 _NOT_THERE = 3
 # Arguments: workdir, the archive's hash, the node's folder, and whether the archive is on stdin.
 # It prints a token that is the same for all hosts that share the workdir.
@@ -44,7 +45,8 @@ readlink "$1/identity"
 @contextmanager
 def keeping_alive(run: Run) -> Iterator[None]:
     """Renews rented nodes' leases until their agents can. If this computer dies, they still end."""
-    rental, ready = run.provider.rental(run.record), threading.Event()
+    rental = run.provider.rental(run.record)
+    ready = threading.Event()
 
     def renew(machine: Machine) -> None:
         with suppress(Error):
@@ -68,10 +70,8 @@ def upload_code(run: Run, plan: Plan) -> list[Machine]:
     digest = hashlib.sha256(archive).hexdigest()[:16]
 
     def upload(machine: Machine) -> bytes:
-        node, argv = (
-            run.node(machine),
-            ["sh", "-c", _UNPACK, "sh", machine.workdir, digest, machine.folder],
-        )
+        node = run.node(machine)
+        argv = ["sh", "-c", _UNPACK, "sh", machine.workdir, digest, machine.folder]
         if (result := node.run([*argv, ""])).status == _NOT_THERE:
             result = node.run([*argv, "attached"], stdin=archive)
         if result.status:
@@ -100,9 +100,7 @@ def set_up(run: Run, plan: Plan, one_per_disk: list[Machine]) -> None:
             result = run.node(machine).run(argv, cwd=machine.folder, timeout=_SETUP_SECONDS)
             if result.status:
                 script = next(word for word in argv if word.endswith(".sh"))
-                fix = "with no way out to a package index, give --wheelhouse" * (
-                    "packages" in script
-                )
+                fix = _OFFLINE_FIX if "packages" in script else ""
                 raise Error(f"{script} failed on {_who(machine)}: {result.complaint}", fix)
         if run.vault:  # a rented node's new limits apply only to a new login
             run.node(machine).close()
@@ -132,17 +130,17 @@ def survey(run: Run, plan: Plan) -> Plan:
         try:
             answer = call_tool(*place, "survey", _SURVEY_SECONDS, **arguments)
         except UsageError as error:
-            raise (
-                error if here else UsageError(f"on {_who(machine)}: {error.problem}", error.fix)
-            ) from error
+            if here:
+                raise
+            raise UsageError(f"on {_who(machine)}: {error.problem}", error.fix) from error
         run.stage("checked", machine.rank)
         return answer
 
     run.stage("checking")
-    # Local nodes are all alike, so the first speaks for all.
-    answers = (
-        [ask(run.record.nodes[0])] * fleet.machines if here else in_parallel(ask, run.record.nodes)
-    )
+    if here:  # local nodes are all alike, so the first speaks for all
+        answers = [ask(run.record.nodes[0])] * fleet.machines
+    else:
+        answers = in_parallel(ask, run.record.nodes)
     for machine, answer in zip(run.record.nodes, answers, strict=True):
         if answer["data"] != answers[0]["data"]:
             raise UsageError(

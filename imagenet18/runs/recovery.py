@@ -1,5 +1,6 @@
 """Continues a run: when asked to, and unasked while a command is following it."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -57,7 +58,8 @@ def following(run: Run) -> Iterator[None]:
 def see_through(run: Run, watch: Callable[[], None], tell: Tell) -> None:
     """Calls `watch`, which returns when an attempt ends, and restarts until there is no point."""
     watch()
-    limit, first = run.options.max_restarts, run.record.attempt
+    limit = run.options.max_restarts
+    first = run.record.attempt
     for restart in range(1, limit + 1):
         if reason := why_not_restart(run.record.attempts[first - 1 :]):
             if run.record.state in ("failed", "lost"):
@@ -88,17 +90,14 @@ def why_not_restart(attempts: list[Attempt]) -> str | None:
         return f"it has {last.state}"
     if last.lasting:
         return "the same would happen again"
-    repeated = [(a.state, a.step, _gist(a)) for a in earlier].count(
-        ("failed", last.step, _gist(last))
-    )
-    if last.state == "failed" and repeated:
+    if last.state == "failed" and _gist(last) in map(_gist, earlier):
         return f"the same error at the same step ({last.step}) is a bug, not bad luck"
     return None
 
 
-def _gist(attempt: Attempt) -> str:
-    """An error without its numbers, since addresses, ids and timings differ from try to try."""
-    return "".join(letter for letter in attempt.error or "" if not letter.isdigit())
+def _gist(attempt: Attempt) -> tuple[str | None, int, str]:
+    """Without the error's numbers, since addresses, ids and timings differ from try to try."""
+    return attempt.state, attempt.step, re.sub(r"\d", "", attempt.error or "")
 
 
 def _hold_or_release(run: Run, tell: Tell) -> None:

@@ -68,7 +68,8 @@ class Run:
 
     def sync(self) -> None:
         """Takes the vault's record if another computer has moved the run on."""
-        ours, theirs = self.record, self._published()
+        ours = self.record
+        theirs = self._published()
         if (theirs.attempt, theirs.updated) > (ours.attempt, ours.updated):
             fetched = ours.fetched and theirs.attempt == ours.attempt
             options = theirs.options | {"profile": ours.options.get("profile")}
@@ -104,9 +105,8 @@ class Run:
         with self._saving:
             if not self.record.final:  # a straggler's word must not undo a rollback
                 states = self.record.node_states or [stage] * self.record.machines
-                self.note(
-                    node_states=[stage if rank in (None, n) else s for n, s in enumerate(states)]
-                )
+                states = [stage if rank in (None, n) else s for n, s in enumerate(states)]
+                self.note(node_states=states)
 
     @contextmanager
     def editing(self) -> Iterator[None]:

@@ -30,7 +30,8 @@ def local_source(plan: Plan) -> Path | None:
 
 def check_sources(plan: Plan) -> list[Finding]:
     """What this computer is to send."""
-    findings, wheels = [], plan.options.wheelhouse or ""
+    findings = []
+    wheels = plan.options.wheelhouse or ""
     if wheels.startswith("/") and not any(Path(wheels).glob("*.whl")):
         findings.append(Finding("wheelhouse", "failure", f"{wheels} holds no .whl files"))
     if (source := local_source(plan)) and not source.exists():
@@ -50,7 +51,8 @@ def stage(provider: Provider, plan: Plan, tell: Tell, confirm: Callable[[str], N
         return None
 
     if manifest:
-        destination, size = f"{root}/{manifest.id}", manifest.size(manifest.files)
+        destination = f"{root}/{manifest.id}"
+        size = manifest.size(manifest.files)
     else:
         recipe: dict[str, Any] = {
             "source": str(source),
@@ -85,7 +87,10 @@ class Shipment:
         """`machines` has one machine for each file system."""
         if not (manifest := _manifest(FolderStore(source), source)):
             raise UsageError(f"{source} is no longer a whole pack")
-        self._run, self._source, self._manifest, self._machines = run, source, manifest, machines
+        self._run = run
+        self._source = source
+        self._manifest = manifest
+        self._machines = machines
         self._folder = plan.fleet.data
         self._first, self._later = manifest.delivery_order(plan.schedule.variants)
         self._marker = f"{pack.ARRIVING}{run.record.id}"

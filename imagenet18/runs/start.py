@@ -129,7 +129,8 @@ def _claim(run: Run, plan: Plan) -> None:
         run.provider.make_storage()
         cloud = run.provider.claim(plan, record)
         locks.hold(run.launch_lock)
-        run.record, options = record, asdict(plan.options) | {"region": cloud.get("region")}
+        run.record = record
+        options = asdict(plan.options) | {"region": cloud.get("region")}
         run.read_directly.clear()
         run.note(cloud=cloud, options=options, updated=now)
 

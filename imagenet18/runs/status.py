@@ -21,7 +21,8 @@ def status_of(run: Run) -> dict[str, Any]:
         _tidy(run)
     record, now = run.record, time.time()
     hosts = {machine.rank: machine.host for machine in record.nodes}
-    attempt, name = record.attempts[-1], shlex.quote(run.name)
+    attempt = record.attempts[-1]
+    name = shlex.quote(run.name)
     resumable = seen.state in ("stopped", "failed", "lost") and bool(record.schedule)
     return {
         "run": run.name,
@@ -61,9 +62,8 @@ def _tidy(run: Run) -> None:
     with registry.claiming(), suppress(Error):  # `down` will say why, if it is ever needed
         run.reload()
         record = run.record
-        long_over = (
-            time.time() - (record.attempts[-1].ended or time.time()) > _RESTART_WINDOW_SECONDS
-        )
+        ended = record.attempts[-1].ended or time.time()
+        long_over = time.time() - ended > _RESTART_WINDOW_SECONDS
         in_hand = locks.holder(run.follow_lock) or locks.holder(run.launch_lock)
         if not in_hand and (record.state == "succeeded" or (record.final and long_over)):
             run.provider.tidy(run)

@@ -101,7 +101,8 @@ def _ask_to_stop(run: Run) -> bool:
             return True
         return False
 
-    name, vault = stop_name(run.record.attempt), run.vault
+    name = stop_name(run.record.attempt)
+    vault = run.vault
     with suppress(UnreachableError):
         if vault:
             vault.write(name, b"stop\n")

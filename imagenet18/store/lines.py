@@ -26,7 +26,8 @@ class LineReader:
 
     def rest(self) -> list[bytes]:
         """The last line of a finished file, if no newline ended it."""
-        partial, self._partial = self._partial, b""
+        partial = self._partial
+        self._partial = b""
         return [partial] if partial else []
 
 

@@ -52,10 +52,8 @@ class S3Store:
                     yield found["Key"].removeprefix(split_url(self.url)[1]), found["Size"]
 
     def folders(self) -> list[str]:
-        pages = self._pages(Delimiter="/")
-        return [
-            f["Prefix"].split("/")[-2] for page in pages for f in page.get("CommonPrefixes", [])
-        ]
+        found = (f for page in self._pages(Delimiter="/") for f in page.get("CommonPrefixes", []))
+        return [folder["Prefix"].split("/")[-2] for folder in found]
 
     def has(self, name: str) -> bool:
         """By listing. To a role that can list only a prefix, a missing key may read as denied."""

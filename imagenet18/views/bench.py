@@ -24,7 +24,8 @@ def network_document(events: list[Event]) -> dict[str, Any]:
         for row in reductions
         if row["bytes"] == largest
     }
-    default, best = ("recipe", setting["compress"]), min(seconds, key=seconds.__getitem__)
+    default = ("recipe", setting["compress"])
+    best = min(seconds, key=seconds.__getitem__)
     rings, compress = best if seconds[best] < _WORTH_A_CHANGE * seconds[default] else default
     return setting | {
         "allreduce": reductions,
@@ -51,11 +52,8 @@ def print_step(document: dict[str, Any]) -> None:
 
 
 def print_network(document: dict[str, Any]) -> None:
-    say(
-        "All-reduce on {world} x {device}: ms, and bus bandwidth in Gbit/s of fp32\n".format_map(
-            document
-        )
-    )
+    heading = "All-reduce on {world} x {device}: ms, and bus bandwidth in Gbit/s of fp32\n"
+    say(heading.format_map(document))
     cells: dict[tuple[str, str], list[str]] = {}
     for row in document["allreduce"]:
         cells.setdefault((row["rings"], row["compress"]), []).append(
@@ -72,9 +70,8 @@ def print_network(document: dict[str, Any]) -> None:
 
 
 def _setting(events: list[Event]) -> dict[str, Any]:
-    return _rows(events, "start", ("arch", "precision", "compress", "device", "machines", "world"))[
-        -1
-    ]
+    keys = ("arch", "precision", "compress", "device", "machines", "world")
+    return _rows(events, "start", keys)[-1]
 
 
 def _rows(events: list[Event], kind: str, keys: tuple[str, ...]) -> list[dict[str, Any]]:

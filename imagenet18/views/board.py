@@ -3,6 +3,7 @@
 import json
 import time
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -32,11 +33,14 @@ _NODE_MARKS = {
     "lost": ("✗", "red"),
 }
 
+_Row = tuple[str, float | str, str]  # a label; a bar's share, or a curve; and the figures
+
 
 class Board:
     def __init__(self, record: Record) -> None:
         self.record = record
-        self.state, self.node_states = record.state, record.node_states
+        self.state = record.state
+        self.node_states = record.node_states
         self._progress = Progress()
         self._losses: list[float] = []
         self._scores: dict[int, Event] = {}
@@ -57,19 +61,13 @@ class Board:
         """What an event leaves on the screen, if anything."""
         match event["kind"]:
             case "start":
-                resumed = f", from step {event['position']['steps']:,}" * bool(
-                    event["position"]["steps"]
-                )
-                return (
-                    "Training {arch} in {precision} on {world} x {device}".format_map(event)
-                    + resumed
-                )
+                line = "Training {arch} in {precision} on {world} x {device}".format_map(event)
+                steps = event["position"]["steps"]
+                return f"{line}, from step {steps:,}" if steps else line
             case "warning" | "note":
                 return f"{event['kind'].capitalize()}: {event['message']}"
             case "phase":
-                return (
-                    f"Phase: {event['size']} px, global batch {event['batch'] * event['world']:,}"
-                )
+                return "Phase: {size} px, global batch {global_batch:,}".format_map(event)
             case "epoch" | "unvalidated":
                 record = self._record_at(event["epoch"])
                 return (
@@ -97,11 +95,11 @@ class Board:
         rows.add_column(width=_LABEL_WIDTH, style="dim")
         rows.add_column(width=width)
         rows.add_column(no_wrap=True, max_width=_FIGURES_WIDTH + 1)
-        for label, figure, words in self._rows(width):
-            drawn = (
-                Text(figure, "cyan") if isinstance(figure, str) else ProgressBar(1, figure, width)
-            )
-            rows.add_row(label, drawn, Text(words))
+        for label, figure, words in [*self._place(width), *self._accuracy(width), *self._money()]:
+            if isinstance(figure, str):
+                rows.add_row(label, Text(figure, "cyan"), Text(words))
+            else:
+                rows.add_row(label, ProgressBar(1, figure, width), Text(words))
         yield rows
         yield from self._nodes()
 
@@ -110,51 +108,43 @@ class Board:
         spent = f"{self.state}, {duration(self.record.seconds(time.time()))}"
         return spent + (f", about {duration(left)} left" if left is not None else "")
 
-    def _rows(self, width: int) -> list[tuple[str, float | str, str]]:
-        rows: list[tuple[str, float | str, str]] = []
-        if (step := self._progress.latest.get("step")) and (epochs := self._epochs()):
-            now, part = epochs[step["epoch"]], step["step"] / step["steps"]
-            starts = [epoch.number for epoch in phase_starts(epochs)] + [len(epochs)]
-            phase = starts.index(now.data.start)
-            within = (now.number + part - starts[phase]) / (starts[phase + 1] - starts[phase])
-            shape = f"{now.data.size} px, global batch {now.global_batch:,}"
-            rows += [
-                ("Phase", within, f"{phase + 1} of {len(starts) - 1}: {shape}"),
-                (
-                    "Epoch",
-                    (now.number + part) / len(epochs),
-                    f"{now.number} of 0-{len(epochs) - 1}",
-                ),
-                ("Step", part, f"{step['step']}/{step['steps']}, {self._pace(step)}"),
-                ("Loss", _sparkline(self._losses, width), f"{step['loss'] or float('nan'):.3f}"),
-            ]
-        if self._scores:
-            last = self._scores[max(self._scores)]
-            record = self._record_at(last["epoch"])
-            top1, top5 = (
-                _sparkline([s[k] for s in self._scores.values()], width, (0, 100))
-                for k in ("top1", "top5")
-            )
-            against = f"; the 2018 record had {record}%" if record else ""
-            rows += [
-                ("Top-1", top1, percent(last["top1"])),
-                ("Top-5", top5, percent(last["top5"]) + against),
-            ]
-        attempt, now_time = self.record.attempts[-1], time.time()
-        if (
-            (usd := self.record.usd(now_time)) is not None
-            and attempt.deadline
-            and attempt.hourly_usd
-        ):
-            cap = self.record.options.get("max_cost") or self.record.usd(attempt.deadline) or 1
-            rows.append(
-                (
-                    "Spent",
-                    usd / cap,
-                    f"${usd:,.2f} of at most ${cap:,.2f}, ${attempt.hourly_usd:,.2f}/h",
-                )
-            )
-        return rows
+    def _place(self, width: int) -> Iterator[_Row]:
+        step = self._progress.latest.get("step")
+        epochs = self._epochs()
+        if not (step and epochs):
+            return
+        now = epochs[step["epoch"]]
+        part = step["step"] / step["steps"]
+        starts = [epoch.number for epoch in phase_starts(epochs)] + [len(epochs)]
+        phase = starts.index(now.data.start)
+        within = (now.number + part - starts[phase]) / (starts[phase + 1] - starts[phase])
+        shape = f"{now.data.size} px, global batch {now.global_batch:,}"
+        yield "Phase", within, f"{phase + 1} of {len(starts) - 1}: {shape}"
+        yield "Epoch", (now.number + part) / len(epochs), f"{now.number} of 0-{len(epochs) - 1}"
+        yield "Step", part, f"{step['step']}/{step['steps']}, {self._pace(step)}"
+        loss = "not finite" if step["loss"] is None else f"{step['loss']:.3f}"
+        yield "Loss", _sparkline(self._losses, width), loss
+
+    def _accuracy(self, width: int) -> Iterator[_Row]:
+        def curve(key: str) -> str:
+            return _sparkline([scores[key] for scores in self._scores.values()], width, (0, 100))
+
+        if not self._scores:
+            return
+        last = self._scores[max(self._scores)]
+        record = self._record_at(last["epoch"])
+        against = f"; the 2018 record had {record}%" if record else ""
+        yield "Top-1", curve("top1"), percent(last["top1"])
+        yield "Top-5", curve("top5"), percent(last["top5"]) + against
+
+    def _money(self) -> Iterator[_Row]:
+        attempt = self.record.attempts[-1]
+        usd = self.record.usd(time.time())
+        if usd is None or not (attempt.deadline and attempt.hourly_usd):
+            return
+        cap = self.record.options.get("max_cost") or self.record.usd(attempt.deadline) or 1
+        words = f"${usd:,.2f} of at most ${cap:,.2f}, ${attempt.hourly_usd:,.2f}/h"
+        yield "Spent", usd / cap, words
 
     def _nodes(self) -> RenderResult:
         states = [
@@ -163,14 +153,14 @@ class Board:
         ]
         marks = Text.assemble(("Nodes  ", "dim"))
         for rank, state in enumerate(states):
-            marks.append(" " * (rank > 0 and rank % 8 == 0))
+            if rank and rank % 8 == 0:
+                marks.append(" ")
             marks.append(*_NODE_MARKS.get(state, ("○", "blue")))
         groups: list[str] = []
         for state, count in Counter(states).most_common():
             ranks = ", ".join(str(rank) for rank, each in enumerate(states) if each == state)
-            groups.append(
-                f"{count} {clean(state)}" + (f" ({ranks})" if groups and count <= 4 else "")
-            )
+            which = f" ({ranks})" if groups and count <= 4 else ""
+            groups.append(f"{count} {clean(state)}{which}")
         if len(states) <= 16:
             yield marks.append("  " + ", ".join(groups))
         else:
@@ -184,19 +174,21 @@ class Board:
 
     def _seconds_left(self) -> float | None:
         """At the present pace, with later epochs scaled by their pixels."""
-        step, epochs = self._progress.latest.get("step"), self._epochs()
+        step = self._progress.latest.get("step")
+        epochs = self._epochs()
         if not (step and epochs) or self.state != "running":
             return None
-        size, this_epoch = epochs[step["epoch"]].data.size, step["seconds"] * step["steps"]
+        size = epochs[step["epoch"]].data.size
+        this_epoch = step["seconds"] * step["steps"]
         later = sum((epoch.data.size / size) ** 2 for epoch in epochs[step["epoch"] + 1 :])
         return float(this_epoch * (1 - step["step"] / step["steps"] + later))
 
     def _epochs(self) -> tuple[Epoch, ...]:
         record = self.record
+        if not record.schedule:
+            return ()
         world = record.machines * record.gpus_per_machine
-        return (
-            _resolved(json.dumps(record.schedule), record.epochs, world) if record.schedule else ()
-        )
+        return _resolved(json.dumps(record.schedule), record.epochs, world)
 
     def _record_at(self, epoch: int) -> float | None:
         start = self._progress.latest.get("start", {})

@@ -45,7 +45,7 @@ def line_chart(title: str, x_label: str, series: list[Series]) -> str:
     for each in drawn:
         points = [*each.points[:: math.ceil(len(each.points) / _MOST_POINTS)], each.points[-1]]
         path = " ".join(f"{x(a)},{y(b)}" for a, b in points)
-        style = f"line c{each.colour % COLOURS}" + " dashed" * each.dashed
+        style = f"line c{each.colour % COLOURS}" + (" dashed" if each.dashed else "")
         parts.append(
             f'<polyline class="{style}" points="{path}">'
             f"<title>{escape(each.name)}</title></polyline>"

@@ -16,7 +16,8 @@ def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         }
         return {"seconds": seconds, "usd": forecast.usd(seconds), **ranges}
 
-    target, instance = forecast.seconds_to_target, plan.fleet.instance
+    target = forecast.seconds_to_target
+    instance = plan.fleet.instance
     return {
         "instance_type": instance.name if instance else None,
         "machines": plan.fleet.machines,
@@ -68,20 +69,29 @@ def print_comparison(documents: list[dict[str, Any]]) -> None:
             duration(each["seconds"]),
             f"${each['usd']:,.0f}",
             "${:,.0f}-{:,.0f}".format(*each["usd_range"]),
-            each["basis"].split()[0].replace("from", "measured").replace("partly", "mixed"),
+            _basis_in_a_word(each["basis"]),
         )
         for place, each in enumerate(documents, 1)
     ]
     print_table([">#time", ">#cost", "fleet", ">recipe", ">time", ">cost", ">range", "basis"], rows)
+    _print_the_price_of_doubling(documents)
+
+
+def _print_the_price_of_doubling(documents: list[dict[str, Any]]) -> None:
+    """For the largest fleet, of the type that the model was fitted to if that is there."""
+    large = max(documents, key=lambda d: ("fitted" in d["basis"], d["machines"], -d["usd"]))
+    name, machines = large["instance_type"], large["machines"]
     fleets = {(each["instance_type"], each["machines"]): each for each in documents}
-    (name, machines), large = max(
-        fleets.items(), key=lambda item: ("fitted" in item[1]["basis"], item[0][1], -item[1]["usd"])
-    )
     if small := fleets.get((name, machines // 2)):
         say(
             f"\n{machines} x {name} take {1 - large['seconds'] / small['seconds']:.0%} less time "
             f"than {machines // 2}, for {large['usd'] / small['usd']:.1f} times the bill."
         )
+
+
+def _basis_in_a_word(basis: str) -> str:
+    first = basis.split()[0]
+    return {"from": "measured", "partly": "mixed"}.get(first, first)
 
 
 def _usd(forecast: Forecast, seconds: float) -> str:

@@ -36,22 +36,25 @@ class Screen:
     def watch(self, updates: Iterable[tuple[str, list[str], list[Event]]]) -> None:
         """Each update is the run's state, its nodes' states, and the events since the last."""
         self._board = board = Board(self._record())
-        for board.state, board.node_states, events in updates:
+        for state, node_states, events in updates:
+            board.state, board.node_states = state, node_states
             for event in events:
                 board.add(event)
-                # After a restart the events are read again from their beginning.
-                if (line := board.line(event)) and (
-                    key := (event["kind"], event["time"], line)
-                ) not in self._shown:
-                    self._shown.add(key)
-                    self.tell(line)
+                self._tell_once(event, board.line(event))
             overdue = time.monotonic() - self._last_line > _PLAIN_STEP_SECONDS
             if overdue and events and not self._out.is_terminal and (line := board.step_line()):
                 self.tell(line)
+
+    def _tell_once(self, event: Event, line: str | None) -> None:
+        """After a restart the events are read again from their beginning."""
+        if line and (key := (event["kind"], event["time"], line)) not in self._shown:
+            self._shown.add(key)
+            self.tell(line)
 
     def _draw(self) -> Board | str:
         board = self._board
         board.record = record = self._record()
         if record.state != "running":  # there are no agents to ask yet, or any more
-            board.state, board.node_states = record.state, record.node_states
+            board.state = record.state
+            board.node_states = record.node_states
         return board if record.attempts else ""

@@ -33,9 +33,12 @@ def plan_document(plan: Plan, requests: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def print_summary(plan: Plan) -> None:
-    settings, fleet, forecast, budget = plan.settings, plan.fleet, plan.forecast, plan.budget
+    settings = plan.settings
+    fleet = plan.fleet
+    forecast = plan.forecast
+    budget = plan.budget
     lines = {
-        "Run": plan.run + f", attempt {plan.attempt}" * (plan.attempt > 1),
+        "Run": f"{plan.run}, attempt {plan.attempt}" if plan.attempt > 1 else plan.run,
         "Fleet": fleet.summary,
         "Data": plan.options.data or fleet.data,
         "Schedule": f"{plan.schedule.name}: {len(plan.epochs)} epochs "
@@ -95,10 +98,11 @@ def _node(command: NodeCommand) -> dict[str, Any]:
 
 def _steps(plan: Plan) -> list[str]:
     source = plan.fleet.data_source
+    copying = f"copy {source} to each node, packed, the first phase's images first"
     return [
         *plan.fleet.setup,
         "upload one archive to each node: imagenet18/, training/, schedules/, setup_scripts/",
-        *[f"copy {source} to each node, packed, the first phase's images first"] * bool(source),
+        *([copying] if source else []),
         "check each node's packages, its GPUs and every phase's data",
         "start an agent on each node, which saves its command as task-<i>.cmd and runs it",
     ]

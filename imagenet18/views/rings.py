@@ -34,11 +34,8 @@ def print_rings(document: dict[str, Any]) -> None:
     )
     for number, (machines, gpus, off) in enumerate(each, 1):
         around = " → ".join(map(str, [*machines, machines[0]]))
-        say(
-            textwrap.fill(
-                around, 80, initial_indent=f"Ring {number}  machines  ", subsequent_indent=" " * 18
-            )
-        )
+        label = f"Ring {number}  machines  "
+        say(textwrap.fill(around, 80, initial_indent=label, subsequent_indent=" " * len(label)))
         hops = "".join(f" {'⇢' if hop in off else '→'} {hop[1]}" for hop in pairwise(gpus))
         say(f"        GPUs      {gpus[0]}{hops}\n")
     say(

@@ -48,17 +48,8 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
             ]
         )
     steps_heading = [">steps"] if images else []
-    headings = [
-        "epochs",
-        ">px",
-        ">batch",
-        ">global",
-        *steps_heading,
-        "rate",
-        "data",
-        "scale",
-        "val",
-    ]
+    headings = ["epochs", ">px", ">batch", ">global", *steps_heading]
+    headings += ["rate", "data", "scale", "val"]
     print_table(headings, rows)
 
 

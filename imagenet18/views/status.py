@@ -9,7 +9,7 @@ from imagenet18.views.text import command, duration, percent, print_table, say
 
 
 def print_status(status: dict[str, Any]) -> None:
-    attempts = f" and {status['attempt']} attempts" * (status["attempt"] > 1)
+    attempts = f" and {status['attempt']} attempts" if status["attempt"] > 1 else ""
     say(f"Run       {status['run']} ({status['provider']})")
     say(f"State     {status['state']}, after {duration(status['seconds'])}{attempts}")
     if status["step"] is not None:
@@ -26,7 +26,7 @@ def print_status(status: dict[str, Any]) -> None:
     say(f"Nodes     {', '.join(f'{count} {state}' for state, count in states.items())}")
     if status["usd"] is not None:
         say(f"Cost      about ${status['usd']:,.2f}{_what_remains(status)}")
-    waiting = f", after `{command('fetch', status['run'])}`" * (not status["fetched"])
+    waiting = "" if status["fetched"] else f", after `{command('fetch', status['run'])}`"
     say(f"Results   {status['dir']}{waiting}")
     for label, key in (("In S3", "output"), ("Cause", "error"), ("Continue", "continue_with")):
         if status[key]:
@@ -47,7 +47,7 @@ def print_runs(statuses: list[dict[str, Any]]) -> None:
         (
             status["run"],
             status["region"] or status["provider"],
-            status["state"] + "*" * (status["usd"] is not None and not status["released"]),
+            status["state"] + ("*" if _may_have_machines(status) else ""),
             time.strftime("%b %d %H:%M", time.localtime(status["created"])),
             duration(status["seconds"]),
             status["epoch"],
@@ -57,5 +57,9 @@ def print_runs(statuses: list[dict[str, Any]]) -> None:
         for status in statuses
     ]
     print_table(["run", "on", "state", "started", ">time", ">epoch", ">top-5", ">cost"], rows)
-    if any(row[2].endswith("*") for row in rows):
+    if any(map(_may_have_machines, statuses)):
         say("* may still have machines")
+
+
+def _may_have_machines(status: dict[str, Any]) -> bool:
+    return status["usd"] is not None and not status["released"]

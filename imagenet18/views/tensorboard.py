@@ -22,9 +22,10 @@ _TAGS = {
         "sizes/loss_scale": "loss_scale",
         "net/recv_gbit": "received_gbit",
         "net/transmit_gbit": "sent_gbit",
-        **{
-            f"memory/{m}{k}_gb": f"{m}{k}_gb" for m in ("", "max_") for k in ("allocated", "cached")
-        },
+        "memory/allocated_gb": "allocated_gb",
+        "memory/max_allocated_gb": "max_allocated_gb",
+        "memory/cached_gb": "cached_gb",
+        "memory/max_cached_gb": "max_cached_gb",
     },
     "epoch": {
         "losses/test_1": "top1",
@@ -54,11 +55,8 @@ def write_tensorboard(run_folder: Path) -> Path:
         ]
         if values:
             step = event.get("images_seen") or event.get("position", {}).get("images_seen", 0)
-            writer.write(
-                Entry(
-                    wall_time=event["time"], step=step, summary=Summary(value=values)
-                ).SerializeToString()
-            )
+            entry = Entry(wall_time=event["time"], step=step, summary=Summary(value=values))
+            writer.write(entry.SerializeToString())
 
     path = run_folder / FOLDER / _FILE
     if path.exists() and content.getvalue().startswith(old := path.read_bytes()):

@@ -49,13 +49,11 @@ def bench_network(trainer: Trainer) -> bool:
                     seconds=seconds,
                     bus_gbit=bus,
                 )
-    for sender, receiver in sorted(
-        {hop for order in machine_orders(world.machines) for hop in links(order)}
-    ):
+    hops = {hop for order in machine_orders(world.machines) for hop in links(order)}
+    for sender, receiver in sorted(hops):
         seconds = _time(trainer, partial(_send, trainer, sender, receiver), repeats=2)
-        trainer.journal.record(
-            "link", sender=sender, receiver=receiver, gbit=_LINK_BYTES * 8 / 1e9 / seconds
-        )
+        gbit = _LINK_BYTES * 8 / 1e9 / seconds
+        trainer.journal.record("link", sender=sender, receiver=receiver, gbit=gbit)
     return True
 
 
@@ -69,7 +67,10 @@ def _send(trainer: Trainer, sender: int, receiver: int) -> None:
     source, target = sender * world.local_size, receiver * world.local_size
     if world.rank in (source, target):
         payload = torch.empty(_LINK_BYTES, dtype=torch.uint8, device=world.device.target)
-        dist.send(payload, target) if world.rank == source else dist.recv(payload, source)
+        if world.rank == source:
+            dist.send(payload, target)
+        else:
+            dist.recv(payload, source)
 
 
 def _time(trainer: Trainer, action: Callable[[], None], repeats: int = _REPEATS) -> float:

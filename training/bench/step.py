@@ -23,8 +23,10 @@ _ROUNDS = 5  # after one to warm up; the two loops take turns, so that both meet
 
 def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) -> bool:
     """False if it was stopped."""
-    world, settings = trainer.world, trainer.settings
-    plain, stopwatch = _PlainLoop(trainer, len(dataset.classes)), _Stopwatch(trainer)
+    world = trainer.world
+    settings = trainer.settings
+    plain = _PlainLoop(trainer, len(dataset.classes))
+    stopwatch = _Stopwatch(trainer)
     for epoch in phase_starts(epochs):
         steps = max(1, (20 if world.device.is_gpu else 4) // epoch.passes)
         # Epochs of just these steps: shuffling a million images for so few would swamp them.
@@ -34,7 +36,8 @@ def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) ->
         rounds = []
         with closing(batches_of([leg] * (1 + _ROUNDS), dataset, settings, world)) as batches:
             for _ in range(1 + _ROUNDS):
-                stopwatch.seconds, began = 0, time.perf_counter()
+                stopwatch.seconds = 0
+                began = time.perf_counter()
                 if not trainer.train(leg, batches):
                     return False
                 ours = time.perf_counter() - began
@@ -86,7 +89,9 @@ class _PlainLoop:
         )
 
     def seconds(self, epoch: Epoch, steps: int) -> float:
-        trainer, device, size = self._trainer, self._trainer.world.device, epoch.data.size
+        trainer = self._trainer
+        device = self._trainer.world.device
+        size = epoch.data.size
         images = torch.randn(epoch.batch, 3, size, size, device=device.target)
         labels = torch.arange(epoch.batch, device=device.target) % 10
         passes = list(

@@ -61,7 +61,9 @@ class _DemoImages:
 @cache
 def _stencil(shape: str, side: int) -> Image.Image:
     stencil = Image.new("L", (100, 100))
-    pen, whole, thirds = ImageDraw.Draw(stencil), (0, 0, 99, 99), (10, 50, 90)
+    pen = ImageDraw.Draw(stencil)
+    whole = (0, 0, 99, 99)
+    thirds = (10, 50, 90)
     strokes = {
         "bars": [(0, at, 99, at) for at in thirds],
         "columns": [(at, 0, at, 99) for at in thirds],

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.errors import Error
+from imagenet18.lifeline import die_with_parent
 from training.data import shared_memory
 from training.data.orders import Order
 from training.data.source import Images, Integers, Part, Pixels
@@ -28,6 +28,7 @@ from training.data.source import Images, Integers, Part, Pixels
 Batch = tuple[Any, Pixels, Integers]  # its order, NHWC pixels, labels
 
 _AHEAD = 2  # batches for each worker
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 def load(
@@ -64,9 +65,7 @@ class _Crew:
         path = shared_memory.reserve(capacity)
         try:
             self._ring = _map(path)
-            context: Any = multiprocessing.get_context(
-                "fork" if sys.platform == "linux" else "spawn"
-            )
+            context: Any = multiprocessing.get_context(_START_METHOD)
             for _ in range(workers):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=_work, args=(parts, path, theirs), daemon=True)
@@ -98,11 +97,8 @@ class _Crew:
     def collect(self) -> Batch:
         order, offset, process, pipe = self.pending.popleft()
         _hear(process, pipe)
-        return (
-            order,
-            _view(self._ring, order, offset),
-            self._parts[order.part].labels[order.indices],
-        )
+        labels = self._parts[order.part].labels[order.indices]
+        return order, _view(self._ring, order, offset), labels
 
     def dismiss(self) -> None:
         for process, pipe in self._workers:
@@ -143,7 +139,8 @@ def _work(parts: Mapping[Part, Images], path: Path, pipe: Connection) -> None:
 
 
 def _draw(parts: Mapping[Part, Images], order: Order, ring: Pixels, offset: int) -> Pixels:
-    images, pixels = parts[order.part], _view(ring, order, offset)
+    images = parts[order.part]
+    pixels = _view(ring, order, offset)
     images.render(order.indices, order.crops(images.sizes(order.indices)), pixels)
     return pixels
 

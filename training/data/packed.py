@@ -78,7 +78,8 @@ class PackedImages:
 
     def keep_decoded_in(self, path: Path) -> None:
         """`path` has `decoded_bytes` of zeros: a flag for each image, and then all their pixels."""
-        shared, sizes = np.asarray(np.memmap(path, np.uint8, "r+")), self._pixel_bytes()
+        shared = np.asarray(np.memmap(path, np.uint8, "r+"))
+        sizes = self._pixel_bytes()
         self._decoded = shared[: len(sizes)], shared[len(sizes) :], sizes.cumsum() - sizes
 
     def sizes(self, indices: Integers) -> Integers:
@@ -89,7 +90,8 @@ class PackedImages:
         if crops.resized is not None:  # a score must not depend on how the data is stored
             pictures.paint(map(self.picture, indices), crops, out)
             return
-        boxes, rows = crops.boxes, self._index[indices].tolist()
+        boxes = crops.boxes
+        rows = self._index[indices].tolist()
         for index, row, box, flip, canvas in zip(
             indices.tolist(), rows, boxes.tolist(), crops.flips.tolist(), out, strict=True
         ):
@@ -127,7 +129,9 @@ class PackedImages:
     def _cached(
         self, index: int, row: Any, flags: Pixels, store: Pixels, starts: Integers
     ) -> Pixels:
-        width, height, start = row[2], row[3], starts.item(index)
+        width = row[2]
+        height = row[3]
+        start = starts.item(index)
         pixels = store[start : start + width * height * 3]
         if not flags.item(index):  # two workers may both do this, and will write the same bytes
             tiles.decode(self._record(row), width, height, [0, 0, width, height], pixels)
@@ -143,7 +147,9 @@ class PackedImages:
         pictures.stretch(Image.fromarray(pixels), within.tolist(), flip, canvas)
 
     def _record(self, row: Any) -> memoryview:
-        shard, length, offset = row[0], row[1], row[6]
+        shard = row[0]
+        length = row[1]
+        offset = row[6]
         if shard not in self._shards:
             with self._wait_for(self._shard_names[shard]).open("rb") as file:
                 self._shards[shard] = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
@@ -181,6 +187,5 @@ class PackedImages:
 
     def __getstate__(self) -> dict[str, Any]:
         """Where workers are spawned and not forked, each maps the files for itself."""
-        return {k: v for k, v in vars(self).items() if k not in ("_index", "labels")} | {
-            "_shards": {}
-        }
+        state = {key: value for key, value in vars(self).items() if key not in ("_index", "labels")}
+        return state | {"_shards": {}}

@@ -26,10 +26,8 @@ def resize(crop: Pixels, out: Pixels, flip: bool, harmless: float) -> None:
     across, down = crop.shape[1] / width, crop.shape[0] / height
     smooth = crop
     if across > harmless or down > harmless:
-        (columns, sideways), (rows, upright) = (
-            _blur(int(across * _STEPS)),
-            _blur(int(down * _STEPS)),
-        )
+        (columns, sideways) = _blur(int(across * _STEPS))
+        (rows, upright) = _blur(int(down * _STEPS))
         smooth = cv2.GaussianBlur(crop, (columns, rows), sideways, None, upright)  # type: ignore[assignment]
     cv2.resize(smooth, (width, height), out, interpolation=cv2.INTER_LINEAR)
     if flip:

@@ -46,11 +46,13 @@ def decode(
     record: memoryview, width: int, height: int, box: list[int], scratch: Pixels, shrink: int = 1
 ) -> tuple[Pixels, int, int]:
     """The tiles under `box`, and where their corner is in the image. `shrink` is 1, 2, 4 or 8."""
-    columns, rows = _count(width), _count(height)
+    columns = _count(width)
+    rows = _count(height)
     # A pixel's colour is blended with its neighbour's. With that neighbour decoded too, every
     # pixel of the box is exactly what it would be in the whole image.
     left, top = max(box[0] - 1, 0) // TILE, max(box[1] - 1, 0) // TILE
-    right, bottom = min(box[2] // TILE + 1, columns), min(box[3] // TILE + 1, rows)
+    right = min(box[2] // TILE + 1, columns)
+    bottom = min(box[3] // TILE + 1, rows)
 
     table_at = len(record) - 2 * columns * rows
     lengths = np.frombuffer(record, "<u2", offset=table_at).reshape(rows, columns)
@@ -68,11 +70,9 @@ def decode(
     spliced[-1] = _END_OF_IMAGE
     shape = min(bottom * TILE, height) - top * TILE, min(right * TILE, width) - left * TILE
     struct.pack_into(">HH", spliced, spliced.index(_START_OF_FRAME) + 5, *shape)
-    least = (
-        {"min_height": -(-shape[0] // shrink), "min_width": -(-shape[1] // shrink)}
-        if shrink > 1
-        else {}
-    )
+    least = {}
+    if shrink > 1:
+        least = {"min_height": -(-shape[0] // shrink), "min_width": -(-shape[1] // shrink)}
     room = scratch if len(scratch) >= shape[0] * shape[1] * 3 else None
     return simplejpeg.decode_jpeg(spliced, buffer=room, **least), left * TILE, top * TILE
 

@@ -167,7 +167,10 @@ class _Ranges(io.RawIOBase):
     def __init__(
         self, read: Callable[[int, int], bytes], size: int, close: Callable[[], None]
     ) -> None:
-        self._read, self._size, self._close, self._position = read, size, close, 0
+        self._read = read
+        self._size = size
+        self._close = close
+        self._position = 0
 
     def readable(self) -> bool:
         return True

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
-from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.formats.pack import FULL
+from imagenet18.lifeline import die_with_parent
 from training.data import pictures, tiles
 from training.data.packed import ORIGINAL, RAW, TILED
 from training.data.trees import Tree
@@ -84,20 +84,16 @@ def encode(raw: bytes, name: str, split: str, recipe: Recipe) -> list[Record]:
         turn = recipe.apply_exif and opened.getexif().get(_ORIENTATION, 1) != 1
         picture = pictures.to_rgb(ImageOps.exif_transpose(opened) if turn else opened)
     records: dict[tuple[int, int], Record] = {}
-    sizes = [
-        _size_at(picture.size, resolution, recipe.max_side) for resolution in recipe.resolutions
-    ]
+    sizes = [_size_at(picture.size, each, recipe.max_side) for each in recipe.resolutions]
     for size in set(sizes):
         if split == "validation" and size == picture.size and not turn:
             records[size] = Record(raw, ORIGINAL, *size)  # so that a score is the true one
             continue
         resized = picture.resize(size, Image.Resampling.BILINEAR)
-        small = size[0] * size[1] <= _RAW_PIXELS
-        records[size] = (
-            Record(resized.tobytes(), RAW, *size)
-            if small
-            else Record(tiles.encode(resized), TILED, *size)
-        )
+        if size[0] * size[1] <= _RAW_PIXELS:
+            records[size] = Record(resized.tobytes(), RAW, *size)
+        else:
+            records[size] = Record(tiles.encode(resized), TILED, *size)
     return [records[size] for size in sizes]
 
 

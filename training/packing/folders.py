@@ -35,15 +35,18 @@ def class_folders(
     if val_fraction and train_folder and not tree.entries(train_folder).folders:
         train_folder = None  # it is a class: the vehicle
     train_folder = train_folder or root
-    train, kind = list_classes(tree, train_folder), "class folders"
+    train = list_classes(tree, train_folder)
+    kind = "class folders"
     check_several(train, tree.where(train_folder))
     if not val_folder:
         if not val_fraction:
             fix = "`data prepare --val-fraction 0.1` packs it with a tenth of each class held out"
             raise UsageError(f"{tree.where(root)} has no val or validation folder", fix)
-        val_folder, (train, validation) = train_folder, _hold_out(train, val_fraction)
+        val_folder = train_folder
+        (train, validation) = _hold_out(train, val_fraction)
     elif solution and any(map(names.is_image, tree.entries(val_folder).files)):
-        validation, kind = _by_solution(tree, val_folder, solution), "Kaggle's tree"
+        validation = _by_solution(tree, val_folder, solution)
+        kind = "Kaggle's tree"
     else:
         validation = list_classes(tree, val_folder)
     check_classes(validation, train, tree.where(val_folder))
@@ -70,9 +73,8 @@ def read_solution(raw: bytes, images: list[str], origin: str) -> dict[str, str]:
     labels: dict[str, str] = {}
     for number, line in enumerate(decode_text(raw).lower().split("\n"), 1):
         words = re.findall(r"[\w.-]+", line)
-        image = next(
-            filter(None, (by_stem.get(posixpath.splitext(word)[0]) for word in words)), None
-        )
+        stems = (posixpath.splitext(word)[0] for word in words)
+        image = next((by_stem[stem] for stem in stems if stem in by_stem), None)
         label = next((word for word in words if re.fullmatch(r"n\d{8}", word)), None)
         if image and label and labels.setdefault(image, label) != label:
             raise UsageError(
@@ -110,8 +112,8 @@ def _hold_out(listing: Listing, fraction: float) -> tuple[Listing, Listing]:
     train, validation = {}, {}
     for key, files in listing.items():
         count = min(max(1, round(len(files) * fraction)), len(files) - 1)
-        held = set(
-            sorted(files, key=lambda f: hashlib.sha256(f.encode(errors="replace")).digest())[:count]
-        )
-        train[key], validation[key] = [f for f in files if f not in held], sorted(held)
+        shuffled = sorted(files, key=lambda f: hashlib.sha256(f.encode(errors="replace")).digest())
+        held = set(shuffled[:count])
+        train[key] = [f for f in files if f not in held]
+        validation[key] = sorted(held)
     return train, validation

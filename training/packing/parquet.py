@@ -21,25 +21,19 @@ _ROWS_AT_ONCE = 64
 def parquet_shards(tree: Tree, shards: dict[str, list[str]], classes_file: str | None) -> Layout:
     def samples(split: str) -> Iterator[Sample]:
         for shard in shards[split]:
-            with _opened(tree, shard) as table:
-                column = "image" if "image" in table.schema_arrow.names else "img"
-                batches = table.iter_batches(
-                    _ROWS_AT_ONCE, columns=[column, "label"], use_threads=False
+            for number, (image, label) in enumerate(_rows(tree, shard)):
+                name = image.get("path") or f"row-{number:09}"
+                if label is None or str(label).startswith("-"):
+                    problem = f"{name} in {tree.where(shard)} has no label"
+                    raise UsageError(problem, "leave test shards out")
+                if hints := WORDNET_ID.findall(name):
+                    layout.class_names[str(label)] = hints[-1]
+                yield Sample(
+                    f"{shard}/{name}", str(label), 1, partial(bytes, image["bytes"] or b"")
                 )
-                for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-                    image, label = row[column], row["label"]
-                    name = image.get("path") or f"row-{number:09}"
-                    if label is None or str(label).startswith("-"):
-                        raise UsageError(
-                            f"{name} in {tree.where(shard)} has no label", "leave test shards out"
-                        )
-                    if hints := WORDNET_ID.findall(name):
-                        layout.class_names[str(label)] = hints[-1]
-                    yield Sample(
-                        f"{shard}/{name}", str(label), 1, partial(bytes, image["bytes"] or b"")
-                    )
 
-    files, rows = [*shards["train"], *shards["validation"]], 0
+    files = [*shards["train"], *shards["validation"]]
+    rows = 0
     for file in files:
         with _opened(tree, file) as table:
             rows += table.metadata.num_rows
@@ -50,18 +44,25 @@ def parquet_shards(tree: Tree, shards: dict[str, list[str]], classes_file: str |
     return layout
 
 
+def _rows(tree: Tree, shard: str) -> Iterator[tuple[dict[str, Any], Any]]:
+    with _opened(tree, shard) as table:
+        column = "image" if "image" in table.schema_arrow.names else "img"
+        for batch in table.iter_batches(
+            _ROWS_AT_ONCE, columns=[column, "label"], use_threads=False
+        ):
+            yield from ((row[column], row["label"]) for row in batch.to_pylist())
+
+
 def _class_names(tree: Tree, classes_file: str | None, metadata: dict[bytes, bytes]) -> list[str]:
     if classes_file:  # read as text, never run
         with tree.open(classes_file) as file:
             if found := WORDNET_ID.findall(file.read().decode(errors="replace")):
                 return list(dict.fromkeys(found))
     with suppress(KeyError, ValueError, TypeError):
-        listed: list[str] = json.loads(metadata[b"huggingface"])["info"]["features"]["label"][
-            "names"
-        ]
-        return (
-            imagenet_classes() if len(listed) == 1000 and listed[0].startswith("tench") else listed
-        )
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        listed: list[str] = features["label"]["names"]
+        is_imagenet = len(listed) == 1000 and listed[0].startswith("tench")
+        return imagenet_classes() if is_imagenet else listed
     return []
 
 

@@ -14,7 +14,9 @@ _LINE_SECONDS = 10
 @contextmanager
 def progress(verb: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
     """Yields the function to call with each further amount."""
-    out, began, before = console(stderr=True), time.monotonic(), done
+    out = console(stderr=True)
+    began = time.monotonic()
+    before = done
     printed = began
 
     def advance(amount: float) -> None:
@@ -22,7 +24,8 @@ def progress(verb: str, total: float, done: float = 0) -> Iterator[Callable[[flo
         done += amount
         bar.update(task, completed=done)
         if not out.is_terminal and (now := time.monotonic()) - printed > _LINE_SECONDS:
-            printed, left = now, (now - began) * max(0, total - done) / max(done - before, 1)
+            printed = now
+            left = (now - began) * max(0, total - done) / max(done - before, 1)
             out.print(f"{verb}: {done / total:.0%}, about {duration(left)} left")
 
     with Progress(console=out, transient=True, disable=not out.is_terminal) as bar:

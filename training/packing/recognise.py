@@ -43,17 +43,11 @@ def recognise(source: str, val_fraction: float | None, profile: str | None) -> L
         return found
 
     roots = [place for place in places if find_split(tree, place, "train")]
-    if roots and any(
-        map(names.is_image, _first_files(tree, find_split(tree, roots[0], "train") or ""))
-    ):
-        if rivals := [
-            root for root in roots[1:] if roots[0] and not root.startswith(f"{roots[0]}/")
-        ]:
-            raise several_datasets(tree, [roots[0], *rivals])
-        solutions = matching(folders.SOLUTION)
-        return folders.class_folders(
-            tree, roots[0], val_fraction, solutions[0] if solutions else None
-        )
+    if roots and _has_training_images(tree, root := roots[0]):
+        if root and (rivals := [other for other in roots[1:] if not other.startswith(f"{root}/")]):
+            raise several_datasets(tree, [root, *rivals])
+        solution = next(iter(matching(folders.SOLUTION)), None)
+        return folders.class_folders(tree, root, val_fraction, solution)
     if archives := splits(r"ILSVRC2012_img_{}\.tar"):
         devkits = matching(r"ILSVRC2012_devkit_t12\.tar(\.gz)?") + matching(r"data/meta\.mat")
         if not devkits:
@@ -71,9 +65,8 @@ def recognise(source: str, val_fraction: float | None, profile: str | None) -> L
     elif zips := matching(r"imagenet-object-localization-challenge\.zip"):
         return recognise(tree.where(zips[0]), val_fraction, profile)
     else:
-        return folders.class_folders(
-            tree, roots[0] if roots else _unwrapped(tree), val_fraction, None
-        )
+        root = roots[0] if roots else _unwrapped(tree)
+        return folders.class_folders(tree, root, val_fraction, None)
     if val_fraction:
         raise UsageError(f"{source} has a validation set of its own", "leave out --val-fraction")
     return layout
@@ -102,6 +95,10 @@ def _landmarks(tree: Tree, folder: str, depth: int) -> Iterator[tuple[str, list[
         for name in entries.folders:
             if name != "Annotations":  # Kaggle's has a train folder too, of XML
                 yield from _landmarks(tree, join(folder, name), depth + 1)
+
+
+def _has_training_images(tree: Tree, root: str) -> bool:
+    return any(map(names.is_image, _first_files(tree, find_split(tree, root, "train") or "")))
 
 
 def _first_files(tree: Tree, folder: str, depth: int = 0) -> Iterator[str]:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import IO
+from typing import IO, NamedTuple
 
 from imagenet18.errors import UsageError
 from training.data import names
@@ -17,33 +17,38 @@ from training.data.wordnet import imagenet_classes
 from training.packing.layout import Layout, Sample
 
 WORDNET_ID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
-_Member = tuple[str, int, Callable[[], IO[bytes]]]  # its name, its size, and how to open it
+
+
+class _Member(NamedTuple):
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]]
+
+    def sample(self, archive: str, key: str) -> Sample:
+        return Sample(f"{archive}/{self.name}", key, self.size, partial(_read, self.open))
 
 
 def official(tree: Tree, train: str, validation: str, devkit: str) -> Layout:
     labels = _devkit_labels(tree, devkit)
 
+    def training() -> Iterator[Sample]:
+        """The archive holds a tar for each class."""
+        for inner in _members(tree, train):
+            if inner.name.endswith(".tar") and (key := WORDNET_ID.search(inner.name)):
+                members = _members_of(inner.open(), f"{tree.where(train)}/{inner.name}")
+                for image in _images(members):
+                    yield image.sample(f"{train}/{inner.name}", key[0])
+
+    def validating() -> Iterator[Sample]:
+        """The archive is in no order, so an image's number comes from its name."""
+        for image in _images(_members(tree, validation)):
+            number = re.search(r"_(\d+)\.\w+$", image.name)
+            if not number or not 1 <= int(number[1]) <= len(labels):
+                raise UsageError(f"the devkit has no label for {image.name}", "use the 2012 devkit")
+            yield image.sample(validation, labels[int(number[1]) - 1])
+
     def samples(split: str) -> Iterator[Sample]:
-        if split == "train":
-            for inner, _, open_inner in _members(tree, train):
-                if inner.endswith(".tar") and (key := WORDNET_ID.search(inner)):
-                    for name, size, opener in _members_of(
-                        open_inner(), f"{tree.where(train)}/{inner}"
-                    ):
-                        if names.is_image(name):
-                            yield Sample(
-                                f"{train}/{inner}/{name}", key[0], size, partial(_read, opener)
-                            )
-            return
-        for name, size, opener in _members(tree, validation):
-            if names.is_image(name):
-                # The tar is in no order, so the number comes from the name.
-                number = re.search(r"_(\d+)\.\w+$", name)
-                if not number or not 1 <= int(number[1]) <= len(labels):
-                    raise UsageError(f"the devkit has no label for {name}", "use the 2012 devkit")
-                yield Sample(
-                    f"{validation}/{name}", labels[int(number[1]) - 1], size, partial(_read, opener)
-                )
+        return training() if split == "train" else validating()
 
     return _layout("the official archives", tree, samples, [train, validation, devkit])
 
@@ -51,24 +56,16 @@ def official(tree: Tree, train: str, validation: str, devkit: str) -> Layout:
 def webdataset(tree: Tree, shards: dict[str, list[str]]) -> Layout:
     def samples(split: str) -> Iterator[Sample]:
         for shard in shards[split]:
-            for key, members in groupby(
-                _members(tree, shard), key=lambda m: posixpath.splitext(m[0])[0]
-            ):
-                parts = {
-                    name.rpartition(".")[2].lower(): _read(opener) for name, _, opener in members
-                }
+            for key, parts in _records(tree, shard):
                 if not (kind := next((k for k in parts if names.is_image(f"x.{k}")), None)):
                     continue
-                if not (label := parts.get("cls", b"").strip()).isdigit():
+                if not (digits := parts.get("cls", b"").strip()).isdigit():
                     raise UsageError(f"{key} in {tree.where(shard)} has no .cls label")
+                label = str(int(digits))
+                image = parts[kind]
                 if hint := WORDNET_ID.search(key):
-                    layout.class_names[str(int(label))] = hint[0]
-                yield Sample(
-                    f"{shard}/{key}.{kind}",
-                    str(int(label)),
-                    len(parts[kind]),
-                    partial(bytes, parts[kind]),
-                )
+                    layout.class_names[label] = hint[0]
+                yield Sample(f"{shard}/{key}.{kind}", label, len(image), partial(bytes, image))
 
     layout = _layout("WebDataset shards", tree, samples, [*shards["train"], *shards["validation"]])
     if "imagenet1k" in shards["train"][0].lower():
@@ -81,17 +78,24 @@ def suffixed(tree: Tree, archives: dict[str, list[str]]) -> Layout:
 
     def samples(split: str) -> Iterator[Sample]:
         for archive in archives[split]:
-            for name, size, opener in _members(tree, archive):
-                if names.is_image(name):
-                    if not (keys := WORDNET_ID.findall(name)):
-                        raise UsageError(
-                            f"{name} in {tree.where(archive)} has no class in its name"
-                        )
-                    yield Sample(f"{archive}/{name}", keys[-1], size, partial(_read, opener))
+            for image in _images(_members(tree, archive)):
+                if not (keys := WORDNET_ID.findall(image.name)):
+                    place = tree.where(archive)
+                    raise UsageError(f"{image.name} in {place} has no class in its name")
+                yield image.sample(archive, keys[-1])
 
-    return _layout(
-        "Hugging Face's archives", tree, samples, [*archives["train"], *archives["validation"]]
-    )
+    files = [*archives["train"], *archives["validation"]]
+    return _layout("Hugging Face's archives", tree, samples, files)
+
+
+def _records(tree: Tree, shard: str) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """In a WebDataset, neighbours with one stem make a record. Its parts go by their suffixes."""
+    for stem, members in groupby(_members(tree, shard), lambda m: posixpath.splitext(m.name)[0]):
+        yield stem, {m.name.rpartition(".")[2].lower(): _read(m.open) for m in members}
+
+
+def _images(members: Iterator[_Member]) -> Iterator[_Member]:
+    return (member for member in members if names.is_image(member.name))
 
 
 def _layout(
@@ -132,10 +136,9 @@ def _members_of(file: IO[bytes], origin: str) -> Iterator[_Member]:
         with tarfile.open(fileobj=file) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # or it would keep them all
-                if member.isfile() and not any(
-                    map(names.is_litter, member.name.removeprefix("./").split("/"))
-                ):
-                    yield member.name, member.size, partial(opener, member)
+                parts = member.name.removeprefix("./").split("/")
+                if member.isfile() and not any(map(names.is_litter, parts)):
+                    yield _Member(member.name, member.size, partial(opener, member))
             # tarfile takes a download that stopped between two files for a whole one.
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

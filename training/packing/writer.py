@@ -38,9 +38,8 @@ class Volume:
     damaged: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # what a row's label means, within this volume
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
-    rows: NDArray[np.void] = field(
-        default_factory=lambda: np.zeros((0, 0), INDEX)
-    )  # image, resolution
+    # A row for each image, and a column for each resolution.
+    rows: NDArray[np.void] = field(default_factory=lambda: np.zeros((0, 0), INDEX))
     names: NDArray[np.bytes_] = field(default_factory=lambda: np.zeros(0, f"S{_NAME_BYTES}"))
 
 
@@ -48,7 +47,9 @@ class Destination:
     """A folder or an S3 prefix that a pack is being written to."""
 
     def __init__(self, place: str, store: FolderStore | S3Store, scratch: Path) -> None:
-        self.place, self.store, self._scratch = place, store, scratch
+        self.place = place
+        self.store = store
+        self._scratch = scratch
         self._mover = ThreadPoolExecutor(max_workers=1)
         self._moving: Future[None] | None = None
 
@@ -75,10 +76,9 @@ class Destination:
         sizes = self.store.sizes()
         while raw := self.store.read(_receipt_name(split, len(volumes))):
             with np.load(io.BytesIO(raw)) as saved:
-                volume = Volume(
-                    **json.loads(saved["about"].tobytes()), rows=saved["rows"], names=saved["names"]
-                )
-            if any(sizes.get(name) != about["bytes"] for name, about in volume.files.items()):
+                about = json.loads(saved["about"].tobytes())
+                volume = Volume(**about, rows=saved["rows"], names=saved["names"])
+            if any(sizes.get(name) != file["bytes"] for name, file in volume.files.items()):
                 break
             volumes.append(volume)
         return volumes
@@ -87,7 +87,10 @@ class Destination:
         self, split: str, number: int, resolutions: list[str], images: Iterable[Encoded]
     ) -> Volume:
         """It is stored in the background, while the next one is made."""
-        volume, rows, names, labels = Volume(), [], [], {}  # type: ignore[var-annotated]
+        volume = Volume()
+        rows = []
+        names = []
+        labels: dict[str, int] = {}
         shards = [pack.shard_name(split, resolution, number) for resolution in resolutions]
         sums = [hashlib.sha256() for _ in shards]
         with ExitStack() as stack:
@@ -100,9 +103,8 @@ class Destination:
                     continue
                 label = labels.setdefault(sample.key, len(labels))
                 names.append(sample.name.rpartition("/")[2].encode(errors="replace")[:_NAME_BYTES])
-                for file, checksum, (data, kind, width, height) in zip(
-                    files, sums, records, strict=True
-                ):
+                for file, checksum, record in zip(files, sums, records, strict=True):
+                    data, kind, width, height = record
                     rows.append((number, len(data), width, height, label, kind, file.tell()))
                     file.write(data)
                     checksum.update(data)
@@ -115,9 +117,8 @@ class Destination:
         volume.names = np.array(names, f"S{_NAME_BYTES}")
         if volume.taken:
             self.wait()
-            self._moving = self._mover.submit(
-                self._store_volume, volume, _receipt_name(split, number)
-            )
+            receipt = _receipt_name(split, number)
+            self._moving = self._mover.submit(self._store_volume, volume, receipt)
         return volume
 
     def wait(self) -> None:
@@ -163,7 +164,8 @@ def writing_to(place: str, profile: str | None) -> Iterator[Destination]:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="imagenet18-")))
             destination = Destination(place, s3_store(place, profile), scratch)
         else:
-            scratch, lock = Path(place, ".scratch"), Path(place, ".packing.lock")
+            scratch = Path(place, ".scratch")
+            lock = Path(place, ".packing.lock")
             if locks.holder(lock):
                 raise UsageError(f"another command is packing into {place}")
             locks.hold(lock)

@@ -5,8 +5,8 @@ import json
 import sys
 import traceback
 
-from imagenet18.agent.lifeline import die_with_parent
 from imagenet18.errors import Error
+from imagenet18.lifeline import die_with_parent
 from training.extras import needing
 
 _NEED_NO_TORCH = ("forecast", "prepare", "check", "bench_loader")
@@ -19,16 +19,20 @@ def main(tool: str) -> int:
     try:
         with needing("data" if tool in _NEED_NO_TORCH else "train"):
             module = importlib.import_module(f"training.tools.{tool}")
-            answer, status = getattr(module, tool)(**arguments), 0
+            answer = getattr(module, tool)(**arguments)
+            status = 0
     except Error as error:
-        answer, status = {"problem": error.problem, "fix": error.fix}, error.exit_status
+        answer = {"problem": error.problem, "fix": error.fix}
+        status = error.exit_status
     except KeyboardInterrupt:
         return 130
     except OSError as error:
-        answer, status = {"problem": str(error), "fix": ""}, 1
+        answer = {"problem": str(error), "fix": ""}
+        status = 1
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
-        answer, status = {"problem": problem, "fix": "", "traceback": traceback.format_exc()}, 1
+        answer = {"problem": problem, "fix": "", "traceback": traceback.format_exc()}
+        status = 1
     json.dump(answer, answers)
     return status
 

@@ -60,7 +60,9 @@ def images_per_cpu_second(dataset: Dataset, epoch: Epoch, workers: int, seconds:
                     shuffled, images, range(0, images, epoch.batch), 0, Settings()
                 )
 
-        delivered, size, end = 0, epoch.batch * epoch.data.size**2 * 3, time.monotonic() + seconds
+        delivered = 0
+        size = epoch.batch * epoch.data.size**2 * 3
+        end = time.monotonic() + seconds
         with closing(load(dataset.parts, orders(), workers, size, size)) as batches:
             for _, _, labels in batches:
                 delivered += len(labels)

@@ -14,7 +14,8 @@ FORMAT = "imagenet18-export"
 
 def export(checkpoint: str, output: str) -> dict[str, Any]:
     saved = checkpoints.decode_checkpoint(checkpoints.read_file(checkpoint), checkpoint)
-    protocol, path = saved["validation"], Path(output)
+    protocol = saved["validation"]
+    path = Path(output)
     about = {
         "format": FORMAT,
         "arch": saved["arch"],

@@ -17,7 +17,8 @@ _TRIAL_IMAGES = 24
 
 
 def forecast(source: str, resolutions: list[str], max_side: int | None) -> dict[str, Any]:
-    layout, recipe = recognise(source, None, None), Recipe(resolutions, max_side)
+    layout = recognise(source, None, None)
+    recipe = Recipe(resolutions, max_side)
     images, size = expected_size(layout, recipe)
     return {
         "kind": layout.kind,
@@ -29,7 +30,9 @@ def forecast(source: str, resolutions: list[str], max_side: int | None) -> dict[
 
 def expected_size(layout: Layout, recipe: Recipe) -> tuple[int, int]:
     """Images and bytes, roughly."""
-    count, weight, size = 0, 0.0, 0
+    count = 0
+    weight = 0.0
+    size = 0
     for sample in islice(layout.samples("train"), _TRIAL_IMAGES):
         with suppress(DamagedImageError, OSError):
             if sample.read:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -45,46 +46,16 @@ def prepare(
     on_disk = not (source.startswith("s3://") or destination.startswith("s3://"))
     if on_disk and Path(destination).resolve() == Path(source).resolve():
         raise UsageError("DEST is SOURCE, which must stay as it is", "give another DEST")
-    layout, recipe = (
-        recognise(source, val_fraction, profile),
-        Recipe(resolutions, max_side, apply_exif),
-    )
-    made_from = {"source": source, "layout": layout.kind, **asdict(recipe)}
-    made_from["fingerprint"] = fingerprint(layout, recipe, val_fraction)
+    layout = recognise(source, val_fraction, profile)
+    recipe = Recipe(resolutions, max_side, apply_exif)
+    mark = fingerprint(layout, recipe, val_fraction)
+    made_from = {"source": source, "layout": layout.kind, **asdict(recipe), "fingerprint": mark}
     with encoding.workers(layout.tree) as pool, writing_to(destination, profile) as target:
-        if finished := Manifest.decode(target.store.read(pack.FILE), destination):
-            if finished.made_from["fingerprint"] != made_from["fingerprint"]:
-                raise UsageError(
-                    f"{destination} is a pack of other data or options", "give another DEST"
-                )
-            sizes = target.store.sizes()
-            if lost := [n for n, about in finished.files.items() if sizes.get(n) != about["bytes"]]:
-                raise damage_error(lost, destination, "empty that DEST, and prepare it again")
+        if finished := _finished_pack(target, mark):
             return summary(finished)
-        target.begin(str(made_from["fingerprint"]))
-        volumes = {split: target.stored_volumes(split) for split in _SPLITS}
-        done = sum(volume.weight for split in _SPLITS for volume in volumes[split])
-        warn(f"Packing {layout.kind}" + f", from {done / layout.weight:.0%} on" * bool(done))
-        _check_room(target, layout, recipe, done, shard_images or SHARD_IMAGES)
-
-        with progress("Packing", layout.weight, done) as advance:
-            for split, written in volumes.items():
-                rest = islice(layout.samples(split), sum(volume.taken for volume in written), None)
-                images = _counted(encoding.encode_all(pool, rest, split, recipe), advance)
-                while (
-                    volume := target.write_volume(
-                        split,
-                        len(written),
-                        resolutions,
-                        islice(images, shard_images or SHARD_IMAGES),
-                    )
-                ).taken:
-                    written.append(volume)
-        target.wait()
-
-        damaged = [
-            line for split in _SPLITS for volume in volumes[split] for line in volume.damaged
-        ]
+        target.begin(mark)
+        volumes = _write_volumes(target, layout, recipe, pool, shard_images or SHARD_IMAGES)
+        damaged = [line for split in _SPLITS for each in volumes[split] for line in each.damaged]
         if damaged and not skip_bad:
             raise damage_error(
                 damaged,
@@ -111,8 +82,9 @@ def summary(manifest: Manifest) -> dict[str, Any]:
 
 
 def damage_error(damaged: list[str], source: str, fix: str) -> UsageError:
-    more = [f"and {len(damaged) - _MOST_NAMED:,} more"] * (len(damaged) > _MOST_NAMED)
-    listed = "\n  ".join([*damaged[:_MOST_NAMED], *more])
+    listed = "\n  ".join(damaged[:_MOST_NAMED])
+    if len(damaged) > _MOST_NAMED:
+        listed += f"\n  and {len(damaged) - _MOST_NAMED:,} more"
     return UsageError(f"{len(damaged):,} damaged in {source}:\n  {listed}", fix)
 
 
@@ -127,6 +99,40 @@ def class_names(layout: Layout, keys: dict[str, set[str]], source: str) -> dict[
     check_several(named("train"), source)
     check_classes(named("validation"), named("train"), "the validation set")
     return {key: layout.class_names.get(key, key) for key in names.in_label_order(keys["train"])}
+
+
+def _finished_pack(target: Destination, mark: str) -> Manifest | None:
+    """Raises if the pack that is there is not the one that was asked for, whole."""
+    if not (manifest := Manifest.decode(target.store.read(pack.FILE), target.place)):
+        return None
+    if manifest.made_from["fingerprint"] != mark:
+        raise UsageError(f"{target.place} is a pack of other data or options", "give another DEST")
+    sizes = target.store.sizes()
+    if lost := [name for name in manifest.files if sizes.get(name) != manifest.size([name])]:
+        raise damage_error(lost, target.place, "empty that DEST, and prepare it again")
+    return manifest
+
+
+def _write_volumes(
+    target: Destination, layout: Layout, recipe: Recipe, pool: ProcessPoolExecutor, each: int
+) -> Volumes:
+    """Of `each` images, going on from those that are already stored."""
+    volumes = {split: target.stored_volumes(split) for split in _SPLITS}
+    done = sum(volume.weight for split in _SPLITS for volume in volumes[split])
+    warn(f"Packing {layout.kind}" + (f", from {done / layout.weight:.0%} on" if done else ""))
+    _check_room(target, layout, recipe, done, each)
+    with progress("Packing", layout.weight, done) as advance:
+        for split, written in volumes.items():
+            rest = islice(layout.samples(split), sum(volume.taken for volume in written), None)
+            images = _counted(encoding.encode_all(pool, rest, split, recipe), advance)
+            while True:
+                batch = islice(images, each)
+                volume = target.write_volume(split, len(written), recipe.resolutions, batch)
+                if not volume.taken:
+                    break
+                written.append(volume)
+    target.wait()
+    return volumes
 
 
 def _counted(images: Iterable[Encoded], advance: Callable[[float], None]) -> Iterator[Encoded]:
@@ -170,9 +176,8 @@ def _write_indexes(
             volume.rows["label"] = labels[volume.rows["label"]]
             files |= volume.files
         rows = np.concatenate([volume.rows for volume in written])
-        order = np.lexsort(
-            (np.concatenate([volume.names for volume in written]), rows["label"][:, 0])
-        )
+        file_names = np.concatenate([volume.names for volume in written])
+        order = np.lexsort((file_names, rows["label"][:, 0]))
         counts[split] = len(rows)
         for column, resolution in enumerate(resolutions):
             name = pack.index_name(split, resolution)

@@ -17,10 +17,8 @@ def survey(argv: list[str], world: int, node: int, gpus: int, has_data: bool) ->
     if resume and node == 0 and not Path(resume).expanduser().is_file():
         raise UsageError(f"there is no file {resume} to resume from", "give its path on node 0")
     distributed = torch / "distributed"
-    if (
-        request.flags.get("striped")
-        and b"sort_ranks" not in (distributed / "distributed_c10d.py").read_bytes()
-    ):
+    groups_source = (distributed / "distributed_c10d.py").read_bytes()
+    if request.flags.get("striped") and b"sort_ranks" not in groups_source:
         from training.gradients import cannot_stripe
 
         raise cannot_stripe()

@@ -22,7 +22,8 @@ _HOST_KEY_ALIAS = "imagenet18-node"  # addresses are reused, so the pin goes by 
 
 def make_keys(folder: Path) -> Keys:
     """The host's private key is not kept: only the nodes need it."""
-    (client_private, client_public), (host_private, host_public) = _key_pair(), _key_pair()
+    (client_private, client_public) = _key_pair()
+    (host_private, host_public) = _key_pair()
     write_whole(folder / KEY_FILE, client_private.encode(), mode=0o600)
     write_whole(folder / PIN_FILE, f"{_HOST_KEY_ALIAS} {host_public}\n".encode())
     return Keys(client_public, host_public, host_private)
@@ -84,9 +85,8 @@ def admit_only(account: Account, group: dict[str, Any], cidr: str) -> None:
         _authorize(account, "Ingress", requests.ssh_rule(group["GroupId"], cidr))
     for old in admitted - {cidr}:
         rule = requests.ssh_rule(group["GroupId"], old)
-        account.call(
-            "ec2", "RevokeSecurityGroupIngress", rule, tolerate=["InvalidPermission.NotFound"]
-        )
+        gone = ["InvalidPermission.NotFound"]
+        account.call("ec2", "RevokeSecurityGroupIngress", rule, tolerate=gone)
 
 
 def _authorize(account: Account, way: str, rule: dict[str, Any]) -> None:

@@ -64,11 +64,9 @@ class Account:
             return dict(getattr(client, xform_name(operation))(**request or {}))
         except exceptions.ClientError as error:
             details = error.response.get("Error", {})
-            if details.get("Code") in tolerate:
+            if (code := details.get("Code", "")) in tolerate:
                 return {}
-            raise AwsError(
-                operation, details.get("Code", ""), details.get("Message", "")
-            ) from error
+            raise AwsError(operation, code, details.get("Message", "")) from error
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
             raise AwsError(operation, UNANSWERED, str(error)) from error
         except exceptions.BotoCoreError as error:
@@ -111,9 +109,8 @@ class Account:
 
     @property
     def owner(self) -> str:
-        return os.environ.get("IMAGENET18_OWNER") or owner_of(
-            self.identity["Arn"], getpass.getuser()
-        )
+        chosen = os.environ.get("IMAGENET18_OWNER")
+        return chosen or owner_of(self.identity["Arn"], getpass.getuser())
 
     def default_bucket(self, region: str | None = None) -> str:
         return f"imagenet18-{self.identity['Account']}-{region or self.region}"

@@ -70,21 +70,18 @@ def planned_requests(order: Order) -> list[dict[str, Any]]:
     groups = list(options.security_group) or ["<GROUP>"]
     calls = [] if options.instance_profile else [("PutRolePolicy", requests.node_policy(order))]
     if not options.security_group:
+        ssh = requests.ssh_rule(groups[0], options.ssh_cidr or site.ssh_cidr)
         calls += [
             ("CreateSecurityGroup", requests.security_group(order)),
             ("AuthorizeSecurityGroupIngress", requests.group_rule(groups[0])),
             ("AuthorizeSecurityGroupEgress", requests.group_rule(groups[0])),
-            (
-                "AuthorizeSecurityGroupIngress",
-                requests.ssh_rule(groups[0], options.ssh_cidr or site.ssh_cidr),
-            ),
+            ("AuthorizeSecurityGroupIngress", ssh),
         ]
     if order.wants_placement_group:
         calls.append(("CreatePlacementGroup", requests.placement_group(order)))
     user_data = "<cloud-config: setup_scripts/boot.sh, the deadline, and this run's keys>"
-    calls.append(
-        ("RunInstances", requests.run_instances(order, site.subnets[0], groups, user_data))
-    )
+    rental = requests.run_instances(order, site.subnets[0], groups, user_data)
+    calls.append(("RunInstances", rental))
     return [{"operation": operation, "parameters": request} for operation, request in calls]
 
 

@@ -41,12 +41,13 @@ def iam_policy(options: Options) -> dict[str, Any]:
 
 
 def _allow(name: str, actions: str, *resources: str, condition: Any = None) -> dict[str, Any]:
-    statement = {"Sid": name, "Effect": "Allow", "Action": actions.split()}
-    return (
-        statement
-        | {"Resource": list(resources) or "*"}
-        | ({"Condition": condition} if condition else {})
-    )
+    statement: dict[str, Any] = {
+        "Sid": name,
+        "Effect": "Allow",
+        "Action": actions.split(),
+        "Resource": list(resources) or "*",
+    }
+    return statement | {"Condition": condition} if condition else statement
 
 
 def _buckets(*names: str) -> list[str]:

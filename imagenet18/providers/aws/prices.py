@@ -18,7 +18,8 @@ _SPOT_HEADROOM = 1.25  # spot prices drift, and never pass the on-demand price
 
 def quote(account: Account, options: Options, site: Site, zones: set[str] | None = None) -> None:
     if live := on_demand_price(account, site.instance.name):
-        site.instance, site.priced_live = replace(site.instance, usd_per_hour=live), True
+        site.instance = replace(site.instance, usd_per_hour=live)
+        site.priced_live = True
     if options.spot:
         site.spot_usd_per_hour = spot_price(account, site.instance.name, zones)
 
@@ -75,6 +76,8 @@ def hourly(options: Options, site: Site) -> tuple[float, float] | None:
         return None
     ceiling = min(expected * _SPOT_HEADROOM, on_demand or float("inf")) if spot else expected
     extras = disk_gb(options, site) * _GP3_USD_PER_GB_HOUR
-    extras += _FAST_DISK_USD_PER_HOUR * bool(site.data_gb and not site.instance.store_gb)
-    extras += _PUBLIC_ADDRESS_USD_PER_HOUR * (not options.private_ips)
+    if site.data_gb and not site.instance.store_gb:
+        extras += _FAST_DISK_USD_PER_HOUR
+    if not options.private_ips:
+        extras += _PUBLIC_ADDRESS_USD_PER_HOUR
     return expected + extras, max(expected, ceiling) + extras

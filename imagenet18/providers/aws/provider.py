@@ -93,7 +93,8 @@ class AwsProvider(Provider):
             "grants": not self.options.instance_profile,
         }
         cloud.setdefault("output", self._order(plan, record.id).output)
-        vault, name = self.account.store(cloud["output"]), f".claim-{record.attempt}"
+        vault = self.account.store(cloud["output"])
+        name = f".claim-{record.attempt}"
         # A claim with no attempt behind it is that of a command that died in this very spot.
         while not vault.create(name, secrets.token_hex().encode()):
             if (vault.age(name) or 0) < _STALE_CLAIM_SECONDS:
@@ -102,23 +103,13 @@ class AwsProvider(Provider):
         return cloud
 
     def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
-        account, order = self.account, self._order(plan, run.record.id)
+        order = self._order(plan, run.record.id)
         if order.options.instance_profile is None:
-            shared.grant_node_access(account, order)
+            shared.grant_node_access(self.account, order)
         if instances := self._survivors(plan, run):
             tell("Using the same machines again")
         else:
-            if run.record.attempt > 1:
-                teardown.end_instances(account, run, tell)
-            groups = list(self.options.security_group)
-            if not groups:
-                groups = [access.make_group(account, order)]
-                run.save(cloud=run.record.cloud | {"group": groups[0]})
-            deadline = int(run.record.attempts[-1].deadline or 0)
-            run.save(cloud=run.record.cloud | {"deadline": deadline})
-            user_data = requests.user_data(access.make_keys(run.folder), deadline)
-            self._nodes.clear()
-            instances = renting.rent(account, order, groups, user_data, run, tell)
+            instances = self._rent(order, run, tell)
 
         self._admitted = time.monotonic()
         key = "PrivateIpAddress" if self.options.private_ips else "PublicIpAddress"
@@ -127,10 +118,8 @@ class AwsProvider(Provider):
         run.stage("booting")
         machines, self._found = [], []
         for rank, facts in enumerate(self._wait_for_ssh(run, hosts)):
-            address, instance_id = (
-                instances[rank]["PrivateIpAddress"],
-                instances[rank]["InstanceId"],
-            )
+            address = instances[rank]["PrivateIpAddress"]
+            instance_id = instances[rank]["InstanceId"]
             interface = self.options.interface or interface_of(facts, address)
             self._found.append(NodeFacts(facts["program"], address, NODE_ENV, interface))
             machines.append(lay_out(plan, run.record.id, rank, hosts[rank], facts, instance_id))
@@ -161,7 +150,8 @@ class AwsProvider(Provider):
         return self.account.store(record.cloud["output"])
 
     def rental(self, record: Record) -> Rental:
-        cloud, keep = record.cloud, parse_duration(self.options.keep, "--keep")
+        cloud = record.cloud
+        keep = parse_duration(self.options.keep, "--keep")
         place = cloud["output"], cloud["region"]
         return Rental(*place, cloud["deadline"], names.LEASE_FILE, keep, self.options.spot)
 
@@ -183,34 +173,42 @@ class AwsProvider(Provider):
             teardown.remove_the_rest(self.account, run, patience=0)
 
     def _order(self, plan: Plan, run_id: str | None = None) -> Order:
-        run_id = run_id or plan.run_id or "<RUN_ID>"
-        fleet = plan.fleet
         return Order(
-            self.options,
-            self.site,
-            plan.run,
-            run_id,
-            plan.attempt,
-            fleet.machines,
-            fleet.data_source,
+            options=self.options,
+            site=self.site,
+            run=plan.run,
+            run_id=run_id or plan.run_id or "<RUN_ID>",
+            attempt=plan.attempt,
+            machines=plan.fleet.machines,
+            data_source=plan.fleet.data_source,
         )
 
+    def _rent(self, order: Order, run: Ledger, tell: Tell) -> list[renting.Instance]:
+        if run.record.attempt > 1:
+            teardown.end_instances(self.account, run, tell)
+        groups = list(self.options.security_group)
+        if not groups:
+            groups = [access.make_group(self.account, order)]
+            run.save(cloud=run.record.cloud | {"group": groups[0]})
+        deadline = int(run.record.attempts[-1].deadline or 0)
+        run.save(cloud=run.record.cloud | {"deadline": deadline})
+        user_data = requests.user_data(access.make_keys(run.folder), deadline)
+        self._nodes.clear()
+        return renting.rent(self.account, order, groups, user_data, run, tell)
+
     def _ended_instances(self, record: Record) -> dict[str, str]:
-        listed = {
-            i["InstanceId"]: i for i in self.account.instances({f"tag:{names.ID_TAG}": record.id})
-        }
+        """Each one's id, with what became of it."""
+        listed = self.account.instances({f"tag:{names.ID_TAG}": record.id})
+        ended = {}
         # Absence counts only once the fleet is too old to be merely not visible yet.
-        settled = time.time() - record.attempts[-1].started > _SSH_SECONDS
-        ended = {
-            id: "its machine no longer exists"
-            for id in record.cloud.get("instances", [])
-            if settled and id not in listed
-        }
-        return ended | {
-            id: f"its machine ended: {found.get('StateReason', {}).get('Message', 'no reason')}"
-            for id, found in listed.items()
-            if found["State"]["Name"] not in ("pending", "running")
-        }
+        if time.time() - record.attempts[-1].started > _SSH_SECONDS:
+            absent = set(record.cloud.get("instances", [])) - {i["InstanceId"] for i in listed}
+            ended = dict.fromkeys(absent, "its machine no longer exists")
+        for instance in listed:
+            if instance["State"]["Name"] not in ("pending", "running"):
+                reason = instance.get("StateReason", {}).get("Message", "no reason")
+                ended[instance["InstanceId"]] = f"its machine ended: {reason}"
+        return ended
 
     def _survivors(self, plan: Plan, run: Ledger) -> list[renting.Instance]:
         """The last attempt's fleet, if the command that follows the run is holding all of it."""
@@ -236,9 +234,8 @@ class AwsProvider(Provider):
 
         def ask(host: str) -> None:
             try:
-                found[host] = ask_facts(
-                    self._node(run, host), self._python, self.options.workdir, host
-                )
+                node = self._node(run, host)
+                found[host] = ask_facts(node, self._python, self.options.workdir, host)
                 run.stage("reached", hosts.index(host))
             except UnreachableError as error:
                 trouble.append(error)
@@ -254,9 +251,8 @@ class AwsProvider(Provider):
                     raise Error(refusals[0].problem, refusals[0].fix)
             ended = self._ended_instances(run.record)
             if early := ended.keys() & run.record.cloud["instances"]:
-                raise Error(
-                    f"{min(early)} did not last until it could be reached: {ended[min(early)]}"
-                )
+                first = min(early)
+                raise Error(f"{first} did not last until it could be reached: {ended[first]}")
         raise Error(
             trouble[0].problem, "check that this network allows SSH, and --ssh-cidr and --jump"
         )

@@ -60,9 +60,8 @@ def rent(
             return _in_network_order(account, _wait_until_running(account, order, ids, tell))
         except AwsError as error:
             if error.code in _OVER_QUOTA:
-                raise Error(
-                    error.problem, "`imagenet18 doctor` names the quota to raise"
-                ) from error
+                fix = "`imagenet18 doctor` names the quota to raise"
+                raise Error(error.problem, fix) from error
             # Only a plain refusal proves that this zone has no fleet of ours.
             if error.code not in _ZONE_IS_DRY or run.record.cloud.get("unanswered_since"):
                 raise
@@ -92,10 +91,9 @@ def _request(account: Account, request: Request, run: Ledger) -> list[str]:
             answer = account.call("ec2", "RunInstances", request, retry=False)
         except AwsError as error:
             in_doubt |= error.code in _OUTCOME_UNKNOWN
-            new_profile = (
-                error.code == "InvalidParameterValue" and "profile" in error.message.lower()
+            passing = error.code in _NOT_YET or (
+                _lacks_profile(error) and run.record.cloud["grants"]
             )
-            passing = error.code in _NOT_YET or (new_profile and run.record.cloud["grants"])
             if spent < _REQUEST_SECONDS and (passing or error.code in _OUTCOME_UNKNOWN):
                 continue
             # Had an earlier try made a fleet, its token would have fetched it, not a refusal.
@@ -108,10 +106,17 @@ def _request(account: Account, request: Request, run: Ledger) -> list[str]:
     raise Error("EC2 did not answer the request for machines")
 
 
+def _lacks_profile(error: AwsError) -> bool:
+    """As EC2 answers until it has heard of a profile that IAM has just made."""
+    return error.code == "InvalidParameterValue" and "profile" in error.message.lower()
+
+
 def _wait_until_running(
     account: Account, order: Order, ids: list[str], tell: Tell
 ) -> list[Instance]:
-    needed = ["PrivateIpAddress", *["PublicIpAddress"] * (not order.options.private_ips)]
+    needed = ["PrivateIpAddress"]
+    if not order.options.private_ips:
+        needed.append("PublicIpAddress")
     ready: list[Instance] = []
     tell("Waiting for the machines to start")
     for _ in patiently(_BOOT_SECONDS):

@@ -119,7 +119,9 @@ def run_instances(order: Order, subnet: Subnet, groups: list[str], user_data: st
     disk = {"VolumeType": "gp3", "VolumeSize": disk_gb(options, site), "Encrypted": True}
     if site.data_gb and not site.instance.store_gb:
         disk["Throughput"] = _FAST_DISK_MIB_PER_SECOND
-    tagged = ["instance", "volume", "network-interface", *["spot-instances-request"] * options.spot]
+    tagged = ["instance", "volume", "network-interface"]
+    if options.spot:
+        tagged.append("spot-instances-request")
     request: Request = {
         # EC2 scopes a token to a zone, so each zone gets its own.
         "ClientToken": f"{order.run_id}-{order.attempt}-{subnet.id}",

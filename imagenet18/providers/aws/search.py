@@ -26,9 +26,7 @@ def find_runs(options: Options, known: set[str]) -> tuple[list[Record], set[str]
     def search(region: str) -> tuple[list[Record], set[str]]:
         try:
             tagged = _tagged(account, region, owner)
-            places = {
-                run_id: tags_of(found[0])[names.OUTPUT_TAG] for run_id, found in tagged.items()
-            }
+            places = {id: tags_of(found[0])[names.OUTPUT_TAG] for id, found in tagged.items()}
             for output in _outputs(account, options, region):
                 with suppress(MissingError):
                     url = runs_url(output, owner)

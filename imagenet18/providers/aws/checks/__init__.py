@@ -16,14 +16,13 @@ def inspect(case: Case) -> list[Finding]:
     first = _attempt("credentials", check_credentials, case)
     if first.level == "failure":
         return [replace(first, fix="run `aws configure` or `aws sso login`, or give --profile")]
-    # A reservation needs no quota.
-    reserved = case.plan.options.capacity_reservation
+    allowance = ("quota", machines.check_quota)
+    if case.plan.options.capacity_reservation:  # which needs no quota
+        allowance = ("reservation", machines.check_reservation)
     checks = [
         ("name", machines.check_name),
         ("instance type", machines.check_instance_type),
-        ("reservation", machines.check_reservation)
-        if reserved
-        else ("quota", machines.check_quota),
+        allowance,
         ("image", machines.check_image),
         ("subnet", network.check_subnets),
         ("firewall", network.check_firewall),
@@ -41,12 +40,11 @@ def inspect(case: Case) -> list[Finding]:
 
 def check_credentials(case: Case) -> str:
     account, site = case.account, case.site
-    site.region, site.owner, site.bucket = (
-        account.region,
-        account.owner,
-        account.default_bucket(),
-    )
-    site.checked, site.partition = True, account.identity["Arn"].split(":")[1]
+    site.region = account.region
+    site.owner = account.owner
+    site.bucket = account.default_bucket()
+    site.checked = True
+    site.partition = account.identity["Arn"].split(":")[1]
     return f"{site.owner} in account {account.identity['Account']}, {site.region}"
 
 

@@ -14,7 +14,8 @@ _QUOTAS = {"p": ("L-417A185B", "L-7212CCBC"), "g": ("L-DB2E81BA", "L-3819A6DF")}
 
 
 def check_instance_type(case: Case) -> str:
-    name, site = case.plan.options.instance_type, case.site
+    name = case.plan.options.instance_type
+    site = case.site
     case.zones = _offered(case, name)
     if not case.zones:
         raise _not_offered(case, name)
@@ -41,9 +42,8 @@ def check_reservation(case: Case) -> str:
     )
     case.site.capacity_block = found.get("ReservationType") == "capacity-block"
     case.zones &= {found["AvailabilityZone"]}
-    free = found["AvailableInstanceCount"] + len(
-        _running(case, {f"tag:{ID_TAG}": case.plan.run_id or "-"})
-    )
+    our_own = _running(case, {f"tag:{ID_TAG}": case.plan.run_id or "-"})
+    free = found["AvailableInstanceCount"] + len(our_own)
     detail = f"{name} is {found['State']}, with {free} x {found['InstanceType']} free"
     wanted = ("active", case.site.instance.name)
     if (found["State"], found["InstanceType"]) != wanted or free < case.order.machines:
@@ -63,7 +63,8 @@ def check_name(case: Case) -> str:
 
 
 def check_quota(case: Case) -> str:
-    instance, spot = case.site.instance, case.plan.options.spot
+    instance = case.site.instance
+    spot = case.plan.options.spot
     family = instance.name[0]
     if family not in _QUOTAS:
         raise Doubt(f"the quota for {instance.name} was not checked")
@@ -92,7 +93,8 @@ def check_quota(case: Case) -> str:
 
 
 def check_image(case: Case) -> str:
-    options, site = case.plan.options, case.site
+    options = case.plan.options
+    site = case.site
     needs_own = "give --ami, an image with the driver and torch, and --python"
     if not options.ami and site.instance.gpu == "V100" and case.zones:
         raise Error(
@@ -115,13 +117,14 @@ def check_image(case: Case) -> str:
 
 
 def check_price(case: Case) -> str:
-    options, site = case.plan.options, case.site
+    options = case.plan.options
+    site = case.site
     prices.quote(case.account, options, site, {subnet.zone for subnet in site.subnets})
     if not (hourly := prices.hourly(options, site)):
         problem = f"the price of {site.instance.name} is unknown, so no cost can be capped"
-        raise (Doubt if options.max_hours and not options.max_cost else Error)(
-            problem, "limit the run with --max-hours alone"
-        )
+        if options.max_hours and not options.max_cost:
+            raise Doubt(problem)
+        raise Error(problem, "limit the run with --max-hours alone")
     return f"${hourly[0]:.2f} an hour for each machine"
 
 
@@ -135,10 +138,10 @@ def check_permission(case: Case) -> str:
             "ec2", "RunInstances", request | {"DryRun": True}, tolerate=["DryRunOperation"]
         )
     except AwsError as error:
+        if error.code in DENIED and not groups:
+            raise
         # Without its profile and groups this is not quite the request, and a policy may mind.
-        raise (Error if error.code in DENIED and not groups else Doubt)(
-            error.problem, error.fix
-        ) from error
+        raise Doubt(error.problem, error.fix) from error
     return "RunInstances is allowed"
 
 
@@ -181,10 +184,10 @@ def _latest_image(case: Case) -> str:
 
 
 def _specification(found: dict[str, Any]) -> InstanceType:
-    gpus = [
-        gpu for gpu in found.get("GpuInfo", {}).get("Gpus", []) if gpu["Manufacturer"] == "NVIDIA"
-    ]
-    network, listed = found["NetworkInfo"], INSTANCE_TYPES.get(found["InstanceType"])
+    every_gpu = found.get("GpuInfo", {}).get("Gpus", [])
+    gpus = [gpu for gpu in every_gpu if gpu["Manufacturer"] == "NVIDIA"]
+    network = found["NetworkInfo"]
+    listed = INSTANCE_TYPES.get(found["InstanceType"])
     cards = network.get("NetworkCards", [])
     return InstanceType(
         name=found["InstanceType"],

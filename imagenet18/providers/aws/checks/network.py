@@ -11,7 +11,8 @@ from imagenet18.remote.hosts import Host
 
 
 def check_subnets(case: Case) -> str:
-    options, site = case.plan.options, case.site
+    options = case.plan.options
+    site = case.site
     wanted = {"subnet-id": options.subnet} if options.subnet else {"default-for-az": "true"}
     subnets = case.account.describe("DescribeSubnets", "Subnets", wanted)
     if len(subnets) < max(1, len(set(options.subnet))):
@@ -60,19 +61,20 @@ def check_firewall(case: Case) -> str:
     groups = case.account.describe(
         "DescribeSecurityGroups", "SecurityGroups", {}, GroupIds=list(options.security_group)
     )
-    ways = ["IpPermissions"] * (case.order.machines > 1)
-    for way in ways + ["IpPermissionsEgress"] * bool(case.order.efa_cards):
-        if not any(
+
+    def open_to_itself(rules: str) -> bool:
+        return any(
             rule["IpProtocol"] == "-1" and pair["GroupId"] in options.security_group
             for group in groups
-            for rule in group[way]
+            for rule in group[rules]
             for pair in rule.get("UserIdGroupPairs", [])
-        ):
-            direction = "to" if way.endswith("Egress") else "from"
-            raise Error(
-                f"no rule allows all traffic {direction} the group itself",
-                "add one: the nodes need it coming in, and EFA needs it going out too",
-            )
+        )
+
+    fix = "add one: the nodes need it coming in, and EFA needs it going out too"
+    if case.order.machines > 1 and not open_to_itself("IpPermissions"):
+        raise Error("no rule allows all traffic from the group itself", fix)
+    if case.order.efa_cards and not open_to_itself("IpPermissionsEgress"):
+        raise Error("no rule allows all traffic to the group itself", fix)
     if any(group["VpcId"] != case.site.vpc for group in groups) and "<" not in case.site.vpc:
         raise Error(f"the groups are not in {case.site.vpc}", "give --subnet in their VPC")
     return ", ".join(options.security_group)

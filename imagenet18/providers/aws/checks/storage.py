@@ -6,13 +6,14 @@ from imagenet18.providers.aws import requests
 from imagenet18.providers.aws.account import DENIED, AwsError
 from imagenet18.providers.aws.checks.case import Case, Doubt
 from imagenet18.providers.aws.site import NODE_ROLE
-from imagenet18.store.s3 import split_url
+from imagenet18.store.s3 import S3Store, split_url
 
 _CROSS_REGION_USD_PER_GB = 0.02
 
 
 def check_data(case: Case) -> str:
-    source, site = case.plan.fleet.data_source, case.site
+    source = case.plan.fleet.data_source
+    site = case.site
     if not source or not source.startswith("s3://"):
         return source or case.plan.fleet.data
     region = _bucket_region(case, split_url(source)[0])
@@ -20,18 +21,11 @@ def check_data(case: Case) -> str:
     if manifest := pack.Manifest.decode(store.read(pack.FILE), source):
         first, later = manifest.delivery_order(case.plan.schedule.variants)
         site.data_gb = manifest.size(first + later) / 1e9
-        site.first_phase_gb, site.train_images = (
-            manifest.size(first) / 1e9,
-            manifest.counts["train"],
-        )
-    elif {"train"} < (folders := {f.lower() for f in store.folders()}) and folders & {
-        "val",
-        "validation",
-    }:
-        copies = (
-            case.account.store(source.rstrip("/") + v, region)
-            for v in {"", *case.plan.schedule.variants}
-        )
+        site.first_phase_gb = manifest.size(first) / 1e9
+        site.train_images = manifest.counts["train"]
+    elif _has_class_folders(store):
+        variants = {"", *case.plan.schedule.variants}
+        copies = [case.account.store(source.rstrip("/") + variant, region) for variant in variants]
         site.data_gb = sum(size for copy in copies for _, size in copy.walk()) / 1e9
     else:
         raise Error(
@@ -46,7 +40,8 @@ def check_data(case: Case) -> str:
         )
     if region != site.region:
         usd = site.data_gb * case.order.machines * _CROSS_REGION_USD_PER_GB
-        raise (Error if usd >= 1 else Doubt)(
+        verdict = Error if usd >= 1 else Doubt
+        raise verdict(
             f"{source} is in {region}; copying it to the fleet would cost about ${usd:,.2f}",
             f"give --region {region}, or copy it once to a bucket in {site.region}",
         )
@@ -54,7 +49,8 @@ def check_data(case: Case) -> str:
 
 
 def check_bucket(case: Case) -> str:
-    site, output = case.site, case.plan.options.output
+    site = case.site
+    output = case.plan.options.output
     if output:
         _bucket_region(case, split_url(output)[0])
         return output
@@ -83,9 +79,14 @@ def check_instance_profile(case: Case) -> str:
     return name
 
 
-def _bucket_region(case: Case, bucket: str, **conditions: str) -> str:
+def _has_class_folders(store: S3Store) -> bool:
+    folders = {name.lower() for name in store.folders()}
+    return "train" in folders and bool(folders & {"val", "validation"})
+
+
+def _bucket_region(case: Case, bucket: str) -> str:
     try:
-        head = case.account.call("s3", "HeadBucket", conditions | {"Bucket": bucket})
+        head = case.account.call("s3", "HeadBucket", {"Bucket": bucket})
     except AwsError as error:
         state = "does not exist" if error.code == "404" else f"cannot be read ({error.code})"
         raise Error(f"the bucket {bucket} {state}", error.fix or "check its name") from error
