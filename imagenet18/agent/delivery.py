@@ -23,6 +23,8 @@ from imagenet18.lifeline import die_with_parent
 from imagenet18.store.s3 import S3Store, s3_client
 
 _ENOUGH_TO_START = Path("data-ready")
+_SIGN_OF_LIFE = Path("data-moving")
+_HUNG_SECONDS = 300  # longer than any one request, with its retries
 _TRIES = 8  # over about two minutes
 _PROCESSES = 12
 _QUIET_SECONDS = 120
@@ -36,6 +38,7 @@ class Courier:
         self._process = None
         if delivery.source:
             _ENOUGH_TO_START.unlink(missing_ok=True)
+            _show_life()
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "imagenet18.agent", "fetch"],
                 stdout=subprocess.PIPE,
@@ -58,9 +61,14 @@ class Courier:
         return False
 
     def problem(self) -> str | None:
-        if not self._process or not self._process.poll() or not self._process.stdout:
+        if not self._process or not self._process.stdout:
             return None
-        return self._process.stdout.read().decode().strip() or "the data could not be copied"
+        if self._process.poll():
+            return self._process.stdout.read().decode().strip() or "the data could not be copied"
+        # A copier at work excuses the workers from the stall watchdog, so it needs its own.
+        if self.busy and (quiet := time.time() - _SIGN_OF_LIFE.stat().st_mtime) > _HUNG_SECONDS:
+            return f"the copy of the data from S3 has not moved for {quiet:.0f} s"
+        return None
 
     def cancel(self) -> None:
         if self._process and self._process.poll() is None:
@@ -96,7 +104,11 @@ def _fetch_folders(source: str, region: str | None, folder: Path, variants: list
     for variant in dict.fromkeys(["", *(v for v in variants if v.startswith(("/", "-sz/")))]):
         url = source.rstrip("/") + variant
         target = Path(f"{folder}{variant}")
-        files = {n: size for n, size in _store(url, region).walk() if ".." not in n.split("/")}
+        files = {}
+        for name, size in _store(url, region).walk():
+            _show_life()
+            if ".." not in name.split("/"):
+                files[name] = size
         if files:
             target.mkdir(parents=True, exist_ok=True)
             _check_room(target, sum(size for n, size in files.items() if not (target / n).exists()))
@@ -127,9 +139,10 @@ def _start_copier() -> None:
 def _copy(url: str, region: str | None, folder: Path, file: tuple[str, str | None]) -> None:
     name, checksum = file
     for attempt in range(1, _TRIES + 1):
+        _show_life()
         try:
             with replacing(folder / name) as draft:
-                _store(url, region).download(name, draft)
+                _store(url, region).download(name, draft, on_bytes=_show_life)
                 with draft.open("rb") as copy:
                     if checksum and hashlib.file_digest(copy, "sha256").hexdigest() != checksum:
                         raise UnreachableError(f"{url}/{name} does not match its checksum")
@@ -138,6 +151,10 @@ def _copy(url: str, region: str | None, folder: Path, file: tuple[str, str | Non
             if attempt == _TRIES:
                 raise Error(error.problem, "try `imagenet18 data check` on it") from error
             time.sleep(min(2 ** (attempt - 1), 45))
+
+
+def _show_life(_: int = 0) -> None:
+    _SIGN_OF_LIFE.touch()
 
 
 def _check_room(folder: Path, needed: int) -> None:

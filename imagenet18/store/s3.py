@@ -1,6 +1,6 @@
 """A store under an S3 prefix."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -94,9 +94,13 @@ class S3Store:
         with self._calling(name):
             self.client.copy_object(CopySource=self._at(name), **self._at(new_name))
 
-    def download(self, name: str, destination: Path) -> None:
+    def download(
+        self, name: str, destination: Path, on_bytes: Callable[[int], None] | None = None
+    ) -> None:
         with replacing(destination) as draft, draft.open("wb") as file, self._calling(name):
-            self.client.download_fileobj(**self._at(name), Fileobj=file, Config=_transfer())
+            self.client.download_fileobj(
+                **self._at(name), Fileobj=file, Callback=on_bytes, Config=_transfer()
+            )
 
     def age(self, name: str) -> float | None:
         """Seconds since it was written, by S3's clock and not this computer's."""
