@@ -6,7 +6,7 @@ from typing import Any
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
-from imagenet18.recipe.schedule import Epoch, Schedule, resolve, stretch
+from imagenet18.recipe.schedule import Epoch, Schedule, check_start, resolve, stretch
 from imagenet18.recipe.settings import parse_flags
 
 
@@ -31,6 +31,5 @@ def read_request(argv: Sequence[str], world: int) -> Request:
     schedule = stretch(schedule, flags.get("epochs"))
     chosen = schedule.trainer | flags
     epochs = resolve(schedule, world, chosen.get("micro_batch"), chosen.get("batches_per_pushpull"))
-    if chosen.get("start_epoch", 0) >= len(epochs):
-        raise UsageError(f"--start-epoch is past the schedule's last epoch, {len(epochs) - 1}")
+    check_start(schedule, chosen.get("start_epoch", 0))
     return Request(words[0], flags, schedule, epochs)

@@ -10,6 +10,7 @@ from typing import Any
 
 import typer
 
+from imagenet18.cli.options import CHANGEABLE
 from imagenet18.errors import UsageError
 from imagenet18.recipe import document
 from imagenet18.recipe.document import Table, Value
@@ -20,7 +21,7 @@ FILE = "imagenet18.yaml"
 # Meant for one command, these would do harm in another.
 _ONLY_IN_A_SECTION = {
     *(("down", key) for key in ("all", "purge", "region")),
-    *(("resume", key) for key in ("machines", "hosts", "max_cost", "max_hours")),
+    *(("resume", key) for key in CHANGEABLE),
     ("ls", "region"),
     ("eval", "data"),
 }

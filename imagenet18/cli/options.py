@@ -24,11 +24,6 @@ Epochs = Annotated[int | None, Option(min=1, max=MAX_EPOCHS, help="Stretch the s
 MaxSide = Annotated[
     int | None, Option(min=8, help="In a pack, shrink each image's long side to this.")
 ]
-MaxCost = Annotated[
-    float | None, Option(min=0, max=1e7, metavar="USD", help="AWS: for all attempts together.")
-]
-MaxHours = Annotated[float | None, Option(min=0, max=1e4, help="AWS: for all attempts together.")]
-Hosts = Annotated[str | None, Option(metavar="FILE", help="SSH: [user@]host[:port] a line.")]
 Profile = Annotated[str | None, Option(metavar="NAME", help="AWS: the credentials to use.")]
 
 
@@ -57,8 +52,11 @@ SIZING: dict[str, Any] = {
     "schedule": _text("NAME|FILE", "Left out, the recipe nearest to the fleet's size."),
     "data": _text("DATA", "A folder, s3://PREFIX, node:PATH, demo or synthetic."),
     "epochs": Epochs,
+    "target_top5": Annotated[
+        float | None, Option(min=0.001, max=100, help="End at this accuracy, on any data.")
+    ],
     "early_stop": _switch("End when the target is reached."),
-    "hosts": Hosts,
+    "hosts": _text("FILE", "SSH: [user@]host[:port] a line."),
     "instance_type": _text("TYPE", "AWS: the machine to rent."),
     "spot": _switch("AWS: spare capacity, cheaper, and EC2's to take back."),
     **WHERE,
@@ -66,9 +64,6 @@ SIZING: dict[str, Any] = {
 }
 LAUNCH: dict[str, Any] = SIZING | {
     "name": _text("TEXT", "The run is called NAME-MACHINES."),
-    "target_top5": Annotated[
-        float | None, Option(min=0.001, max=100, help="End at this accuracy, on any data.")
-    ],
     "max_side": MaxSide,
     "rings": Annotated[
         Literal["recipe", "striped", "none"], Option(help="How gradients go round.")
@@ -78,8 +73,12 @@ LAUNCH: dict[str, Any] = SIZING | {
     "interface": _text("NAME", "The nodes' network interface for training."),
     "max_restarts": Annotated[int, Option(min=0, max=100, help="After a crash or a lost machine.")],
     "stall_timeout": _text("TIME", "End an attempt that makes no progress for this long."),
-    "max_cost": MaxCost,
-    "max_hours": MaxHours,
+    "max_cost": Annotated[
+        float | None, Option(min=0, max=1e7, metavar="USD", help="AWS: for all attempts together.")
+    ],
+    "max_hours": Annotated[
+        float | None, Option(min=0, max=1e4, help="AWS: for all attempts together.")
+    ],
     "keep": _text("TIME", "AWS: keep the machines this long after the end."),
     "zone": _text("NAME", "AWS: the only zone to try."),
     "subnet": _texts("ID", "AWS: in place of the default VPC's."),
@@ -100,16 +99,41 @@ LAUNCH: dict[str, Any] = SIZING | {
     "workdir": _text("PATH", "SSH and AWS: the nodes' folder for code, caches and results."),
     "wheelhouse": _text("FOLDER", "SSH and AWS: wheels for the packages that a node lacks."),
 }
+# What a later attempt may do differently, and still be the same run.
+CHANGEABLE: dict[str, Any] = {
+    name: LAUNCH[name]
+    for name in (
+        *("machines", "gpus_per_machine", "max_restarts", "stall_timeout", "max_cost", "max_hours"),
+        *("instance_type", "spot", "zone", "ami", "disk_gb", "capacity_reservation"),
+        *("hosts", "master_addr", "interface"),
+    )
+}
+
+_Command = Callable[..., None]
 
 
-def with_options(declared: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_options(declared: dict[str, Any]) -> Callable[[_Command], _Command]:
     """Shows typer the `declared` options, and hands them to the command as its first argument."""
+    defaults = {k: None if v == () else v for k, v in vars(Options()).items()}
+    return _gathering(declared, defaults, Options.of)
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+
+def with_changes(declared: dict[str, Any]) -> Callable[[_Command], _Command]:
+    """The same, but the command gets a dictionary of only those that were given."""
+
+    def given(values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if value is not None}
+
+    return _gathering(declared, dict.fromkeys(declared), given)
+
+
+def _gathering(
+    declared: dict[str, Any], defaults: dict[str, Any], gather: Callable[[dict[str, Any]], Any]
+) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
         def wrapper(**given: Any) -> None:
-            command(Options.of({name: given.pop(name) for name in declared}), **given)
+            command(gather({name: given.pop(name) for name in declared}), **given)
 
-        defaults = {k: None if v == () else v for k, v in vars(Options()).items()}
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         _, *parameters = inspect.signature(command).parameters.values()
         parameters += [

@@ -1,22 +1,18 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from imagenet18.cli.options import (
+    CHANGEABLE,
     WHERE,
     Detach,
-    Hosts,
     Json,
-    Machines,
-    MaxCost,
-    MaxHours,
     RunName,
     Yes,
     split_at_dashes,
-    with_options,
+    with_changes,
 )
 from imagenet18.cli.terminal import Terminal, carry_out, show_outcome
-from imagenet18.paths import absolute
 from imagenet18.plan.options import Options
 from imagenet18.runs import recovery
 from imagenet18.runs.observe import observe
@@ -25,14 +21,10 @@ from imagenet18.runs.status import status_of
 from imagenet18.views.text import print_json, say
 
 
-@with_options(WHERE)
+@with_changes(CHANGEABLE | WHERE)
 def resume(
-    where: Options,
+    given: dict[str, Any],
     run: RunName = None,
-    machines: Machines = None,
-    hosts: Hosts = None,
-    max_cost: MaxCost = None,
-    max_hours: MaxHours = None,
     when_needed: Annotated[
         bool, Option("--when-needed", help="Do nothing unless it was lost.")
     ] = False,
@@ -43,13 +35,13 @@ def resume(
 ) -> None:
     """Continue a stopped, failed or lost run from its newest checkpoint.
 
-    Flags after -- go to the trainer, and override those of the launch.
+    Options that are left out stay as they were, and so do the trainer's flags.
 
     \b
     Example: imagenet18 resume imagenet-16 --machines 8
     """
     run, trainer_flags = split_at_dashes(run, trainer_flags)
-    found = find_run(run, where)
+    found = find_run(run, Options.of(given))
     state = observe(found).state
     if when_needed and not recovery.is_needed(found, state):
         if json:
@@ -58,12 +50,7 @@ def resume(
             say(f"Nothing to do: {found.name} is {state}.")
         return
     recovery.check_resumable(found, state)
-    changes = {
-        "machines": machines,
-        "hosts": hosts and absolute(hosts),
-        "max_cost": max_cost,
-        "max_hours": max_hours,
-    }
-    given = {key: value for key, value in changes.items() if value is not None}
-    carry_out(found, recovery.plan_next_attempt(found, given, trainer_flags, Terminal(yes)), detach)
+    changes = {name: value for name, value in given.items() if name in CHANGEABLE}
+    plan = recovery.plan_next_attempt(found, changes, trainer_flags, Terminal(yes))
+    carry_out(found, plan, detach)
     show_outcome(found, json)

@@ -12,7 +12,7 @@ from imagenet18.plan.instances import InstanceType
 from imagenet18.plan.money import Budget, Spent, make_budget, parse_duration
 from imagenet18.plan.options import Options
 from imagenet18.recipe.estimate import Speed
-from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts, resolve, stretch
+from imagenet18.recipe.schedule import Epoch, Schedule, check_start, phase_starts, resolve, stretch
 from imagenet18.recipe.settings import Settings, combine, to_flags
 
 SCHEDULE_FILE = "schedule.json"
@@ -82,10 +82,9 @@ def make_plan(
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
     schedule = stretch(schedule, settings.epochs)
     epochs = resolve(schedule, fleet.world, settings.micro_batch, settings.batches_per_pushpull)
-    if settings.start_epoch >= len(epochs):
-        raise UsageError(f"--start-epoch is past the schedule's last epoch, {len(epochs) - 1}")
+    check_start(schedule, settings.start_epoch)
 
-    has_target = bool(schedule.target_top5) and not settings.no_early_stop
+    has_target = _stops_at_a_published_target(schedule, settings)
     measured = past.speeds.get(hardware_key(options, fleet, settings), ())
     remaining = epochs[min(max(past.epoch, settings.start_epoch), len(epochs) - 1) :]
     expected = forecast(fleet, remaining, settings, has_target, measured)
@@ -135,6 +134,13 @@ def _launcher_settings(
         "spare": fleet.keeps_a_spare,
         "auto_resume": past.attempts > 0,
     }
+
+
+def _stops_at_a_published_target(schedule: Schedule, settings: Settings) -> bool:
+    """Nobody knows when a higher one would be reached. A lower one comes no later."""
+    if settings.no_early_stop or not schedule.target_top5:
+        return False
+    return (settings.target_top5 or 0) <= schedule.target_top5
 
 
 def _notes(

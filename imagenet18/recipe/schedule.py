@@ -5,6 +5,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from imagenet18.errors import UsageError
+
 IMAGENET_TRAIN_IMAGES = 1_281_167
 IMAGENET_VAL_IMAGES = 50_000
 
@@ -124,6 +126,11 @@ def resolve(
 
 def phase_starts(epochs: tuple[Epoch, ...]) -> list[Epoch]:
     return [epoch for epoch in epochs if epoch.number == epoch.data.start]
+
+
+def check_start(schedule: Schedule, epoch: int) -> None:
+    if epoch >= schedule.epochs:
+        raise UsageError(f"--start-epoch is past the schedule's last epoch, {schedule.epochs - 1}")
 
 
 def stretch(schedule: Schedule, epochs: int | None) -> Schedule:

@@ -33,6 +33,18 @@ def anchored(options: Options) -> Options:
     return replace(options, **paths)
 
 
+def changed_options(options: Options, record: Record, changes: dict[str, Any]) -> Options:
+    """The next attempt's. An empty text takes back an option that was given before."""
+    fleet: dict[str, Any] = {
+        "machines": None if "hosts" in changes else record.machines,
+        "gpus_per_machine": None if "instance_type" in changes else record.gpus_per_machine,
+    }
+    given = {k: getattr(Options(), k) if v == "" else v for k, v in changes.items()}
+    if hosts := given.get("hosts"):
+        given["hosts"] = absolute(hosts)
+    return replace(options, **(fleet | given))
+
+
 def plan_launch(provider: Provider) -> Plan:
     options = provider.options
     flags = _flags(options.trainer_flags)

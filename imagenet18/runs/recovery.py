@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +14,14 @@ from imagenet18.parallel import in_parallel
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Tell
 from imagenet18.runs.fetch import fetch
-from imagenet18.runs.planning import plan_resume
+from imagenet18.runs.planning import changed_options, plan_resume
 from imagenet18.runs.preflight import User, clear_for_launch
 from imagenet18.runs.run import Run
 from imagenet18.runs.start import start
 from imagenet18.runs.stop import release, restarts_are_forbidden
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60
+_FIRST_PAUSE_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 60
 _HOLD_SECONDS = 240  # inside the lease that the agent's `hold` gives
 
 
@@ -30,12 +30,7 @@ def plan_next_attempt(
 ) -> Plan:
     """Also points the run at the provider that has checked the plan."""
     record = run.record
-    as_before = replace(
-        run.options,
-        machines=None if "hosts" in changes else record.machines,
-        gpus_per_machine=record.gpus_per_machine,
-    )
-    options = replace(as_before, **changes)
+    options = changed_options(run.options, record, changes)
     if record.unsaved:
         _save_for_the_nodes(run)
     elif not run.vault and (changes or "lost" in record.node_states):
@@ -60,12 +55,13 @@ def see_through(run: Run, watch: Callable[[], None], tell: Tell) -> None:
     watch()
     limit = run.options.max_restarts
     first = run.record.attempt
+    began = True
     for restart in range(1, limit + 1):
         if reason := why_not_restart(run.record.attempts[first - 1 :]):
             if run.record.state in ("failed", "lost"):
                 tell(f"Not restarting: {reason}.")
             return
-        pause = min(_FIRST_PAUSE_SECONDS * 4 ** (restart - 1), _LONGEST_PAUSE_SECONDS)
+        pause = pause_before(restart, began)
         tell(f"{run.record.error}\nRestart {restart} of {limit}, in {pause} s")
         _hold_or_release(run, tell)
         time.sleep(pause)
@@ -76,12 +72,21 @@ def see_through(run: Run, watch: Callable[[], None], tell: Tell) -> None:
             start(run, plan, tell, followed=True)
         except Error as error:
             tell(f"The restart failed: {error}")
+            began = False
             run.sync()
             if not run.record.final:  # someone else has resumed it
                 watch()
                 return
         else:
+            began = True
             watch()
+
+
+def pause_before(restart: int, last_one_began: bool) -> int:
+    """A crash is over at once. A host that is rebooting, or a dry region, needs time."""
+    if not last_one_began:
+        return _LONGEST_PAUSE_SECONDS
+    return min(int(_FIRST_PAUSE_SECONDS * 4 ** (restart - 1)), _LONGEST_PAUSE_SECONDS)
 
 
 def why_not_restart(attempts: list[Attempt]) -> str | None:

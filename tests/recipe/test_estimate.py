@@ -56,5 +56,6 @@ def test_a_run_on_tiny_images_says_nothing_of_large_ones():
 
 def test_a_plan_knows_what_its_gpu_and_its_schedule_cannot_do(cli):
     assert cli.json("estimate", "--epochs", 10)["to_target"] is None
+    assert cli.json("estimate", "--target-top5", 95)["to_target"] is None
     assert "has no bf16" in cli.error("launch", "--dry-run", "--", "--precision", "bf16")
     assert "--micro-batch 304" in cli("launch", "--dry-run", "--schedule", "ffcv-40").stdout

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from imagenet18.formats.record import Attempt
-from imagenet18.runs.recovery import why_not_restart
+from imagenet18.runs.recovery import pause_before, why_not_restart
 from tests.support.cli import read_events, wait_for
 
 
@@ -73,3 +73,8 @@ def test_only_bad_luck_is_worth_a_restart():
     assert "is a bug" in why_not_restart([attempt(), attempt(error="rank 1: status 9 at 0x34")])
     assert why_not_restart([attempt(lasting=True)])
     assert why_not_restart([attempt("stopped")])
+
+
+def test_a_restart_that_found_no_machines_waits_longest():
+    assert [pause_before(restart, True) for restart in (1, 2, 3, 4, 100)] == [1, 4, 16, 60, 60]
+    assert pause_before(2, False) == 60

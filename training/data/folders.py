@@ -40,9 +40,8 @@ def open_folders(root: Path, wanted: Collection[Part]) -> Dataset:
     missing = sorted({variant for _, variant in wanted if not _sibling(root, variant).is_dir()})
     if missing and not root.is_dir():
         raise UsageError(f"there is no folder {root}", "give a dataset's folder, or `demo`")
-    roots = {variant: _sibling(root, variant) for _, variant in wanted} | dict.fromkeys(
-        missing, root
-    )
+    roots = {variant: _sibling(root, variant) for _, variant in wanted}
+    roots |= dict.fromkeys(missing, root)
     folders = {(split, v): _split_folder(roots[v], split) for split, v in sorted(wanted)}
     listings = {path: list_classes(Disk(path), "") for path in dict.fromkeys(folders.values())}
     reference = next(iter(folders.values()))  # a training folder, if any is wanted

@@ -28,9 +28,8 @@ def parquet_shards(tree: Tree, shards: dict[str, list[str]], classes_file: str |
                     raise UsageError(problem, "leave test shards out")
                 if hints := WORDNET_ID.findall(name):
                     layout.class_names[str(label)] = hints[-1]
-                yield Sample(
-                    f"{shard}/{name}", str(label), 1, partial(bytes, image["bytes"] or b"")
-                )
+                read = partial(bytes, image["bytes"] or b"")
+                yield Sample(f"{shard}/{name}", str(label), 1, read)
 
     files = [*shards["train"], *shards["validation"]]
     rows = 0

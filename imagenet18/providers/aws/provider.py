@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _SSH_SECONDS = 900
 _REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
 _STALE_CLAIM_SECONDS = 300
+_MACHINE_OPTIONS = ("instance_type", "spot", "zone", "ami", "disk_gb", "capacity_reservation")
 
 
 class AwsProvider(Provider):
@@ -92,6 +93,8 @@ class AwsProvider(Provider):
             "region": self.site.region,
             "grants": not self.options.instance_profile,
         }
+        if any(record.options.get(key) != getattr(self.options, key) for key in _MACHINE_OPTIONS):
+            cloud.pop("held_until", None)  # those machines are not the ones now asked for
         cloud.setdefault("output", self._order(plan, record.id).output)
         vault = self.account.store(cloud["output"])
         name = f".claim-{record.attempt}"

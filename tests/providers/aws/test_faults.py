@@ -3,9 +3,11 @@
 The machines never boot here, so the calls of the rollback are among those that fail.
 """
 
+import json
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -141,3 +143,16 @@ def test_after_down_cron_rents_nothing(cli, dry_cloud):
     assert hurried(cli, "down", "--yes").wait() == 0
     assert "Nothing to do" in cli("resume", "--when-needed", "--yes").stdout
     assert len(dry_cloud.ec2.instances) == 2
+
+
+def test_resume_can_ask_for_other_machines(cli, dry_cloud):
+    (cli.folder / "imagenet18.yaml").write_text("disk_gb: 400\n")
+    hurried(cli, *launch("demo", "demo", 2, "--spot", "--zone", "us-east-1b")).wait()
+    changes = ["--instance-type", "g4dn.12xlarge", "--no-spot", "--zone", "", "--disk-gb", 500]
+    hurried(cli, "resume", "--yes", *changes).wait()
+    hurried(cli, "resume", "--yes").wait()
+
+    assert [zone for _, zone in dry_cloud.ec2.tokens] == ["us-east-1b", "us-east-1a", "us-east-1a"]
+    record = json.loads(Path(cli.json("status")["dir"], "run.json").read_text())
+    assert (record["machines"], record["gpus_per_machine"]) == (2, 4)
+    assert (record["options"]["spot"], record["options"]["disk_gb"]) == (False, 500)
