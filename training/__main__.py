@@ -20,7 +20,7 @@ from imagenet18.formats.files import write_whole
 from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Report
 from imagenet18.lifeline import die_with_parent
 from training.diagnosis import failure_of
-from training.extras import needing
+from training.extras import importing, needing
 from training.request import read_request
 
 
@@ -51,7 +51,7 @@ def main() -> int:
 def _attempt(rank: int, stop: threading.Event, pulse: Pulse) -> tuple[int, Report]:
     try:
         request = read_request(sys.argv[1:], int(os.environ.get("WORLD_SIZE", 1)))
-        with needing("train"):
+        with needing("train"), importing():
             from training.assembly import train
         if train(request, stop.is_set, pulse) == "stopped":
             return 130, Report("stopped", time.time())

@@ -33,7 +33,7 @@ from training.world import World
 def train(request: Request, should_stop: Callable[[], bool], pulse: Pulse) -> Reason:
     device = choose_device(request.flags.get("device"), int(os.environ.get("LOCAL_RANK", 0)))
     settings = combine(request.schedule.trainer, request.flags, on_gpu=device.is_gpu)
-    device.check_precision(settings.precision)
+    device.check_precision(settings.precision, min(epoch.data.size for epoch in request.epochs))
     dataset = open_for_training(request.data, request.epochs)
     if settings.striped:
         os.environ.update(STRIPING_ENV | dict(os.environ))

@@ -23,7 +23,7 @@ class CudaDevice(Device):
     def name(self) -> str:
         return torch.cuda.get_device_name(self.target)
 
-    def check_precision(self, precision: str | None) -> None:
+    def check_precision(self, precision: str | None, smallest_size: int) -> None:
         if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise UsageError(f"the {self.name} has no bf16", "use --fp16")
 

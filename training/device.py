@@ -30,8 +30,14 @@ class Device:
     def name(self) -> str:
         return "CPU"
 
-    def check_precision(self, precision: str | None) -> None:
+    def check_precision(self, precision: str | None, smallest_size: int) -> None:
         """Raises if the hardware cannot do it."""
+        # The last strided convolution then gets one pixel, and leaves its gradient uninitialised.
+        if precision == "bf16" and smallest_size <= 16:
+            raise UsageError(
+                f"on a CPU, torch's bf16 gradients are wrong for images of {smallest_size} px",
+                "use more than 16 px, or another --precision",
+            )
 
     def autocast(self, precision: str | None) -> AbstractContextManager[object]:
         dtype = _DTYPES.get(precision or "")

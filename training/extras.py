@@ -1,5 +1,6 @@
-"""Names the extra that a missing package belongs to."""
+"""Importing the large, optional packages."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,3 +20,14 @@ def needing(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise missing(error.name, extra) from error
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What an import makes is never garbage, and searching torch's for some takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -94,9 +94,15 @@ def test_an_overflow_at_the_first_step_skips_it_and_harms_nothing(device, fixed,
 
 def test_under_torchrun_every_image_counts_once_though_a_rank_gets_none(tmp_path, tiny):
     data = make_dataset(tmp_path / "data", val=2)
+    tiny.write_text(tiny.read_text().replace("sz: 16", "sz: 17"))
     printed = torchrun(3, data, "--schedule", tiny, "--logdir", tmp_path, "--precision", "bf16")
     assert [event["val_images"] for event in read_events(tmp_path, "epoch")] == [2, 2]
     assert printed.count("~~1\t") == 1
+
+
+def test_bf16_on_a_cpu_is_refused_at_sizes_where_torch_gets_it_wrong(tmp_path, colours, tiny):
+    with pytest.raises(Error, match="bf16 gradients are wrong for images of 16 px"):
+        train_here(colours, "--schedule", tiny, "--logdir", tmp_path, "--precision", "bf16")
 
 
 def test_a_target_ends_the_run_and_a_schedules_own_is_for_imagenet_only(tmp_path, colours, tiny):

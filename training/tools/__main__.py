@@ -7,7 +7,7 @@ import traceback
 
 from imagenet18.errors import Error
 from imagenet18.lifeline import die_with_parent
-from training.extras import needing
+from training.extras import importing, needing
 
 _NEED_NO_TORCH = ("forecast", "prepare", "check", "bench_loader")
 
@@ -18,7 +18,8 @@ def main(tool: str) -> int:
     answers, sys.stdout = sys.stdout, sys.stderr  # a library's chatter must not spoil the answer
     try:
         with needing("data" if tool in _NEED_NO_TORCH else "train"):
-            module = importlib.import_module(f"training.tools.{tool}")
+            with importing():
+                module = importlib.import_module(f"training.tools.{tool}")
             answer = getattr(module, tool)(**arguments)
             status = 0
     except Error as error:
