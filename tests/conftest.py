@@ -80,6 +80,10 @@ def cloud(dry_cloud, sandboxes):
     return dry_cloud
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="give every AWS call every fault")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -86,7 +86,10 @@ def _python(options: Options) -> str:
 def _shared_env(threads: int) -> dict[str, str]:
     # In a node's folder its own copy of the code comes first. This is for a pasted command.
     paths = filter(None, [str(bundle.ROOT), os.environ.get("PYTHONPATH")])
-    return {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(paths)}
+    return {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
+        "PYTHONPATH": os.pathsep.join(paths),
+    }
 
 
 def _loopback_interface() -> str:

@@ -214,6 +214,7 @@ class Sandbox:
             "AWS_EC2_METADATA_DISABLED": "true",
             "NETWORK_GUARD_LOG": "/run/rig/strangers",
             "CUDA_VISIBLE_DEVICES": "",
+            "OMP_WAIT_POLICY": "passive",  # all the hosts share this machine's cores
         }
         lines = [
             f"ListenAddress {self.address}:{self.port}",

@@ -1,5 +1,7 @@
 """Does once what every command would do: import the code, and read AWS's models of its services."""
 
+import gc
+
 import boto3
 import botocore.loaders
 import botocore.session
@@ -25,3 +27,4 @@ def _remembered_methods(creator, model):
 ClientCreator._create_methods = _remembered_methods
 for _service in ("ec2", "s3", "iam", "sts", "ssm", "service-quotas", "pricing"):
     boto3.Session("key", "secret").client(_service, "us-east-1")
+gc.freeze()  # or each fork's collector would touch, and so copy, every page

@@ -1,10 +1,12 @@
 """Every AWS call of a launch fails in turn, in four ways. Nothing is left, and never two fleets.
 
-The machines never boot here, so the calls of the rollback are among those that fail.
+The machines never boot here, so the calls of the rollback are among those that fail. Without
+--thorough, a call that only reads, before any fleet exists, meets just one of the four.
 """
 
 import json
 import os
+import re
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +20,8 @@ from tests.support.cli import Cli
 from tests.support.hurried import hurried
 
 ARGUMENTS = launch("demo", "demo", 2)
+FAULTS = ["error", "lost reply", "ctrl-c", "sigkill"]
+READING = re.compile(r".*:(Describe|Get|List)")
 
 
 def interference(fault, target, process):
@@ -38,17 +42,21 @@ def interference(fault, target, process):
     return interfere
 
 
-@pytest.mark.parametrize("fault", ["error", "lost reply", "ctrl-c", "sigkill"])
-def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig):
     assert hurried(cli, *ARGUMENTS).wait() == 1
     calls = [call for call in dry_cloud.calls if call.caller == USER]
     # Past these repeats, a poll or a save of the record only does the same again.
     most = {"ec2:RunInstances": 3, "ec2:DescribeInstances": 4, "s3:PutObject": 4}
     targets = [(c.name, c.occurrence) for c in calls if c.occurrence <= most.get(c.name, 2)]
     assert {"ec2:RunInstances", "iam:CreateRole", "ec2:TerminateInstances"} <= dict(targets).keys()
+    fleet_exists = targets.index(("ec2:RunInstances", 2))  # the first is a dry run
     rollback_begins = targets.index(("ec2:TerminateInstances", 1))
 
     for number, target in enumerate(targets):
+        harmless = READING.match(target[0]) and number < fleet_exists
+        if harmless and FAULTS[number % len(FAULTS)] != fault and not pytestconfig.option.thorough:
+            continue
         cloud = Cloud(cli.folder / f"cloud-{number}")
         try:
             cloud.ec2.boots = False

@@ -3,6 +3,7 @@
 Python loads this file at start-up in each process that has its folder on the path.
 """
 
+import gc
 import ipaddress
 import os
 import socket
@@ -31,3 +32,4 @@ def refuse_strangers(event, arguments):
 
 
 sys.addaudithook(refuse_strangers)
+gc.set_threshold(50_000)  # these processes spend much of their short lives importing
