@@ -80,3 +80,6 @@ def test_the_version_and_completion(cli):
         "COMP_CWORD": "2",
     }
     assert cli().stdout.split() == ["--max-cost"]
+    (cli.home / "runs/night-4").mkdir(parents=True)
+    cli.env["COMP_WORDS"] = "imagenet18 status ni"
+    assert cli().stdout.split() == ["night-4"]

@@ -16,7 +16,7 @@ _LATE_RATIO, _LATE_SHARE = 1.25, 0.9
 
 def diverged(symptom: str) -> Error:
     return Error(
-        f"training diverged: {symptom}. The checkpoints hold the last good state",
+        f"training diverged: {symptom}. No checkpoint was written after that",
         "lower the rate or lengthen the warm-up; in fp16, drop --loss-scale or try bf16",
     )
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from imagenet18.cli.options import SIZING, Json, with_options
-from imagenet18.errors import UsageError
+from imagenet18.errors import UsageError, suggest
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.forecast import Forecast
 from imagenet18.plan.instances import INSTANCE_TYPES
@@ -31,15 +31,14 @@ def estimate(
     Example: imagenet18 estimate --machines 8 --instance-type p4d.24xlarge
     """
     options = anchored(options)
+    if options.provider == "aws" and options.instance_type not in INSTANCE_TYPES:
+        raise UsageError(
+            f"{options.instance_type!r} is not in the table of types; `launch` takes any, and "
+            "shows its estimate before it asks",
+            suggest(options.instance_type, INSTANCE_TYPES),
+        )
     if compare:
-        types = [name for name, instance in INSTANCE_TYPES.items() if instance.gpus == 8]
-        by_type = in_parallel(lambda name: _sizes(options, name), types)
-        found = [document for documents in by_type for document in documents]
-        found.sort(key=lambda document: document["seconds"])
-        if json:
-            print_json({"fleets": found})
-        else:
-            print_comparison(found)
+        _compare(options, json)
         return
     provider = get_provider(options)
     provider.quote()
@@ -50,8 +49,25 @@ def estimate(
         print_estimate(plan, forecast)
 
 
+def _compare(options: Options, json: bool) -> None:
+    if options.provider != "aws":
+        raise UsageError("--compare ranks AWS's types", f"leave out --provider {options.provider}")
+    types = [
+        name
+        for name, instance in INSTANCE_TYPES.items()
+        if instance.gpus == 8 or name == options.instance_type
+    ]
+    by_type = in_parallel(lambda name: _sizes(options, name), types)
+    found = [document for documents in by_type for document in documents]
+    found.sort(key=lambda document: document["seconds"])
+    if json:
+        print_json({"fleets": found})
+    else:
+        print_comparison(found)
+
+
 def _sizes(options: Options, instance_type: str) -> list[dict[str, Any]]:
-    provider = get_provider(replace(options, provider="aws", instance_type=instance_type))
+    provider = get_provider(replace(options, instance_type=instance_type))
     provider.quote()
     documents = []
     for machines in sorted({*_COMPARED_SIZES, options.machines or 1}):

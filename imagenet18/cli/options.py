@@ -5,17 +5,40 @@ import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+from imagenet18.paths import home
+from imagenet18.plan.instances import INSTANCE_TYPES
 from imagenet18.plan.options import Options
+from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
 from imagenet18.recipe.settings import MAX_EPOCHS
+
+
+def _run_names() -> list[str]:
+    return sorted(path.name for path in (home() / "runs").glob("*"))
+
+
+def _in_s3(value: str | None) -> str | None:
+    if value and not value.startswith("s3://"):
+        raise BadParameter("it takes s3://BUCKET/PREFIX. A file to write is named with -o.")
+    return value
+
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before spending or deleting.")]
 Detach = Annotated[bool, Option(help="Return once training can go on alone.")]
 DryRun = Annotated[bool, Option(help="Print the plan and each node's command.")]
-RunName = Annotated[str | None, Argument(metavar="RUN", help="Left out, the newest run.")]
+RunName = Annotated[
+    str | None, Argument(metavar="RUN", help="Left out, the newest run.", autocompletion=_run_names)
+]
+RunNames = Annotated[
+    list[str] | None,
+    Argument(metavar="RUN", help="Several are overlaid.", autocompletion=_run_names),
+]
+TrainerFlags = Annotated[
+    list[str] | None, Argument(metavar="-- TRAINER FLAGS", help="Such as --arch or --precision.")
+]
 Machines = Annotated[int | None, Option(min=1, max=MAX_MACHINES, help="How many machines.")]
 GpusPerMachine = Annotated[
     int | None, Option(min=1, max=MAX_GPUS_PER_MACHINE, help="On a CPU, processes.")
@@ -27,8 +50,8 @@ MaxSide = Annotated[
 Profile = Annotated[str | None, Option(metavar="NAME", help="AWS: the credentials to use.")]
 
 
-def _text(metavar: str, about: str) -> Any:
-    return Annotated[str | None, Option(metavar=metavar, help=about)]
+def _text(metavar: str, about: str, **more: Any) -> Any:
+    return Annotated[str | None, Option(metavar=metavar, help=about, **more)]
 
 
 def _texts(metavar: str, about: str) -> Any:
@@ -43,13 +66,19 @@ def _switch(about: str) -> Any:
 WHERE: dict[str, Any] = {
     "profile": Profile,
     "region": _text("NAME", "AWS: the region."),
-    "output": _text("s3://...", "AWS: where results go, in place of imagenet18's own bucket."),
+    "output": _text(
+        "s3://...", "AWS: where results go, in place of imagenet18's own bucket.", callback=_in_s3
+    ),
 }
 SIZING: dict[str, Any] = {
     "provider": Annotated[Literal["aws", "ssh", "local"], Option(help="Where the nodes are.")],
     "machines": Machines,
     "gpus_per_machine": GpusPerMachine,
-    "schedule": _text("NAME|FILE", "Left out, the recipe nearest to the fleet's size."),
+    "schedule": _text(
+        "NAME|FILE",
+        "Left out, the recipe nearest to the fleet's size.",
+        autocompletion=builtin_names,
+    ),
     "data": _text("DATA", "A folder, s3://PREFIX, node:PATH, demo or synthetic."),
     "epochs": Epochs,
     "target_top5": Annotated[
@@ -57,10 +86,12 @@ SIZING: dict[str, Any] = {
     ],
     "early_stop": _switch("End when the target is reached."),
     "hosts": _text("FILE", "SSH: [user@]host[:port] a line."),
-    "instance_type": _text("TYPE", "AWS: the machine to rent."),
+    "instance_type": _text(
+        "TYPE", "AWS: the machine to rent.", autocompletion=lambda: list(INSTANCE_TYPES)
+    ),
     "spot": _switch("AWS: spare capacity, cheaper, and EC2's to take back."),
     **WHERE,
-    "trainer_flags": Annotated[list[str] | None, Argument(metavar="-- TRAINER FLAGS")],
+    "trainer_flags": TrainerFlags,
 }
 LAUNCH: dict[str, Any] = SIZING | {
     "name": _text("TEXT", "The run is called NAME-MACHINES."),

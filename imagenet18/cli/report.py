@@ -1,9 +1,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from imagenet18.cli.options import WHERE, with_options
+from imagenet18.cli.options import WHERE, RunNames, with_options
 from imagenet18.errors import UsageError
 from imagenet18.formats.events import read_events
 from imagenet18.formats.files import write_whole
@@ -22,8 +22,8 @@ from imagenet18.views.text import say
 @with_options(WHERE)
 def report(
     where: Options,
-    runs: Annotated[list[str] | None, Argument(metavar="RUN", help="Several are overlaid.")] = None,
-    out: Annotated[str, Option("--out", "-o", metavar="FILE")] = "report.html",
+    runs: RunNames = None,
+    out: Annotated[str, Option("--out", "-o", metavar="FILE", help="The page.")] = "report.html",
 ) -> None:
     """Write one HTML file that needs no network, and a DAWNBench TSV beside it.
 
@@ -31,7 +31,7 @@ def report(
     Example: imagenet18 report imagenet-8 imagenet-16 -o report.html
     """
     path = Path(absolute(out))
-    if path.suffix == ".tsv" or path.is_dir():
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UsageError(f"{out} cannot be the page", "name a .html file; the TSV goes beside it")
     subjects = [_subject(find_run(name or None, where)) for name in runs or [""]]
     files = {path: page.report(subjects)}

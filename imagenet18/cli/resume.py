@@ -1,6 +1,6 @@
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from imagenet18.cli.options import (
     CHANGEABLE,
@@ -8,6 +8,7 @@ from imagenet18.cli.options import (
     Detach,
     Json,
     RunName,
+    TrainerFlags,
     Yes,
     split_at_dashes,
     with_changes,
@@ -31,7 +32,7 @@ def resume(
     detach: Detach = False,
     yes: Yes = False,
     json: Json = False,
-    trainer_flags: Annotated[list[str] | None, Argument(metavar="-- TRAINER FLAGS")] = None,
+    trainer_flags: TrainerFlags = None,
 ) -> None:
     """Continue a stopped, failed or lost run from its newest checkpoint.
 

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from imagenet18.cli.options import WHERE, with_options
+from imagenet18.cli.options import WHERE, RunNames, with_options
 from imagenet18.errors import Error, UnreachableError, UsageError
 from imagenet18.plan.options import Options
 from imagenet18.runs.fetch import fetch_events
@@ -21,7 +21,7 @@ _REFRESH_SECONDS = 10
 @with_options(WHERE)
 def tensorboard(
     where: Options,
-    runs: Annotated[list[str] | None, Argument(metavar="RUN", help="Left out, the newest.")] = None,
+    runs: RunNames = None,
     port: Annotated[int, Option(min=0, max=65_535, help="On this computer only.")] = 6006,
 ) -> None:
     """Open runs in TensorBoard, here. No port is opened on the fleet.

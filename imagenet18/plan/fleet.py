@@ -44,6 +44,7 @@ class Fleet:
     details: dict[str, str] = field(default_factory=dict)
     instance: InstanceType | None = None
     hourly_usd: float | None = None  # expected, for the whole fleet
+    priced: str | None = None  # in words: where that price comes from
     ceiling_hourly_usd: float | None = None  # what a cost cap must allow for
     keeps_a_spare: bool = False  # node 1 also writes checkpoints, there being no S3 to hold them
 

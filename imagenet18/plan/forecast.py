@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from imagenet18.plan.fleet import GENERATED_DATA, Fleet
-from imagenet18.recipe.estimate import Speed, Workload, estimate
+from imagenet18.recipe.estimate import Speed, Workload, epoch_of_the_target, estimate
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
 from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, Settings
 
@@ -56,6 +56,7 @@ def forecast(
         arch=settings.arch,
         precision=settings.precision,
         measured=measured,
+        on_gpu=fleet.on_gpu,
     )
     found = estimate(work)
     if not (instance or found.all_measured):
@@ -74,7 +75,7 @@ def forecast(
     on_imagenet = images > 0.99 * IMAGENET_TRAIN_IMAGES and fleet.data not in GENERATED_DATA
     as_published = on_imagenet and settings.arch == "resnet50" and not settings.epochs
     to_target = None
-    if has_target and as_published and (last := _epoch_of_the_target(epochs)):
+    if has_target and as_published and (last := epoch_of_the_target(epochs)):
         to_target = total - sum(time for number, time in seconds.items() if number > last)
     return Forecast(
         parts=parts,
@@ -100,10 +101,3 @@ def _first_phase_gb(fleet: Fleet) -> float:
     if fleet.data in GENERATED_DATA:
         return 0
     return fleet.first_phase_gb or _FIRST_PHASE_GB_OF_IMAGENET
-
-
-def _epoch_of_the_target(epochs: tuple[Epoch, ...]) -> int | None:
-    """Each published record passed its target in the first epoch at its last size."""
-    first = epochs[0]
-    last_size = max(e.data.start for e in epochs if e is first or not e.data.keep_dl)
-    return max(last_size, first.number) if last_size else None

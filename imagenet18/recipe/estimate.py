@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
-from imagenet18.recipe.schedule import Epoch
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Costs:
 
 V100_COSTS = Costs(image=0.001540, step=0.0290, epoch=3.44, shape=10.04, rectangles=46.2)
 _V100_GBIT = 25
+_MOST_MACHINES_FITTED = 16
 
 # Against a V100: the least, the likely and the most. The A100's and the H100's are from published
 # ResNet-50 speeds. The others lie between their ratios of memory bandwidth and of fp16 arithmetic.
@@ -49,6 +50,7 @@ _NETS = {
 }
 _FP32_SLOWDOWN = 3
 _SPREAD = 0.1  # between runs of one recipe on one fleet
+_SPREAD_BEYOND_THE_FIT = 0.3  # a guess
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Workload:
     arch: str = "resnet50"
     precision: str | None = "fp16"
     measured: tuple[Speed, ...] = ()
+    on_gpu: bool = True
 
 
 @dataclass(frozen=True)
@@ -114,21 +117,55 @@ def estimate(work: Workload) -> Estimate:
     slowest = sum(seconds(least, min(network, 1)))
     fastest = sum(seconds(most, max(network, 1)))
     known = [bool(_alike(work.measured, epoch)) for epoch in work.epochs]
+    spread = _SPREAD
     if all(known):
         basis = "from your own runs on this hardware"
     elif any(known):
         basis = "partly from your own runs on this hardware"
-    elif work.gpu == "V100":
+    elif work.gpu != "V100":
+        basis = f"extrapolated from V100s to the {work.gpu}"
+    elif _is_like_the_records(work):
         basis = "fitted to the 2018 records on V100s"
     else:
-        basis = f"extrapolated from V100s to the {work.gpu}"
+        basis = "extrapolated from the 2018 records to another fleet, model or dataset"
+        spread = _SPREAD_BEYOND_THE_FIT
     total = sum(expected)
     return Estimate(
         epochs=expected,
-        fastest=fastest / total * (1 - _SPREAD),
-        slowest=slowest / total * (1 + _SPREAD),
+        fastest=fastest / total * (1 - spread),
+        slowest=slowest / total * (1 + spread),
         basis=basis,
         all_measured=all(known),
+    )
+
+
+def epoch_of_the_target(epochs: Sequence[Epoch]) -> int | None:
+    """Each published record passed its target in the first epoch at its last size."""
+    first = epochs[0]
+    last_size = max(e.data.start for e in epochs if e is first or not e.data.keep_dl)
+    return max(last_size, first.number) if last_size else None
+
+
+def seconds_left(
+    epochs: Sequence[Epoch], done: float, pace: float, images: int, machines: int, on_gpu: bool
+) -> float:
+    """The first of `epochs` is `done` in part, at `pace` seconds for all of its steps."""
+    costs = V100_COSTS if on_gpu else Costs(image=1, step=0, epoch=0, shape=0, rectangles=0)
+    speed = epoch_seconds(epochs[0], images, machines, _steps_only(costs)) / pace
+    costs = replace(costs, image=costs.image / speed, step=costs.step / speed)
+    later = sum(epoch_seconds(epoch, images, machines, costs) for epoch in epochs[1:])
+    return pace * (1 - done) + later
+
+
+def _steps_only(costs: Costs) -> Costs:
+    return replace(costs, epoch=0, shape=0, rectangles=0)
+
+
+def _is_like_the_records(work: Workload) -> bool:
+    return (
+        (work.arch, work.precision, work.gbit) == ("resnet50", "fp16", _V100_GBIT)
+        and work.machines <= _MOST_MACHINES_FITTED
+        and work.images > IMAGENET_TRAIN_IMAGES / 2
     )
 
 
@@ -141,10 +178,16 @@ def _calibrated(costs: Costs, epoch: Epoch, work: Workload) -> Costs:
     """The cost of an image that makes the model agree with the likeliest measurement."""
     if not (measured := _alike(work.measured, epoch)):
         return costs
-    like = min(
-        measured,
-        key=lambda speed: (abs(speed.size - epoch.data.size), abs(speed.world - epoch.world)),
-    )
+
+    def distance(speed: Speed) -> tuple[int, ...]:
+        ours = epoch.data.size, epoch.world, epoch.batch
+        return tuple(
+            abs(a - b) for a, b in zip((speed.size, speed.world, speed.batch), ours, strict=True)
+        )
+
+    like = min(measured, key=distance)
+    if not work.on_gpu:  # the rest is mostly cuDNN's search for kernels, and ImageNet's validation
+        costs = _steps_only(costs)
     step_seconds = like.batch * like.world / like.images_per_second
     network = min(costs.step * math.log2(like.machines), step_seconds / 2)
     return replace(

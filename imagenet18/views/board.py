@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from imagenet18.formats.events import Event, Progress
 from imagenet18.formats.record import Record
+from imagenet18.recipe.estimate import epoch_of_the_target, seconds_left
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.record_runs import record_top5
 from imagenet18.recipe.schedule import Epoch, phase_starts, resolve, stretch
@@ -25,7 +27,7 @@ _LABEL_WIDTH, _FIGURES_WIDTH = 6, 44
 _NODE_MARKS = {
     "running": ("●", "green"),
     "succeeded": ("✓", "green"),
-    "saving": ("●", "blue"),
+    "saving": ("↑", "blue"),
     "stopped": ("■", "yellow"),
     "slow": ("▼", "yellow"),
     "unreachable": ("?", "yellow"),
@@ -61,7 +63,8 @@ class Board:
         """What an event leaves on the screen, if anything."""
         match event["kind"]:
             case "start":
-                line = "Training {arch} in {precision} on {world} x {device}".format_map(event)
+                verb = "Evaluating" if event["settings"]["evaluate"] else "Training"
+                line = verb + " {arch} in {precision} on {world} x {device}".format_map(event)
                 steps = event["position"]["steps"]
                 return f"{line}, from step {steps:,}" if steps else line
             case "warning" | "note":
@@ -90,7 +93,10 @@ class Board:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         width = max(8, min(options.max_width, 140) - _LABEL_WIDTH - _FIGURES_WIDTH - 3)
         yield Text("")
-        yield Text.assemble((clean(self.record.run), "bold"), f"  {self._headline()}", no_wrap=True)
+        headline = f"  {self._headline()}"
+        name = Text(clean(self.record.run), "bold")
+        name.truncate(max(8, options.max_width - len(headline)), overflow="ellipsis")
+        yield Text.assemble(name, headline, no_wrap=True)
         rows = Table.grid(padding=(0, 1))
         rows.add_column(width=_LABEL_WIDTH, style="dim")
         rows.add_column(width=width)
@@ -101,7 +107,7 @@ class Board:
             else:
                 rows.add_row(label, ProgressBar(1, figure, width), Text(words))
         yield rows
-        yield from self._nodes()
+        yield from self._nodes(options.max_width)
 
     def _headline(self) -> str:
         left = self._seconds_left()
@@ -146,7 +152,7 @@ class Board:
         words = f"${usd:,.2f} of at most ${cap:,.2f}, ${attempt.hourly_usd:,.2f}/h"
         yield "Spent", usd / cap, words
 
-    def _nodes(self) -> RenderResult:
+    def _nodes(self, width: int) -> RenderResult:
         states = [
             "slow" if rank in self._slow_nodes and state == "running" else state
             for rank, state in enumerate(self.node_states)
@@ -161,10 +167,11 @@ class Board:
             ranks = ", ".join(str(rank) for rank, each in enumerate(states) if each == state)
             which = f" ({ranks})" if groups and count <= 4 else ""
             groups.append(f"{count} {clean(state)}{which}")
-        if len(states) <= 16:
-            yield marks.append("  " + ", ".join(groups))
+        words = ", ".join(groups)
+        if len(states) <= 16 and len(marks) + 2 + len(words) <= width:
+            yield marks.append(f"  {words}")
         else:
-            yield from (marks, Text(" " * 7 + ", ".join(groups)))
+            yield from (marks, Padding.indent(Text(words), _LABEL_WIDTH + 1))
 
     def _pace(self, step: Event) -> str:
         waits = {"data": step["data_seconds"], "network": step["network_seconds"]}
@@ -173,15 +180,25 @@ class Board:
         return f"{step['images_per_second']:,.0f} img/s, {limit}-bound"
 
     def _seconds_left(self) -> float | None:
-        """At the present pace, with later epochs scaled by their pixels."""
+        """By the estimate's model, scaled to the present pace."""
+        start = self._progress.latest.get("start")
         step = self._progress.latest.get("step")
         epochs = self._epochs()
-        if not (step and epochs) or self.state != "running":
+        if not (start and step and step["seconds"] and epochs) or self.state != "running":
             return None
-        size = epochs[step["epoch"]].data.size
-        this_epoch = step["seconds"] * step["steps"]
-        later = sum((epoch.data.size / size) ** 2 for epoch in epochs[step["epoch"] + 1 :])
-        return float(this_epoch * (1 - step["step"] / step["steps"] + later))
+        last = (
+            epoch_of_the_target(epochs) if start["target_top5"] and self._is_as_in_2018() else None
+        )
+        if last is None or last < step["epoch"]:
+            last = len(epochs) - 1
+        return seconds_left(
+            epochs[step["epoch"] : last + 1],
+            done=step["step"] / step["steps"],
+            pace=step["seconds"] * step["steps"],
+            images=start["train_images"],
+            machines=self.record.machines,
+            on_gpu=start["device"] != "CPU",
+        )
 
     def _epochs(self) -> tuple[Epoch, ...]:
         record = self.record
@@ -191,13 +208,13 @@ class Board:
         return _resolved(json.dumps(record.schedule), record.epochs, world)
 
     def _record_at(self, epoch: int) -> float | None:
-        start = self._progress.latest.get("start", {})
-        as_in_2018 = (
-            start.get("full_imagenet")
-            and start["arch"] == "resnet50"
-            and not start["settings"]["epochs"]
-        )
-        return record_top5(self.record.schedule_name, epoch) if as_in_2018 else None
+        return record_top5(self.record.schedule_name, epoch) if self._is_as_in_2018() else None
+
+    def _is_as_in_2018(self) -> bool:
+        start = self._progress.latest.get("start")
+        if not (start and start["full_imagenet"]):
+            return False
+        return start["arch"] == "resnet50" and not start["settings"]["epochs"]
 
 
 @lru_cache(maxsize=4)

@@ -38,7 +38,8 @@ def line_chart(title: str, x_label: str, series: list[Series]) -> str:
     ]
     for tick in y_ticks:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{tick:g}</text>')
+        label = f"{tick / 1000:g}k" if y_ticks[-1] >= 10_000 and tick else f"{tick:g}"
+        parts.append(f'<text x="{_LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{label}</text>')
     parts += [
         f'<text x="{x(t)}" y="{y(0) + 17}" text-anchor="middle">{t:g}</text>' for t in x_ticks
     ]

@@ -3,8 +3,11 @@
 from typing import Any
 
 from imagenet18.plan.forecast import Forecast
+from imagenet18.plan.instances import RETIRED
 from imagenet18.plan.plan import Plan
 from imagenet18.views.text import duration, print_table, say
+
+_RETIRED = "AWS has retired P3, and may not offer it to you."
 
 
 def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
@@ -23,6 +26,7 @@ def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "machines": plan.fleet.machines,
         "schedule": plan.schedule.name,
         "hourly_usd": forecast.hourly_usd,
+        "priced": plan.fleet.priced,
         "basis": forecast.basis,
         **span(forecast.expected_seconds),
         "to_target": span(target) if target else None,
@@ -55,6 +59,8 @@ def print_estimate(plan: Plan, forecast: Forecast) -> None:
         say(f"To the target   {headline(forecast, forecast.seconds_to_target)}")
     say(f"Whole schedule  {headline(forecast, forecast.seconds)}")
     say(f"\nThis is an estimate, {forecast.basis}.")
+    if plan.fleet.instance and plan.fleet.instance.name in RETIRED:
+        say(_RETIRED)
 
 
 def print_comparison(documents: list[dict[str, Any]]) -> None:
@@ -75,6 +81,8 @@ def print_comparison(documents: list[dict[str, Any]]) -> None:
     ]
     print_table([">#time", ">#cost", "fleet", ">recipe", ">time", ">cost", ">range", "basis"], rows)
     _print_the_price_of_doubling(documents)
+    sources = sorted({each["priced"] for each in documents})
+    say(f"Prices are {', or '.join(sources)}.\n{_RETIRED}")
 
 
 def _print_the_price_of_doubling(documents: list[dict[str, Any]]) -> None:
@@ -83,8 +91,9 @@ def _print_the_price_of_doubling(documents: list[dict[str, Any]]) -> None:
     name, machines = large["instance_type"], large["machines"]
     fleets = {(each["instance_type"], each["machines"]): each for each in documents}
     if small := fleets.get((name, machines // 2)):
+        saved = 1 - large["seconds"] / small["seconds"]
         say(
-            f"\n{machines} x {name} take {1 - large['seconds'] / small['seconds']:.0%} less time "
+            f"\n{machines} x {name} take {abs(saved):.0%} {'less' if saved > 0 else 'more'} time "
             f"than {machines // 2}, for {large['usd'] / small['usd']:.1f} times the bill."
         )
 

@@ -13,7 +13,7 @@ from imagenet18.formats.record import Record
 from imagenet18.plan.options import Options
 from imagenet18.recipe.settings import Settings, parse_flags, to_flags
 from imagenet18.views.charts import COLOURS, Series, line_chart
-from imagenet18.views.history import of_kind
+from imagenet18.views.history import of_kind, unfinished_epoch
 from imagenet18.views.text import clean, duration, percent
 
 _MOST_CLASSES = 20
@@ -63,7 +63,7 @@ def _overview(subjects: list[Subject]) -> str:
             "-" if usd is None else f"${usd:,.2f}",
         ]
         rows.append([_key(colour, record.run), *map(_text, cells)])
-    return _table(["Run", "State", "Fleet", "Best top-1", "Best top-5", "Time", "Cost"], rows)
+    return _table(["Run", "State", "Fleet", "Top-1", "Top-5", "Time", "Cost"], rows)
 
 
 def _charts(subjects: list[Subject]) -> str:
@@ -86,10 +86,12 @@ def _charts(subjects: list[Subject]) -> str:
         stairs = [(event["epoch"] + end, event["size"]) for event in ended for end in (0, 1)]
         return Series(clean(subject.record.run), colour, stairs)
 
-    scores = "Top-5 (solid) and top-1 (dashed), %"
+    scores = "top-5 (solid) and top-1 (dashed), %"
+    by_time = accuracy(lambda _, event: event["hours"] * 60)
+    by_cost = accuracy(lambda subject, event: subject.record.usd(event["time"]))
     charts = [
-        line_chart(scores, "minutes of training", accuracy(lambda _, e: e["hours"] * 60)),
-        line_chart(scores, "dollars", accuracy(lambda s, e: s.record.usd(e["time"]))),
+        line_chart(f"By time: {scores}", "minutes of training", by_time),
+        line_chart(f"By cost: {scores}", "dollars", by_cost),
         line_chart("Training loss", "epoch", lines("step", epochs, "loss")),
         line_chart("Learning rate", "epoch", lines("step", epochs, "lr")),
         line_chart("Image size, px", "epoch", [sizes(*each) for each in enumerate(subjects)]),
@@ -105,7 +107,7 @@ def _details(subject: Subject) -> str:
     return (
         f"<h2>{_text(record.run)}</h2>"
         f"<h3>Where the time went</h3>{_time_split(subject)}"
-        f"<h3>Restarts</h3>{_attempts(record)}"
+        f"<h3>Attempts</h3>{_attempts(record)}"
         f"{_protocol(subject.best)}"
         f"<h3>To repeat it</h3><pre>{_text(_launch_command(record))}</pre>"
         f"{_table([], [map(_text, row) for row in setting.items()])}"
@@ -127,7 +129,7 @@ def _protocol(best: Event) -> str:
 
 
 def _time_split(subject: Subject) -> str:
-    epochs = of_kind(subject.story, "epoch", "unvalidated")
+    epochs = [*of_kind(subject.story, "epoch", "unvalidated"), *unfinished_epoch(subject.story)]
     parts = {
         name: sum(event.get(f"{name}_seconds") or 0 for event in epochs)
         for name in ("compute", "data", "network", "validation", "checkpoint")
@@ -145,8 +147,8 @@ def _time_split(subject: Subject) -> str:
 
 
 def _attempts(record: Record) -> str:
-    if record.attempt == 1:
-        return "<p>None.</p>"
+    if record.attempt == 1 and not record.error:
+        return "<p>One, with no restart.</p>"
     rows = []
     for number, attempt in enumerate(record.attempts, 1):
         began = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(attempt.started))
@@ -173,6 +175,7 @@ def _launch_command(record: Record) -> str:
     argv = ["imagenet18", "launch"]
     defaults = asdict(Options())
     options = asdict(Options.of(record.options)) | {"machines": record.machines}
+    options["data"] = options["data"] or record.data  # or a config file would choose it
     for key, value in options.items():
         flag = key.replace("_", "-")
         if value == defaults[key] or key in ("schedule", "trainer_flags"):
@@ -183,7 +186,8 @@ def _launch_command(record: Record) -> str:
             for each in value if isinstance(value, tuple) else [value]:
                 argv += [f"--{flag}", str(each)]
     flags, _ = parse_flags(record.trainer_flags)
-    own = {key: value for key, value in flags.items() if key not in _SET_BY_THE_LAUNCHER}
+    said = [key for key in ("epochs", "target_top5") if flags.get(key) == options[key]]
+    own = {key: value for key, value in flags.items() if key not in (*_SET_BY_THE_LAUNCHER, *said)}
     settings = replace(Settings(**own), phases=json.dumps(record.schedule))
     return shlex.join([*argv, "--", *to_flags(settings)])
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.fit_estimate import RECORDS, fit, read_runs, seconds_to_target
 from imagenet18.recipe.catalog import load_schedule
-from imagenet18.recipe.estimate import V100_COSTS, Speed, Workload, estimate
+from imagenet18.recipe.estimate import V100_COSTS, Speed, Workload, estimate, seconds_left
 from imagenet18.recipe.record_runs import record_top5
 from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import shared
@@ -59,3 +59,30 @@ def test_a_plan_knows_what_its_gpu_and_its_schedule_cannot_do(cli):
     assert cli.json("estimate", "--target-top5", 95)["to_target"] is None
     assert "has no bf16" in cli.error("launch", "--dry-run", "--", "--precision", "bf16")
     assert "--micro-batch 304" in cli("launch", "--dry-run", "--schedule", "ffcv-40").stdout
+
+
+@pytest.mark.parametrize("machines", RECORDS)
+@pytest.mark.parametrize("epoch", [2, 10, 20])
+def test_the_time_left_at_a_records_own_pace_is_near_what_it_took(machines, epoch):
+    run = read_runs(shared("data/dawnbench"))[machines]
+    rest = run.epochs[epoch : next(n for n, top5 in enumerate(run.top5, 1) if top5 >= 93)]
+    pace = run.seconds[epoch] - V100_COSTS.epoch
+    took = run.seconds_to_93 - sum(run.seconds[:epoch])
+    assert seconds_left(rest, 0, pace, 1_281_167, machines, True) == pytest.approx(took, rel=0.3)
+
+
+def test_a_cpus_own_runs_at_the_same_batch_are_the_whole_estimate():
+    epochs = resolve(load_schedule("demo"), 2)
+    other_batch = Speed(24, 4, 1, 2, 10)
+    own = [Speed(epoch.data.size, epoch.batch, 1, 2, 100) for epoch in epochs]
+    work = Workload(epochs, 2000, 1, "GPU", 25, measured=(other_batch, *own), on_gpu=False)
+    assert estimate(work).epochs == pytest.approx([20] * 5)
+
+
+def test_an_estimate_says_what_it_does_not_know(cli):
+    assert "fitted" in cli.json("estimate")["basis"]
+    assert "extrapolated" in cli.json("estimate", "--machines", 64)["basis"]
+    assert "did you mean 'p4d.24xlarge'" in cli.error("estimate", "--instance-type", "p4d.24xlarg")
+    compared = cli("estimate", "--compare", "--spot", "--instance-type", "g5.xlarge").stdout
+    assert "spot prices need credentials" in compared
+    assert "16 x g5.xlarge" in compared

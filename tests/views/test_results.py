@@ -24,7 +24,7 @@ from imagenet18.formats.record import Attempt, Record
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.settings import ARCHITECTURES
 from imagenet18.views.board import Board
-from imagenet18.views.history import of_kind, without_repeats
+from imagenet18.views.history import of_kind, unfinished_epoch, without_repeats
 from imagenet18.views.text import clean
 from tests.support.cli import Cli
 from tests.support.datasets import TINY_SCHEDULE, make_dataset
@@ -71,6 +71,8 @@ def check_the_report(cli):
     (other / "run.json").write_text(
         (other / "run.json").read_text().replace(f"{NAME}-1", "other-1")
     )
+    assert "name a .html file" in cli.error("report", "-o", "model.pth")
+    assert "named with -o" in cli.error("export", "--output", "model.pth")
     cli("report", f"{NAME}-1", "other-1", "-o", "r.html")
     shutil.rmtree(other)
     page, tags, texts = HTMLParser(), [], []
@@ -168,8 +170,14 @@ def test_the_board_fits_80_columns_and_shows_the_record(machines):
         "network_seconds": 0.1,
         "images_per_second": 135_308,
     }
+    imagenet = {
+        "full_imagenet": True,
+        "train_images": 1_281_167,
+        "target_top5": 93,
+        "device": "V100",
+    }
     for event in [
-        {"kind": "start", "full_imagenet": True, "arch": "resnet50", "settings": {"epochs": None}},
+        {"kind": "start", "arch": "resnet50", "settings": {"epochs": None}, **imagenet},
         {"kind": "warning", "slow_node": 3},
         {"kind": "epoch", "epoch": 16, "top1": 50.0, "top5": 61.5},
         *(
@@ -209,3 +217,12 @@ def test_what_a_restart_does_again_is_told_once():
 
     story = without_repeats([start(0, 0), epoch(0, 1), epoch(1, 1), start(1, 36), epoch(1, 2)])
     assert of_kind(story, "epoch") == [epoch(0, 1), epoch(1, 2)]
+
+
+def test_the_time_of_an_unfinished_epoch_is_counted_from_its_steps():
+    def step(epoch, number):
+        pace = {"seconds": 2, "data_seconds": 0.5, "network_seconds": 0.25}
+        return {"kind": "step", "epoch": epoch, "step": number, **pace}
+
+    story = [step(0, 5), {"kind": "epoch", "epoch": 0}, step(1, 5), step(1, 7)]
+    assert [part["compute_seconds"] for part in unfinished_epoch(story)] == [6.25, 2.5]

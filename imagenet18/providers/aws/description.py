@@ -61,6 +61,7 @@ def describe(
         },
         instance=instance,
         hourly_usd=expected and expected * machines,
+        priced=priced,
         ceiling_hourly_usd=ceiling and ceiling * machines,
     )
 
