@@ -78,13 +78,20 @@ class Keeper:
     def newest_checkpoint(self) -> str | None:
         """As rank 0 sees it. A damaged one is set aside, lest it be kept as the one before."""
         found = ""
+        damaged = []
         for path in (self.logdir / name for name in RESUME_FILES if self.world.rank == 0):
             if path.exists() and checkpoints.is_intact(path.read_bytes()):
                 found = str(path)
                 break
             if path.exists():
                 path.replace(path.with_suffix(".damaged"))
+                damaged.append(path.name)
                 self.warnings.append(f"{path.name} is damaged, so the run goes on from before it")
+        if checkpoints.PREVIOUS in damaged:  # starting over would replace any good copy elsewhere
+            raise UsageError(
+                f"no checkpoint in {self.logdir} is whole: {', '.join(damaged)} failed the check",
+                "resume again, which tries a spare or the fetched copy; else launch a new run",
+            )
         return self.world.share(found.encode()).decode() or None
 
     def restore(self, path: str, only_to_score: bool) -> Position | None:

@@ -17,7 +17,8 @@ _LATE_RATIO, _LATE_SHARE = 1.25, 0.9
 def diverged(symptom: str) -> Error:
     return Error(
         f"training diverged: {symptom}. No checkpoint was written after that",
-        "lower the rate or lengthen the warm-up; in fp16, drop --loss-scale or try bf16",
+        "launch again with a lower rate or a longer warm-up; or from fp16, resume with "
+        "`-- --precision bf16`",
     )
 
 

@@ -104,7 +104,8 @@ class Supervisor:
 
     def _stop(self) -> Report | None:
         tenancy = self._tenancy
-        if self._stop_was_requested() or (tenancy and (tenancy.reclaimed or tenancy.out_of_time)):
+        evicted = self._signalled or (tenancy and (tenancy.reclaimed or tenancy.out_of_time))
+        if evicted or self._stop_was_requested():
             self._peers.tell("stop")
         if "stop" not in self._peers.news:
             return None
@@ -138,16 +139,18 @@ class Supervisor:
     def _stop_was_requested(self) -> bool:
         through_s3 = bool(self._tenancy and self._tenancy.stop_requested)
         on_disk = (self._results / stop_name(self._job.attempt)).exists()
-        return self._signalled or through_s3 or on_disk
+        return through_s3 or on_disk
 
     def _explain(self, outcome: Report) -> Report:
         """To the workers every stop is alike. To whoever might resume the run, they are not."""
-        if outcome.state != "stopped" or not self._tenancy or self._stop_was_requested():
+        if outcome.state != "stopped" or self._stop_was_requested():
             return outcome
-        if self._tenancy.reclaimed:
+        if self._tenancy and self._tenancy.reclaimed:
             return Report.lost("EC2 took this spot instance back", outcome.time)
-        if self._tenancy.out_of_time:
+        if self._tenancy and self._tenancy.out_of_time:
             return replace(outcome, note="it reached the limit set by --max-cost or --max-hours")
+        if self._signalled:
+            return Report.lost("its agent got SIGTERM, as when a machine shuts down", outcome.time)
         return outcome
 
     def _on_signal(self, *_: object) -> None:

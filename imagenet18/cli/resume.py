@@ -19,7 +19,7 @@ from imagenet18.runs import recovery
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.status import status_of
-from imagenet18.views.text import print_json, say
+from imagenet18.views.text import print_json, say, warn
 
 
 @with_changes(CHANGEABLE | WHERE)
@@ -43,14 +43,16 @@ def resume(
     """
     run, trainer_flags = split_at_dashes(run, trainer_flags)
     found = find_run(run, Options.of(given))
-    state = observe(found).state
-    if when_needed and not recovery.is_needed(found, state):
+    seen = observe(found)
+    if when_needed and not recovery.is_needed(found, seen.state):
         if json:
             print_json(status_of(found))
         else:
-            say(f"Nothing to do: {found.name} is {state}.")
+            say(f"Nothing to do: {found.name} is {seen.state}.")
         return
-    recovery.check_resumable(found, state)
+    recovery.check_resumable(found, seen)
+    if (region := found.record.cloud.get("region")) and given.get("region", region) != region:
+        warn(f"Warning: {found.name} stays in {region}; --region only says where to look for it.")
     changes = {name: value for name, value in given.items() if name in CHANGEABLE}
     plan = recovery.plan_next_attempt(found, changes, trainer_flags, Terminal(yes))
     carry_out(found, plan, detach)

@@ -17,7 +17,8 @@ def stop(where: Options, run: RunName = None, json: Json = False) -> None:
     Example: imagenet18 stop imagenet-16
     """
     found = find_run(run, where)
-    warn(f"{found.name} had already ended." if observe(found).final else f"Stopping {found.name}")
+    ended = observe(found).final and not found.is_being_restarted()
+    warn(f"{found.name} had already ended." if ended else f"Stopping {found.name}")
     stopping.stop(found)
     bring_home(found)
     status = status_of(found)

@@ -147,6 +147,8 @@ def _notes(
     options: Options, fleet: Fleet, schedule: Schedule, epochs: tuple[Epoch, ...]
 ) -> list[str]:
     notes = []
+    if not fleet.instance and (options.max_cost or options.max_hours or options.spot):
+        notes.append("--max-cost, --max-hours and --spot are for AWS, and do nothing here.")
     if options.rings == "recipe" and fleet.machines > 1:
         notes.append("Only NCCL 2.4 and older read NCCL_RINGS; --rings striped works on any.")
     if schedule.tuned_world not in (None, fleet.world):

@@ -1,4 +1,4 @@
-"""Moves a run's results: home to this computer, and on to the nodes that resume it."""
+"""Brings a run's results home to this computer."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.formats import events, locks
 from imagenet18.formats.files import known_fields, write_whole
-from imagenet18.formats.job import RESUME_FILES, SPARE_FOLDER, belongs_to, log_name
+from imagenet18.formats.job import RESUME_FILES, SPARE_FOLDER, belongs_to
 from imagenet18.formats.record import Machine
 from imagenet18.parallel import in_parallel
 from imagenet18.recipe.estimate import Speed
@@ -23,15 +23,18 @@ def fetch(run: Run, again: bool = False) -> None:
     with locks.exclusive(run.folder / ".fetch.lock"):
         run.reload()
         record = run.record
-        if record.fetched and not (again and run.vault and not (run.folder / "final.pt").exists()):
+        deleted = not (run.folder / "final.pt").exists() and not run.ahead_mark.exists()
+        if record.fetched and not (again and run.vault and deleted):
             return
         if vault := run.vault:
             _fetch_from_vault(run, vault)
         else:
-            _fetch_from_nodes(run, record.nodes)
+            fetch_from_nodes(run, record.nodes)
         with run.editing():
             if record.final and run.record.attempt == record.attempt:
                 run.note(fetched=True, unsaved=[], speeds=_speeds(run.folder))
+                if record.nodes and record.is_lost(record.nodes[0]):  # the spare may know more
+                    run.note(progress=record.progress | _progress(run.folder))
 
 
 def fetch_events(run: Run) -> None:
@@ -50,22 +53,19 @@ def weights_of(run: Run, last: bool = False) -> Path:
     raise UsageError(f"{run.name} has saved no weights; its state is {run.record.state}")
 
 
-def carry_over(run: Run, former: list[Machine]) -> None:
-    """Gives new nodes the logs and checkpoints of the `former` ones, by way of this computer."""
+def fetch_from_nodes(run: Run, machines: list[Machine]) -> None:
+    def fetch_unless_lost(machine: Machine) -> list[str]:
+        try:
+            return _fetch_node(run, machine)
+        except UnreachableError:
+            if not run.record.is_lost(machine):
+                raise
+            return []
 
-    def stayed(machine: Machine) -> bool:
-        same = machine in former
-        return same and log_name(machine.rank) in run.node_results(machine).sizes()
-
-    def seed(machine: Machine) -> None:
-        for name in (log_name(machine.rank), events.FILE, events.TEXT_FILE, *RESUME_FILES):
-            if belongs_to(name, machine.rank) and (run.folder / name).exists():
-                with (run.folder / name).open("rb") as file:
-                    run.node_results(machine).upload(file, name)
-
-    nodes = run.record.nodes
-    newcomers = [m for m, old in zip(nodes, in_parallel(stayed, nodes), strict=True) if not old]
-    in_parallel(seed, newcomers)
+    fetched = in_parallel(fetch_unless_lost, machines)
+    if len(machines) > 1 and fetched[1] and RESUME_FILES[0] not in fetched[0]:
+        spare = run.node(machines[1]).files(f"{machines[1].results}/{SPARE_FOLDER}")
+        _download(run, spare, {n: s for n, s in spare.sizes().items() if n not in fetched[0]})
 
 
 def _fetch_from_vault(run: Run, vault: Store) -> None:
@@ -83,6 +83,8 @@ def _fetch_from_vault(run: Run, vault: Store) -> None:
     record = run.record
     holding = [] if record.released else [record.nodes[rank] for rank in record.unsaved]
     rescued = in_parallel(rescue, holding)
+    if 0 in rescued:
+        run.ahead_mark.touch()
     ranks = set(range(max(attempt.machines for attempt in record.attempts))) - set(rescued)
     try:
         stored = {name: size for name, size in vault.sizes().items() if name != RESUME_FILES[1]}
@@ -97,21 +99,6 @@ def _fetch_node(run: Run, machine: Machine) -> list[str]:
     store = run.node_results(machine)
     its_own = {name: size for name, size in store.sizes().items() if belongs_to(name, machine.rank)}
     return _download(run, store, its_own)
-
-
-def _fetch_from_nodes(run: Run, machines: list[Machine]) -> None:
-    def fetch_unless_lost(machine: Machine) -> list[str]:
-        try:
-            return _fetch_node(run, machine)
-        except UnreachableError:
-            if not run.record.is_lost(machine):
-                raise
-            return []
-
-    fetched = in_parallel(fetch_unless_lost, machines)
-    if len(machines) > 1 and fetched[1] and RESUME_FILES[0] not in fetched[0]:
-        spare = run.node(machines[1]).files(f"{machines[1].results}/{SPARE_FOLDER}")
-        _download(run, spare, {n: s for n, s in spare.sizes().items() if n not in fetched[0]})
 
 
 def _download(run: Run, store: Store, sizes: dict[str, int]) -> list[str]:
@@ -135,6 +122,10 @@ def _download(run: Run, store: Store, sizes: dict[str, int]) -> list[str]:
 def _mark(store: Store, name: str, size: int) -> tuple[int, bytes]:
     """A checkpoint is a zip, which ends with the checksum of each thing in it."""
     return size, store.read(name, max(0, size - _ZIP_DIRECTORY_BYTES))
+
+
+def _progress(folder: Path) -> dict[str, events.Event]:
+    return {e["kind"]: e for e in events.read_events(folder) if e["kind"] in ("step", "epoch")}
 
 
 def _speeds(folder: Path) -> list[dict[str, Any]]:

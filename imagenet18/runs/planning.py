@@ -24,7 +24,10 @@ from imagenet18.runs import registry
 _PATH_OPTIONS = ("data", "hosts", "ssh_key", "known_hosts", "wheelhouse")
 # Worked out afresh for each attempt; the trainer's other flags stay as they were at launch.
 _PER_ATTEMPT_FLAGS = ("phases", "schedule", "spare", "auto_resume")
-_PART_OF_THE_RUN = {"phases", "schedule", "epochs", "arch", "blurpool", "seed", "logdir"}
+_PART_OF_THE_RUN = {
+    *("phases", "schedule", "epochs", "arch", "blurpool", "seed", "logdir"),
+    *("resume", "start_epoch", "evaluate", "bench", "short_epoch", "synthetic_data"),
+}
 
 
 def anchored(options: Options) -> Options:
@@ -35,6 +38,8 @@ def anchored(options: Options) -> Options:
 
 def changed_options(options: Options, record: Record, changes: dict[str, Any]) -> Options:
     """The next attempt's. An empty text takes back an option that was given before."""
+    if "hosts" in changes and record.provider != "ssh":
+        raise UsageError(f"--hosts is for --provider ssh, and {record.run} is on {record.provider}")
     fleet: dict[str, Any] = {
         "machines": None if "hosts" in changes else record.machines,
         "gpus_per_machine": None if "instance_type" in changes else record.gpus_per_machine,
@@ -69,7 +74,10 @@ def plan_resume(
     flags = {k: v for k, v in _flags(record.trainer_flags).items() if k not in _PER_ATTEMPT_FLAGS}
     changed = _flags(new_flags)
     if fixed := sorted(changed.keys() & _PART_OF_THE_RUN):
-        raise UsageError(f"--{fixed[0]} would make this another run", "launch a new one for that")
+        flag = fixed[0].replace("_", "-")
+        raise UsageError(f"--{flag} would make this another run", "launch a new one for that")
+    if "precision" in changed:
+        flags.pop("loss_scale", None)
     flags |= changed
     now = time.time()
     deadline = record.attempts[-1].deadline

@@ -14,11 +14,13 @@ from imagenet18.parallel import in_parallel
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Tell
 from imagenet18.runs.fetch import fetch
+from imagenet18.runs.handover import bring_s3_up_to_date
+from imagenet18.runs.observe import Observation
 from imagenet18.runs.planning import changed_options, plan_resume
 from imagenet18.runs.preflight import User, clear_for_launch
 from imagenet18.runs.run import Run
 from imagenet18.runs.start import start
-from imagenet18.runs.stop import release, restarts_are_forbidden
+from imagenet18.runs.stop import IF_GONE, release, restarts_are_forbidden
 
 _FIRST_PAUSE_SECONDS = 1
 _LONGEST_PAUSE_SECONDS = 60
@@ -29,12 +31,11 @@ def plan_next_attempt(
     run: Run, changes: dict[str, Any], flags: list[str], user: User, asked: bool = True
 ) -> Plan:
     """Also points the run at the provider that has checked the plan."""
-    record = run.record
-    options = changed_options(run.options, record, changes)
-    if record.unsaved:
-        _save_for_the_nodes(run)
-    elif not run.vault and (changes or "lost" in record.node_states):
-        fetch(run)  # the new nodes are not the old ones, so the checkpoints must pass through here
+    options = changed_options(run.options, run.record, changes)
+    if run.vault:
+        bring_s3_up_to_date(run)
+    elif asked or "lost" in run.record.node_states:
+        _fetch_or_do_without(run, user, moving="hosts" in changes)
     planner = partial(plan_resume, record=run.record, new_flags=flags, keep_deadline=not asked)
     run.provider, plan = clear_for_launch(options, planner, user)
     return plan
@@ -115,8 +116,10 @@ def _hold_or_release(run: Run, tell: Tell) -> None:
 
     if not run.vault or run.record.released:
         return
-    if run.record.unsaved:
-        _save_for_the_nodes(run)
+    with suppress(UnreachableError):  # the restart tries again, and says so if it fails
+        bring_s3_up_to_date(run)
+    if run.record.unsaved:  # these machines hold the only copy
+        return
     cloud = run.record.cloud
     if run.record.state == "failed" and all(in_parallel(hold, run.record.nodes)):
         held_until = time.time() + _HOLD_SECONDS
@@ -125,17 +128,25 @@ def _hold_or_release(run: Run, tell: Tell) -> None:
             attempts=run.amend_attempt(paid_until=held_until),
         )
         return
-    if run.options.spot:
-        run.save(cloud=cloud | {"dry_zone": cloud.get("zone")})
     release(run, tell)
 
 
-def _save_for_the_nodes(run: Run) -> None:
-    """What the nodes could not put in S3, this computer may. The next fleet looks only there."""
-    fetch(run)
-    if (vault := run.vault) and (run.folder / "last.pt").exists():
-        with (run.folder / "last.pt").open("rb") as file:
-            vault.upload(file, "last.pt")
+def _fetch_or_do_without(run: Run, user: User, moving: bool) -> None:
+    """The new nodes may not be the old ones, and then the checkpoints must pass through here."""
+    try:
+        fetch(run)
+    except UnreachableError as error:
+        if not (run.folder / "last.pt").exists():
+            raise Error(
+                error.problem, "its checkpoints are all there, so try when it answers"
+            ) from error
+        if not moving:
+            raise Error(
+                error.problem, "try again when it answers, or give other --hosts"
+            ) from error
+        user.tell(f"Warning: {error.problem}")
+        user.confirm("Go on from the checkpoint that was last fetched? Any later work is lost.")
+        run.note(fetched=True)
 
 
 class _Absent:
@@ -157,18 +168,17 @@ class _Absent:
         return False
 
 
-def check_resumable(run: Run, state: str) -> None:
+def check_resumable(run: Run, seen: Observation) -> None:
+    state = seen.state
+    if set(seen.node_states) == {"unreachable"} and not run.vault:
+        raise UsageError(f"{run.name}'s nodes do not answer, and may still be training", IF_GONE)
     if state == "succeeded":
         raise UsageError(f"{run.name} has already succeeded")
-    if state not in ("stopped", "failed", "lost") or is_being_restarted(run):
+    if state not in ("stopped", "failed", "lost") or run.is_being_restarted():
         raise UsageError(f"{run.name} is still live", "watch it with `imagenet18 status --watch`")
     if not run.record.schedule:
         raise UsageError(f"{run.name} cannot be resumed: {run.record.error}")
 
 
 def is_needed(run: Run, state: str) -> bool:
-    return state == "lost" and not is_being_restarted(run) and not restarts_are_forbidden(run)
-
-
-def is_being_restarted(run: Run) -> bool:
-    return run.record.state in ("failed", "lost") and locks.holder(run.follow_lock) is not None
+    return state == "lost" and not run.is_being_restarted() and not restarts_are_forbidden(run)

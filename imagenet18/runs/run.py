@@ -54,6 +54,11 @@ class Run:
         """Held by the command that would restart the run."""
         return self.folder / ".follow.lock"
 
+    @property
+    def ahead_mark(self) -> Path:
+        """Exists while this computer has node 0's results, and S3 has only older ones."""
+        return self.folder / f".ahead-of-s3-{self.record.attempt}"
+
     @cached_property
     def provider(self) -> Provider:
         return get_provider(self.options)
@@ -75,6 +80,11 @@ class Run:
             options = theirs.options | {"profile": ours.options.get("profile")}
             self.record = theirs
             self.note(fetched=fetched, options=options)
+
+    def is_being_restarted(self) -> bool:
+        return (
+            self.record.state in ("failed", "lost") and locks.holder(self.follow_lock) is not None
+        )
 
     def is_superseded(self) -> bool:
         """Whether another computer has begun a later attempt, which is not ours to touch."""

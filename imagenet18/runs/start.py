@@ -16,7 +16,7 @@ from imagenet18.plan.plan import Plan, base_name, hardware_key
 from imagenet18.providers.base import Provider, Tell
 from imagenet18.runs import prepare, registry, staging
 from imagenet18.runs.agents import start_agents
-from imagenet18.runs.fetch import carry_over
+from imagenet18.runs.handover import carry_over
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run
 from imagenet18.runs.stop import release
@@ -65,7 +65,7 @@ def start(run: Run, plan: Plan, tell: Tell, followed: bool) -> None:
         run.publish()
         run.save(nodes=run.provider.acquire(plan, run, tell), state="preparing")
         plan = replace(plan, fleet=run.provider.describe(plan.fleet.machines, plan.settings.device))
-        _prepare_and_go(run, plan, before.nodes, tell, followed)
+        _prepare_and_go(run, plan, before, tell, followed)
         run.save(state="running", node_states=[])
     except BaseException as error:
         with _undisturbed():
@@ -75,9 +75,7 @@ def start(run: Run, plan: Plan, tell: Tell, followed: bool) -> None:
         locks.let_go(run.launch_lock)
 
 
-def _prepare_and_go(
-    run: Run, plan: Plan, former: list[Machine], tell: Tell, followed: bool
-) -> None:
+def _prepare_and_go(run: Run, plan: Plan, before: Record, tell: Tell, followed: bool) -> None:
     tell("Uploading the code and checking the nodes")
     with prepare.keeping_alive(run):
         one_per_disk = prepare.upload_code(run, plan)
@@ -88,7 +86,7 @@ def _prepare_and_go(
             shipment.send_first_phase(tell)
         plan = prepare.survey(run, plan)
     if plan.attempt > 1 and not run.vault:
-        carry_over(run, former)
+        carry_over(run, before)
     tell("Starting the agents")
     start_agents(run, plan, followed)
     if shipment:

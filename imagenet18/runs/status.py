@@ -23,7 +23,8 @@ def status_of(run: Run) -> dict[str, Any]:
     hosts = {machine.rank: machine.host for machine in record.nodes}
     attempt = record.attempts[-1]
     name = shlex.quote(run.name)
-    resumable = seen.state in ("stopped", "failed", "lost") and bool(record.schedule)
+    restarting = run.is_being_restarted()
+    resumable = seen.state in ("stopped", "failed", "lost") and record.schedule and not restarting
     return {
         "run": run.name,
         "id": record.id,
@@ -32,6 +33,7 @@ def status_of(run: Run) -> dict[str, Any]:
         "state": seen.state,
         "error": seen.error,
         "attempt": record.attempt,
+        "restarting": restarting,
         "continue_with": f"imagenet18 resume {name}" if resumable else None,
         "dir": str(run.folder),
         "fetched": record.fetched,

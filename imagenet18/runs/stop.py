@@ -16,7 +16,10 @@ from imagenet18.parallel import in_parallel
 from imagenet18.providers.base import Tell
 from imagenet18.runs.fetch import fetch
 from imagenet18.runs.follow import observations
+from imagenet18.runs.handover import bring_s3_up_to_date
 from imagenet18.runs.run import Run
+
+IF_GONE = "if they are gone for good, `imagenet18 down` ends the run, and `resume --hosts` moves it"
 
 
 def stop(run: Run) -> None:
@@ -28,7 +31,9 @@ def stop(run: Run) -> None:
         if not seen.final and not asked:
             asked = _ask_to_stop(run)
         if set(seen.node_states) - set(FINAL_STATES) == {"unreachable"} and not run.vault:
-            raise Error(f"some of {run.name}'s nodes do not answer", "try again when they do")
+            raise Error(
+                f"some of {run.name}'s nodes do not answer", f"try again when they do; {IF_GONE}"
+            )
 
 
 def finish(run: Run, tell: Tell, keep: bool = False) -> None:
@@ -40,6 +45,10 @@ def finish(run: Run, tell: Tell, keep: bool = False) -> None:
             release(run, tell)
         finally:
             fetch(run)
+    try:
+        bring_s3_up_to_date(run)
+    except UnreachableError:
+        tell(f"Warning: S3 lacks {run.name}'s newest results, so resume it from this computer only")
 
 
 def release(run: Run, tell: Tell) -> None:
@@ -123,7 +132,10 @@ def _clear_own_nodes(run: Run, tell: Tell, purge: bool) -> None:
             return None
 
         if unreached := list(filter(None, in_parallel(attempt, run.record.nodes))):
-            raise Error(unreached[0].problem, "run `imagenet18 down` again when it answers")
+            raise Error(
+                unreached[0].problem,
+                "the run is ended; to clear that host, run `down` again when it answers",
+            )
 
     on_each(lambda machine: run.call_agent(machine, "kill"))
     if not purge:

@@ -11,7 +11,8 @@ from imagenet18.views.text import command, duration, percent, print_table, say
 def print_status(status: dict[str, Any]) -> None:
     attempts = f" and {status['attempt']} attempts" if status["attempt"] > 1 else ""
     say(f"Run       {status['run']} ({status['provider']})")
-    say(f"State     {status['state']}, after {duration(status['seconds'])}{attempts}")
+    pending = "; the command that follows it is restarting it" if status["restarting"] else ""
+    say(f"State     {status['state']}, after {duration(status['seconds'])}{attempts}{pending}")
     if status["step"] is not None:
         say(
             f"Progress  epoch {status['epoch']} of 0-{status['epochs'] - 1}, step "

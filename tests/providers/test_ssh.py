@@ -115,3 +115,28 @@ def test_the_cluster_network_is_the_private_one_that_all_share():
     assert cluster_addresses(nodes, None, None) == ["10.0.0.1", "10.0.0.2"]
     assert cluster_addresses(nodes, "8.8.1.1", None) == ["8.8.1.1", "8.8.2.1"]
     assert cluster_addresses(nodes, None, "eth0") == ["8.8.1.1", "8.8.2.1"]
+
+
+def test_a_run_whose_host_is_gone_moves_on_from_the_fetched_copy(cli, hosts, colours, tiny):
+    old, new = hosts.add(), hosts.add()
+    cli(
+        "launch",
+        *hosts.options(old.name),
+        "--data",
+        f"node:{colours}",
+        "--schedule",
+        tiny,
+        "--epochs",
+        500,
+        "--detach",
+    )
+    wait_for(lambda: list(old.home.rglob("last.pt")))
+    cli("fetch")
+    old.kill()
+    (cli.folder / "new.txt").write_text(new.name)
+    resume = ["resume", "--hosts", "new.txt", "--detach"]
+    assert "if they are gone for good" in cli.error(*resume)
+    assert "the run is ended" in cli.error("down", "--yes", status=1)
+    assert "Any later work is lost" in cli.error(*resume)
+    cli(*resume, "--yes")
+    wait_for(lambda: "Resuming after step" in cli("logs").stdout, pause=2)

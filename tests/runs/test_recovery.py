@@ -78,3 +78,11 @@ def test_only_bad_luck_is_worth_a_restart():
 def test_a_restart_that_found_no_machines_waits_longest():
     assert [pause_before(restart, True) for restart in (1, 2, 3, 4, 100)] == [1, 4, 16, 60, 60]
     assert pause_before(2, False) == 60
+
+
+def test_a_machine_that_shuts_down_is_lost_and_not_stopped(cli, colours, tiny):
+    cli(*launch(colours, tiny, "--epochs", 5000, "--detach"))
+    os.kill(cli.pid("imagenet-2", 1, "agent.lock"), signal.SIGTERM)
+    wait_for(lambda: not cli.processes())
+    status = cli.json("status")
+    assert (status["state"], "node 1: its agent got SIGTERM" in status["error"]) == ("lost", True)

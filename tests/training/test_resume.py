@@ -30,6 +30,11 @@ def test_a_flipped_bit_is_found_and_the_checkpoint_before_is_used(tmp_path, colo
     assert read_events(tmp_path, "start")[-1]["position"]["epoch"] == 1
     assert_identical(unbroken, weights(tmp_path / "final.pt"))
 
+    for name in ("last.pt", "previous.pt"):
+        (tmp_path / name).write_bytes(raw)
+    with pytest.raises(Error, match=r"no checkpoint in .* is whole"):
+        train_here(*argv)
+
 
 def test_another_schedule_or_dataset_is_refused_by_name(tmp_path, colours, tiny):
     common = ["--logdir", tmp_path, "--auto-resume", "--schedule", tiny]

@@ -95,6 +95,8 @@ class AwsProvider(Provider):
         }
         if any(record.options.get(key) != getattr(self.options, key) for key in _MACHINE_OPTIONS):
             cloud.pop("held_until", None)  # those machines are not the ones now asked for
+        if self.options.spot and record.attempt > 1 and record.attempts[-2].state == "lost":
+            cloud["dry_zone"] = cloud.get("zone")
         cloud.setdefault("output", self._order(plan, record.id).output)
         vault = self.account.store(cloud["output"])
         name = f".claim-{record.attempt}"

@@ -125,5 +125,7 @@ def test_results_that_s3_refuses_are_fetched_from_the_node(cli, cloud, colours, 
     cloud.sign_in(cli)
     assert "have not reached S3" in cli.error("down")
     assert Path(cli("fetch").stdout.strip(), "final.pt").exists()
-    cli("down")
+    assert not published(cloud, "last.pt")
+    cli("stop")
+    assert published(cloud, "last.pt") == (cli.home / "runs/imagenet-2/last.pt").read_bytes()
     assert cloud.leftovers() == []
