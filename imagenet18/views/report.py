@@ -57,13 +57,13 @@ def _overview(subjects: list[Subject]) -> str:
         cells = [
             record.state,
             f"{record.machines} x {record.gpus_per_machine}",
-            percent(best.get("top1")),
             percent(best.get("top5")),
+            percent(best.get("top1")),
             duration(record.seconds(now)),
             "-" if usd is None else f"${usd:,.2f}",
         ]
         rows.append([_key(colour, record.run), *map(_text, cells)])
-    return _table(["Run", "State", "Fleet", "Top-1", "Top-5", "Time", "Cost"], rows)
+    return _table(["Run", "State", "Fleet", "Best top-5", "Its top-1", "Time", "Cost"], rows)
 
 
 def _charts(subjects: list[Subject]) -> str:
