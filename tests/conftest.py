@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.rig import sandbox
-from tests.support.cli import GUARD, Cli
+from tests.support.cli import GUARD, MALLOC_TUNING, Cli
 from tests.support.datasets import TINY_SCHEDULE, make_dataset
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves fill the cores
+os.environ["GLIBC_TUNABLES"] = MALLOC_TUNING
 os.environ["PYTHONPATH"] = str(GUARD)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import the same code
 runpy.run_path(str(GUARD / "sitecustomize.py"))

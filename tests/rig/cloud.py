@@ -22,6 +22,7 @@ os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"  # read when moto is imported
 import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError
+from moto import backends
 from moto.core.parse import EC2QueryParser
 from moto.core.serialize import EC2Serializer
 from moto.core.utils import get_service_model
@@ -35,6 +36,8 @@ from imagenet18.providers.aws.site import IMAGE_PARAMETER
 from tests.rig.ec2 import IMAGE, REGIONS, Refusal, StrictEc2
 
 logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+_SERVICES = list(backends.list_of_moto_modules())
+backends.list_of_moto_modules = lambda: _SERVICES  # or moto walks its own folder at every request
 MOTO = DomainDispatcherApplication(create_backend_app)
 RIG, USER = "RIG", "USER"  # access keys; an instance's is its id
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tests.support.cli import GUARD, wait_for
+from tests.support.cli import GUARD, MALLOC_TUNING, wait_for
 
 LOGIN = "imagenet18"
 PYTHON = "/opt/pytorch/bin/python"
@@ -214,6 +214,7 @@ class Sandbox:
             "AWS_EC2_METADATA_DISABLED": "true",
             "NETWORK_GUARD_LOG": "/run/rig/strangers",
             "CUDA_VISIBLE_DEVICES": "",
+            "GLIBC_TUNABLES": MALLOC_TUNING,
             "OMP_WAIT_POLICY": "passive",  # all the hosts share this machine's cores
         }
         lines = [

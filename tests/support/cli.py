@@ -13,6 +13,11 @@ from imagenet18.formats import events
 
 ROOT = Path(__file__).parents[2]
 GUARD = ROOT / "tests/rig/guard"
+# Freed tensors stay with the process, in huge pages: fresh pages are slow to get in a VM.
+MALLOC_TUNING = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("hugetlb=1", f"mmap_threshold={1 << 30}", f"trim_threshold={1 << 30}")
+)
 
 
 def wait_for(condition, seconds=180, pause=0.05):

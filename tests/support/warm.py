@@ -6,6 +6,7 @@ import boto3
 import botocore.loaders
 import botocore.session
 from botocore.client import ClientCreator
+from pydantic import TypeAdapter
 
 from imagenet18.cli.app import COMMANDS, build_app
 from imagenet18.providers.aws import provider, search  # noqa: F401
@@ -13,6 +14,7 @@ from imagenet18.remote import ssh  # noqa: F401
 from imagenet18.views import live  # noqa: F401
 
 build_app(set(COMMANDS))
+TypeAdapter(int)  # typer loads pydantic when it reads its first option
 _loader = botocore.loaders.create_loader()
 botocore.session.create_loader = lambda *_: _loader
 _methods, _make_methods = {}, ClientCreator._create_methods

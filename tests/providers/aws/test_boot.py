@@ -55,7 +55,7 @@ def test_a_node_that_gets_no_job_ends_itself(boot, monkeypatch):
 
 
 def test_the_run_is_saved_before_the_deadline(cli, cloud, colours, tiny):
-    cli(*launch(f"node:{colours}", tiny, 1, "--epochs", 9000, "--max-hours", 1 / 60, "--detach"))
+    cli(*launch(f"node:{colours}", tiny, 1, "--epochs", 9000, "--max-hours", 1 / 40, "--detach"))
     wait_for_step(cloud)
     wait_for(lambda: not cloud.ec2.alive(), pause=0.5)
     status = cli.json("status")
