@@ -11,6 +11,10 @@ def home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "imagenet18")
 
 
+def runs_folder() -> Path:
+    return home() / "runs"
+
+
 def absolute(path: str) -> str:
     """Links are not resolved: a dataset's resized copies stand beside the name that was given."""
     return os.path.normpath(Path(path).expanduser().absolute())

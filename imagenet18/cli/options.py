@@ -7,16 +7,16 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from imagenet18.paths import home
+from imagenet18.paths import runs_folder
 from imagenet18.plan.instances import INSTANCE_TYPES
-from imagenet18.plan.options import Options
+from imagenet18.plan.options import MACHINE_OPTIONS, Options
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
 from imagenet18.recipe.settings import MAX_EPOCHS
 
 
 def _run_names() -> list[str]:
-    return sorted(path.name for path in (home() / "runs").glob("*"))
+    return sorted(path.name for path in runs_folder().glob("*"))
 
 
 def _in_s3(value: str | None) -> str | None:
@@ -135,7 +135,7 @@ CHANGEABLE: dict[str, Any] = {
     name: LAUNCH[name]
     for name in (
         *("machines", "gpus_per_machine", "max_restarts", "stall_timeout", "max_cost", "max_hours"),
-        *("instance_type", "spot", "zone", "ami", "disk_gb", "capacity_reservation"),
+        *MACHINE_OPTIONS,
         *("hosts", "master_addr", "interface"),
     )
 }

@@ -59,3 +59,7 @@ class Progress:
 
     def get(self, kind: str, key: str) -> Any:
         return self.latest.get(kind, {}).get(key)
+
+    @property
+    def for_the_record(self) -> dict[str, Event]:
+        return {kind: self.latest[kind] for kind in ("step", "epoch") if kind in self.latest}

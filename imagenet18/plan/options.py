@@ -5,6 +5,9 @@ from typing import Any, Self
 
 from imagenet18.formats.files import known_fields
 
+# Change one of these, and the machines that a run has rented are not the ones asked for.
+MACHINE_OPTIONS = ("instance_type", "spot", "zone", "ami", "disk_gb", "capacity_reservation")
+
 
 @dataclass(frozen=True)
 class Options:

@@ -11,6 +11,7 @@ from imagenet18.formats.job import RESUME_FILES, SPARE_FOLDER, belongs_to
 from imagenet18.formats.record import Machine
 from imagenet18.parallel import in_parallel
 from imagenet18.recipe.estimate import Speed
+from imagenet18.runs.progress import progress_in
 from imagenet18.runs.run import Run
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
@@ -34,7 +35,8 @@ def fetch(run: Run, again: bool = False) -> None:
             if record.final and run.record.attempt == record.attempt:
                 run.note(fetched=True, unsaved=[], speeds=_speeds(run.folder))
                 if record.nodes and record.is_lost(record.nodes[0]):  # the spare may know more
-                    run.note(progress=record.progress | _progress(run.folder))
+                    newest = progress_in(FolderStore(run.folder)).for_the_record
+                    run.note(progress=record.progress | newest)
 
 
 def fetch_events(run: Run) -> None:
@@ -122,10 +124,6 @@ def _download(run: Run, store: Store, sizes: dict[str, int]) -> list[str]:
 def _mark(store: Store, name: str, size: int) -> tuple[int, bytes]:
     """A checkpoint is a zip, which ends with the checksum of each thing in it."""
     return size, store.read(name, max(0, size - _ZIP_DIRECTORY_BYTES))
-
-
-def _progress(folder: Path) -> dict[str, events.Event]:
-    return {e["kind"]: e for e in events.read_events(folder) if e["kind"] in ("step", "epoch")}
 
 
 def _speeds(folder: Path) -> list[dict[str, Any]]:

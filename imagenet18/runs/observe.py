@@ -5,16 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from imagenet18.errors import Error, UnreachableError
-from imagenet18.formats import events, locks
-from imagenet18.formats.events import Progress, decode_events
+from imagenet18.formats import locks
 from imagenet18.formats.job import FINAL_STATES, Failure, Report, state_name
 from imagenet18.formats.record import Machine
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.money import parse_duration
 from imagenet18.runs.fetch import fetch
+from imagenet18.runs.progress import read_progress
 from imagenet18.runs.run import Run
 from imagenet18.store.base import Store
-from imagenet18.store.lines import lines_backwards
 
 # An older heartbeat only prompts further questions, so a wrong clock here does no harm.
 _FRESH_ON_NODE_SECONDS, _FRESH_IN_VAULT_SECONDS = 3, 6
@@ -76,21 +75,6 @@ def conclude(reports: list[Report]) -> Observation:
     who = f"node {node}" if failure.rank is None else f"rank {failure.rank}, on node {node}"
     failure = replace(failure, step=max(found.step for found, _ in failures))
     return Observation(states[node], states, f"{who}: {failure.message}", failure)
-
-
-def read_progress(run: Run) -> Progress:
-    """Reads back from the end only as far as the last validation, however long the run."""
-    progress = Progress()
-    if not (run.record.final and run.record.progress):
-        with suppress(UnreachableError):
-            for _, line in lines_backwards(run.results(0), events.FILE):
-                if "step" in progress.latest and events.is_step(line):
-                    continue
-                for event in decode_events([line]):
-                    progress.latest.setdefault(event["kind"], event)
-                if {"epoch", "step"} <= progress.latest.keys():
-                    break
-    return Progress(run.record.progress | progress.latest)
 
 
 def _recorded(run: Run) -> Observation:
@@ -158,12 +142,11 @@ def _settle(run: Run, attempt: int, seen: Observation, reports: list[Report]) ->
             unsaved = [rank for rank, report in enumerate(reports) if report.unsaved]
             kept = parse_duration(run.options.keep, "--keep")
             lingering = _LONGEST_LEASE_SECONDS if unsaved or run.record.state != "running" else kept
-            latest = read_progress(run).latest
             run.save(
                 state=seen.state,
                 node_states=seen.node_states,
                 unsaved=unsaved,
-                progress={kind: latest[kind] for kind in ("step", "epoch") if kind in latest},
+                progress=read_progress(run).for_the_record,
                 attempts=run.amend_attempt(
                     state=seen.state,
                     error=seen.error,

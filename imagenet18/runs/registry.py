@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imagenet18.errors import Error, UsageError, suggest
 from imagenet18.formats import locks, record
-from imagenet18.paths import home
+from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import base_name
 from imagenet18.providers.aws.account import has_credentials
@@ -16,7 +16,7 @@ from imagenet18.runs.run import Run
 
 
 def folder_of(name: str) -> Path:
-    return home() / "runs" / name
+    return runs_folder() / name
 
 
 def claiming() -> AbstractContextManager[None]:
@@ -32,7 +32,7 @@ def unused_name(base: str) -> str:
 def all_runs() -> tuple[list[Run], list[Error]]:
     """Oldest first, and what was wrong with the records that could not be read."""
     runs, problems = [], []
-    for path in (home() / "runs").glob(f"*/{record.FILE}"):
+    for path in runs_folder().glob(f"*/{record.FILE}"):
         try:
             with suppress(FileNotFoundError):
                 runs.append(Run.open(path.parent))

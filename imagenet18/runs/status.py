@@ -8,7 +8,8 @@ from typing import Any
 from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.runs import registry
-from imagenet18.runs.observe import observe, read_progress
+from imagenet18.runs.observe import observe
+from imagenet18.runs.progress import read_progress
 from imagenet18.runs.run import Run
 
 _RESTART_WINDOW_SECONDS = 600  # in which a command on another computer might

@@ -15,7 +15,7 @@ from imagenet18.plan.fleet import Finding, Fleet, NodeFacts
 from imagenet18.plan.instances import INSTANCE_TYPES, InstanceType
 from imagenet18.plan.money import parse_duration
 from imagenet18.plan.network import Facts, interface_of
-from imagenet18.plan.options import Options
+from imagenet18.plan.options import MACHINE_OPTIONS, Options
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.aws import access, prices, renting, requests, shared, teardown
 from imagenet18.providers.aws import site as names
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 _SSH_SECONDS = 900
 _REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
 _STALE_CLAIM_SECONDS = 300
-_MACHINE_OPTIONS = ("instance_type", "spot", "zone", "ami", "disk_gb", "capacity_reservation")
 
 
 class AwsProvider(Provider):
@@ -93,8 +92,8 @@ class AwsProvider(Provider):
             "region": self.site.region,
             "grants": not self.options.instance_profile,
         }
-        if any(record.options.get(key) != getattr(self.options, key) for key in _MACHINE_OPTIONS):
-            cloud.pop("held_until", None)  # those machines are not the ones now asked for
+        if any(record.options.get(key) != getattr(self.options, key) for key in MACHINE_OPTIONS):
+            cloud.pop("held_until", None)
         if self.options.spot and record.attempt > 1 and record.attempts[-2].state == "lost":
             cloud["dry_zone"] = cloud.get("zone")
         cloud.setdefault("output", self._order(plan, record.id).output)
