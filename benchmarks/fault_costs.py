@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import TrainConfig
 from tests.support.cli import Cli, read_events, wait_for
 
 # Epochs of two steps, so that there are many checkpoints of a full-size ResNet-50 to time.
@@ -31,7 +31,7 @@ if __name__ == "__main__":
             wait_for(lambda: len(read_events(results, "unvalidated")) > 5, 600, pause=0.5)
             epochs = read_events(results, "unvalidated")[1:]
             stall = statistics.median(epoch["checkpoint_seconds"] for epoch in epochs)
-            every = Settings().checkpoint_every
+            every = TrainConfig().checkpoint_every
             print(f"a checkpoint stalls for {stall:.3f} s: {stall / every:.3%} of {every:.0f} s")
 
             os.kill(cli.pid("imagenet-2", 1, "workers/1.lock"), signal.SIGKILL)

@@ -18,11 +18,11 @@ from benchmarks.common import imagenet18
 from imagenet18.formats.pack import Manifest
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, resolve
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import TrainConfig
 from tests.support.datasets import TINY_SCHEDULE, make_dataset, picture
+from training.data.batches import train_specs
 from training.data.datasets import open_for_training
 from training.data.loader import load
-from training.data.orders import training_orders
 
 
 def linked_dataset(root, images):
@@ -68,7 +68,7 @@ def loading(pack):
     began, epochs = time.monotonic(), resolve(load_schedule("16"), 128)
     parts, size = open_for_training(str(pack), epochs).parts, 64 * 128 * 128 * 3
     epoch, starts = replace(epochs[0], world=8), range(0, IMAGENET_TRAIN_IMAGES, 8 * 64)
-    orders = training_orders(epoch, IMAGENET_TRAIN_IMAGES, starts, 0, Settings())
+    orders = train_specs(epoch, IMAGENET_TRAIN_IMAGES, starts, 0, TrainConfig())
     private = []
     for number, _ in enumerate(load(parts, orders, 1, size, size)):
         if number == 0:

@@ -10,6 +10,11 @@ FOLDERS = (PACKAGE, ROOT / "training", ROOT / "schedules", ROOT / "setup_scripts
 _SHIPPED = {".py", ".sh", ".txt", ".yaml"}
 
 
+def module_names(package: str) -> list[str]:
+    """Lists the models or the optimisers: each public module of that package in `training/`."""
+    return sorted(path.stem for path in (ROOT / "training" / package).glob("[!_]*.py"))
+
+
 def archive() -> bytes:
     """A tar.gz that depends only on the files' names and contents, so its hash names the code."""
     import gzip

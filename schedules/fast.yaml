@@ -5,7 +5,9 @@
 machines: 1
 gpus_per_machine: 8
 target_top5: 93
-trainer: {arch: resnet50, precision: fp16, init_bn0: true, no_bn_wd: true, nesterov: true}
+trainer:
+  {arch: resnet50, precision: fp16, init_bn0: true, no_bn_wd: true, nesterov: true,
+   cuda_graphs: true}
 phases:
   - {ep: 0, sz: 96, bs: 256, trndir: -sz/160}
   - {ep: 12, sz: 128, bs: 256, trndir: -sz/160}

@@ -22,7 +22,7 @@ for package in $missing; do
   trap 'rm -rf "$draft"' EXIT
   set -- --quiet --no-cache-dir --disable-pip-version-check --only-binary :all: --target "$draft"
   [ -z "$wheels" ] || set -- "$@" --no-index --find-links "$wheels"
-  # Of our packages only boto3 needs others, NumPy aside, and a second NumPy would shadow torch's.
+  # Only boto3 needs its dependencies. The others' would shadow the node's own NumPy and torch.
   [ "$package" = boto3 ] || set -- "$@" --no-deps
   "$python" -m pip install "$@" "$package"
   for part in "$draft"/*; do

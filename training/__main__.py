@@ -1,4 +1,4 @@
-"""A rank's process: tells the agent that it lives, trains, and says how it ended.
+"""A rank's entry point: sends heartbeats, trains, and reports its outcome to the agent.
 
 torch is imported last, so that a death during the import is noticed and a typo is found at once.
 """
@@ -15,18 +15,18 @@ from pathlib import Path
 
 from imagenet18.errors import Error
 from imagenet18.formats import locks
-from imagenet18.formats.beat import Pulse
-from imagenet18.formats.files import write_whole
+from imagenet18.formats.files import atomic_write
+from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Report
 from imagenet18.lifeline import die_with_parent
-from training.diagnosis import failure_of
+from training.args import parse_args
+from training.errors import failure_of
 from training.extras import importing, needing
-from training.request import read_request
 
 
 def main() -> int:
     rank = int(os.environ.get("RANK", 0))
-    stop, pulse = threading.Event(), Pulse()
+    stop, heartbeat = threading.Event(), HeartbeatWriter()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -34,26 +34,26 @@ def main() -> int:
     if folder := os.environ.get(WORKERS_FOLDER_VARIABLE):
         faulthandler.register(signal.SIGUSR1, Path(folder, f"{rank}.stack").open("w"))  # noqa: SIM115
         # Removed at the end, so that even a full disk has room for the outcome.
-        ballast = Path(folder, f"{rank}.ballast")
-        ballast.write_bytes(bytes(1 << 16))
-        pulse = Pulse(Path(folder, f"{rank}.beat"))
+        reserve = Path(folder, f"{rank}.reserve")
+        reserve.write_bytes(bytes(1 << 16))
+        heartbeat = HeartbeatWriter(Path(folder, f"{rank}.beat"))
         locks.hold(Path(folder, f"{rank}.lock"))
 
-    status, outcome = _attempt(rank, stop, pulse)
+    status, outcome = _attempt(rank, stop, heartbeat)
     if folder:
         with suppress(OSError):
-            ballast.unlink()
-            write_whole(Path(folder, f"{rank}.json"), outcome.encode())
+            reserve.unlink()
+            atomic_write(Path(folder, f"{rank}.json"), outcome.encode())
     # Under the agent a stop is an orderly end, which the launcher must not take for a crash.
     return 0 if folder and outcome.state == "stopped" else status
 
 
-def _attempt(rank: int, stop: threading.Event, pulse: Pulse) -> tuple[int, Report]:
+def _attempt(rank: int, stop: threading.Event, heartbeat: HeartbeatWriter) -> tuple[int, Report]:
     try:
-        request = read_request(sys.argv[1:], int(os.environ.get("WORLD_SIZE", 1)))
+        args = parse_args(sys.argv[1:], int(os.environ.get("WORLD_SIZE", 1)))
         with needing("train"), importing():
-            from training.assembly import train
-        if train(request, stop.is_set, pulse) == "stopped":
+            from training.build import train
+        if train(args, stop.is_set, heartbeat) == "stopped":
             return 130, Report("stopped", time.time())
         return 0, Report("succeeded", time.time())
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -9,252 +10,308 @@ from typing import Any, Literal
 import torch
 
 from imagenet18.errors import Error
-from imagenet18.formats.beat import Pulse, Stage
-from imagenet18.recipe.settings import Settings
-from training.checkpoints import LAST
+from imagenet18.formats.heartbeat import HeartbeatWriter, Stage
+from imagenet18.recipe.settings import TrainConfig
+from training.checkpoint.checkpointer import Checkpointer, TrainState
+from training.checkpoint.files import LAST
 from training.data.loader import Batch
-from training.gauges import Gauges
-from training.itinerary import Leg
-from training.journal import Journal
-from training.keeper import Keeper, Position
-from training.learner import Learner
-from training.meter import Meter
-from training.tally import Marks, Step, Tally, Totals
+from training.data.sampler import EpochPlan
+from training.distributed.world import World
+from training.engine.engine import Engine
+from training.metrics.async_metrics import AsyncMetrics, Step, StepMetrics, Timestamps
+from training.metrics.events import EventWriter
+from training.metrics.logger import MetricLogger
+from training.metrics.system_metrics import SystemMetrics
 from training.validation import Scores, validate
-from training.world import World
 
 Reason = Literal["completed", "target reached", "stopped"]
 
 
 @dataclass
 class Trainer:
-    settings: Settings
+    config: TrainConfig
     world: World
-    learner: Learner
-    keeper: Keeper
-    journal: Journal
-    position: Position
+    engine: Engine
+    checkpointer: Checkpointer
+    events: EventWriter
+    state: TrainState
     train_images: int
     val_images: int
     target_top5: float | None
     should_stop: Callable[[], bool]
-    pulse: Pulse
+    heartbeat: HeartbeatWriter
 
     def __post_init__(self) -> None:
-        self._clock_zero = time.monotonic() - self.position.elapsed
+        self._clock_zero = time.monotonic() - self.state.elapsed
         self._saved_at = time.monotonic()
-        self._saved_step = self.position.steps
+        self._saved_step = self.state.steps
         self._stall_seconds = 0.0
+        self.engine_seconds = 0.0  # on the host, in forward, backward and the optimiser
         self._reducing = False
         self._computed: Any = None
-        self.meter = Meter(self.journal, self.settings.print_freq, Gauges(self.world.device).read)
-        self._tally = Tally(self.world)
-        self.learner.on_last_gradient(self._note_last_gradient)
+        self.logger = MetricLogger(
+            self.events, self.config.print_freq, SystemMetrics(self.world.device).read
+        )
+        self._async_metrics = AsyncMetrics(self.world)
+        self.engine.on_last_gradient(self._note_last_gradient)
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._clock_zero
 
-    def run(self, legs: list[Leg], batches: Iterator[Batch]) -> Reason:
-        """`legs` ends with the schedule's last epoch, even if that has been done already."""
-        position = self.position
+    def run(self, plans: list[EpochPlan], batches: Iterator[Batch]) -> Reason:
+        """Trains to the end. `plans` has at least the last epoch, even if that is already done."""
+        state = self.state
         stopped = False
-        leg = legs[0]
-        for next_leg in (each for each in legs if each.epoch.number >= position.epoch):
+        plan = plans[0]
+        for next_plan in (each for each in plans if each.epoch.number >= state.epoch):
             if self._on_target():
                 break
-            leg = next_leg
-            if leg.opens_phase:
-                self._announce_phase(leg, first=leg is legs[0])
-            if stopped := not self._run_epoch(leg, batches):
-                self._save(leg, [LAST])
+            plan = next_plan
+            if plan.opens_phase:
+                self._announce_phase(plan, first=plan is plans[0])
+                self.capture_graph(plan)
+            if stopped := not self._run_epoch(plan, batches):
+                self._save(plan, [LAST])
                 break
         finished: Reason = "target reached" if self._on_target() else "completed"
         reason: Reason = "stopped" if stopped else finished
-        self.pulse.next_round(position.steps, patient=True)
-        self.pulse.beat(Stage.WAITING)
-        self._save(leg, ["final.pt"])
-        self.keeper.finish()
-        self.journal.record("end", reason=reason, elapsed=self.elapsed)
+        self.heartbeat.next_round(state.steps, warming_up=True)
+        self.heartbeat.beat(Stage.WAITING)
+        self._save(plan, ["final.pt"])
+        self.checkpointer.finish()
+        if reason == "completed" and self.target_top5 and state.best_top5 < self.target_top5:
+            shortfall = f"{state.best_top5:.3f}%, short of the target of {self.target_top5:g}%"
+            self.events.record("warning", message=f"the best top-5 accuracy is {shortfall}")
+        self.events.record("end", reason=reason, elapsed=self.elapsed)
         return reason
 
-    def train(self, leg: Leg, batches: Iterator[Batch]) -> bool:
-        """False if the ranks agreed to stop."""
-        epoch = leg.epoch
-        position = self.position
-        steps = leg.epoch.steps(self.train_images)
-        self.meter.begin_epoch(epoch.number, steps)
-        self.learner.model.train()
+    def capture_graph(self, plan: EpochPlan) -> None:
+        """With `cuda_graphs`, captures and checks the phase's pass, and logs the outcome."""
+        if not (self.config.cuda_graphs and self.world.device.can_capture):
+            return
+        self.heartbeat.next_round(self.state.steps, warming_up=True)
+        self.heartbeat.beat(Stage.COMPUTING)
+        batch, size = plan.epoch.batch // plan.epoch.passes, plan.epoch.data.size
+        check = self.engine.capture_graph(batch, size)
+        self.events.record(
+            "graph",
+            size=size,
+            batch=batch,
+            used=bool(check.graph),
+            eager_seconds=check.eager_seconds,
+            graph_seconds=check.graph_seconds,
+        )
+        if check.problem:
+            message = f"all ranks run {size} px without a CUDA graph, because {check.problem}"
+            self.events.record("warning", message=message)
+
+    def train(self, plan: EpochPlan, batches: Iterator[Batch]) -> bool:
+        """Runs an epoch's steps. Returns False if the ranks agreed to stop."""
+        epoch = plan.epoch
+        state = self.state
+        steps = plan.epoch.steps(self.train_images)
+        self.logger.begin_epoch(epoch.number, steps)
+        self.engine.model.train()
         stop, mark = False, time.monotonic()
-        for taken, start in enumerate(leg.starts):
-            self.pulse.next_round(position.steps, patient=leg.opens_phase and taken < 3)
+        for taken, start in enumerate(plan.starts):
+            self.heartbeat.next_round(state.steps, warming_up=plan.opens_phase and taken < 3)
             number = start // epoch.global_batch + 1
             lr = epoch.lr(number, steps)
-            momentum = epoch.momentum(number, steps, self.settings.momentum)
-            score, images, waited, marks = self._passes(batches)
-            scaling = self.learner.step(lr, momentum)
-            position.images_done = min(start + epoch.global_batch, self.train_images)
-            position.steps += 1
-            position.images_seen += images
+            momentum = epoch.momentum(number, steps, self.config.momentum)
+            score, images, waited, timestamps = self._passes(batches)
+            with self._in_engine():
+                scaling = self.engine.step(lr, momentum)
+            state.images_done = min(start + epoch.global_batch, self.train_images)
+            state.steps += 1
+            state.images_seen += images
 
             began, mark = mark, time.monotonic()
             step = Step(
                 number=number,
-                overall=position.steps,
+                overall=state.steps,
                 lr=lr,
                 momentum=momentum,
                 images=images,
-                images_seen=position.images_seen,
+                images_seen=state.images_seen,
                 seconds=mark - began,
                 data_seconds=waited,
-                marks=marks,
+                timestamps=timestamps,
             )
-            due = 0 < self.settings.checkpoint_every <= mark - self._saved_at
-            arrived = self._tally.add(step, score, scaling, self.should_stop(), due)
-            if stop := self._heed(arrived, leg):
+            due = 0 < self.config.checkpoint_every <= mark - self._saved_at
+            arrived = self._async_metrics.add(step, score, scaling, self.should_stop(), due)
+            if stop := self._handle_metrics(arrived, plan):
                 break
         mark = time.monotonic()
-        last_steps = self._tally.drain()
-        self.meter.add_seconds(time.monotonic() - mark)  # a GPU had yet to finish them
-        stop |= self._heed(last_steps, None)
-        self.meter.flush(self.elapsed)
+        last_steps = self._async_metrics.drain()
+        self.logger.add_seconds(time.monotonic() - mark)  # a GPU had yet to finish them
+        stop |= self._handle_metrics(last_steps, None)
+        self.logger.flush(self.elapsed)
         return not stop
 
-    def validate(self, leg: Leg, batches: Iterator[Batch]) -> Scores | None:
-        """None if a stop cut it short."""
+    def validate(self, plan: EpochPlan, batches: Iterator[Batch]) -> Scores | None:
+        """Validates, logs the scores and keeps the best. Returns None if a stop cut it short."""
         began = time.monotonic()
-        learner = self.learner
+        engine = self.engine
         world = self.world
-        self.pulse.next_round(self.position.steps, patient=leg.opens_phase)
+        self.heartbeat.next_round(self.state.steps, warming_up=plan.opens_phase)
         # Without one set of statistics, each rank would validate a slightly different model.
-        own_statistics = learner.statistics()
-        learner.set_statistics(world.sum(own_statistics) / world.size)
-        mine = self._with_pulse(islice(batches, len(leg.validation or [])))
+        own_stats = engine.bn_stats.get()
+        if len(own_stats):
+            engine.bn_stats.set(world.all_reduce(own_stats) / world.size)
+        # Rectangles come in many shapes, each too rare to repay the search. A square may be a later
+        # training shape, and cuDNN keeps the first kernel that it chose for a shape.
+        world.device.autotune(not plan.eval_config.rect)
+        mine = self._with_heartbeat(islice(batches, len(plan.validation or [])))
         scores = validate(
-            learner.model, mine, world, self.settings.precision, leg.protocol.flip, self.should_stop
+            engine.eval_model,
+            mine,
+            world,
+            self.config.precision,
+            plan.eval_config.flip,
+            self.should_stop,
         )
         if scores.interrupted:
-            learner.set_statistics(own_statistics)
+            engine.bn_stats.set(own_stats)
             return None
-        if scores.images != self.val_images and not self.settings.short_epoch:
+        if scores.images != self.val_images and not self.config.short_epoch:
             raise Error(
                 f"the ranks validated {scores.images:,} images, not {self.val_images:,}",
                 "give every node the same copy of the data",
             )
+        state = self.state
+        # Top-5 is the recipe's measure. Top-1 breaks the ties that few classes make.
+        state.best_top5, state.best_top1 = max(
+            (state.best_top5, state.best_top1), (scores.top5, scores.top1)
+        )
         self._record_epoch(
             "epoch",
-            leg,
+            plan,
             top1=scores.top1,
             top5=scores.top5,
             loss=scores.loss,
+            best_top1=state.best_top1,
+            best_top5=state.best_top5,
+            target_top5=self.target_top5,
             val_images=scores.images,
             top1_hits=scores.top1_hits,
             top5_hits=scores.top5_hits,
-            validation=asdict(leg.protocol),
+            validation=asdict(plan.eval_config),
             validation_seconds=time.monotonic() - began,
         )
         return scores
 
-    def _run_epoch(self, leg: Leg, batches: Iterator[Batch]) -> bool:
-        position, names = self.position, [LAST]
-        if not self.train(leg, batches):
+    def _run_epoch(self, plan: EpochPlan, batches: Iterator[Batch]) -> bool:
+        state, names = self.state, [LAST]
+        best_before = state.best_top5, state.best_top1
+        if not self.train(plan, batches):
             return False
-        if leg.validation is None:
-            self._record_epoch("unvalidated", leg)
-        elif not (scores := self.validate(leg, batches)):
+        if plan.validation is None:
+            self._record_epoch("unvalidated", plan)
+        elif not self.validate(plan, batches):
             return False
-        # Top-5 is the recipe's measure. Top-1 breaks the ties that few classes make.
-        elif (scores.top5, scores.top1) > (position.best_top5, position.best_top1):
-            position.best_top5 = scores.top5
-            position.best_top1 = scores.top1
+        if (state.best_top5, state.best_top1) != best_before:
             names.append("best.pt")
-        if leg.closes_phase:
-            names.append(f"phase-{leg.epoch.data.start}-{leg.epoch.data.size}px.pt")
-        position.epoch = leg.epoch.number + 1
-        position.images_done = 0
-        self._save(leg, names)
+        if plan.closes_phase:
+            names.append(f"phase-{plan.epoch.data.start}-{plan.epoch.data.size}px.pt")
+        state.epoch = plan.epoch.number + 1
+        state.images_done = 0
+        self._save(plan, names)
         return True
 
-    def _passes(self, batches: Iterator[Batch]) -> tuple[torch.Tensor, int, float, Marks]:
-        """One step's gradients. Returns its score, its images, the wait for them, and its marks."""
+    def _passes(self, batches: Iterator[Batch]) -> tuple[torch.Tensor, int, float, Timestamps]:
+        """Runs one step's passes. Returns its score, images, wait for data and timestamps."""
         device = self.world.device
         scores = []
         images = 0
         waited = 0.0
         begun, ends_step = device.now(), False
         while not ends_step:
-            self.pulse.beat(Stage.LOADING)
+            self.heartbeat.beat(Stage.LOADING)
             asked = time.monotonic()
-            order, pixels, labels = next(batches)
+            spec, pixels, labels = next(batches)
             waited += time.monotonic() - asked
-            self.pulse.beat(Stage.COMPUTING)
-            self._reducing = ends_step = order.ends_step
+            self.heartbeat.beat(Stage.COMPUTING)
+            self._reducing = ends_step = spec.ends_step
             inputs = device.images(pixels), device.upload(labels)
-            scores.append(self.learner.learn(*inputs, order.weight, ends_step, order.ragged))
+            with self._in_engine():
+                scores.append(
+                    self.engine.forward_backward(
+                        *inputs, spec.weight, ends_step, spec.ragged, spec.pass_seed
+                    )
+                )
             images += len(labels) * self.world.size
         return torch.stack(scores).sum(dim=0), images, waited, (begun, self._computed, device.now())
+
+    @contextmanager
+    def _in_engine(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.engine_seconds += time.monotonic() - began
 
     def _note_last_gradient(self) -> None:
         if self._reducing:
             self._computed = self.world.device.now()
-            self.pulse.beat(Stage.WAITING)
+            self.heartbeat.beat(Stage.WAITING)
 
-    def _heed(self, arrived: list[Totals], leg: Leg | None) -> bool:
-        """Acts on the ranks' votes, saving if `leg` is given. True if they are to stop."""
-        self.meter.add(arrived, self.elapsed)
-        if any(totals.stop for totals in arrived):
+    def _handle_metrics(self, arrived: list[StepMetrics], plan: EpochPlan | None) -> bool:
+        """Logs steps and acts on the ranks' flags; saves only with a `plan`. True means stop."""
+        self.logger.add(arrived, self.elapsed)
+        if any(metrics.stop for metrics in arrived):
             return True
-        # The votes that were on their way during the last save were answered by it.
-        if leg and any(t.save and t.step.overall > self._saved_step for t in arrived):
-            self._save(leg, [LAST])
+        # Ignore requests to save that were in flight during the last save.
+        if plan and any(t.save and t.step.overall > self._saved_step for t in arrived):
+            self._save(plan, [LAST])
         return False
 
-    def _with_pulse(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        self.pulse.beat(Stage.LOADING)
+    def _with_heartbeat(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        self.heartbeat.beat(Stage.LOADING)
         for batch in batches:
-            self.pulse.beat(Stage.COMPUTING)
+            self.heartbeat.beat(Stage.COMPUTING)
             yield batch
-            self.pulse.beat(Stage.LOADING)
-        self.pulse.beat(Stage.WAITING)
+            self.heartbeat.beat(Stage.LOADING)
+        self.heartbeat.beat(Stage.WAITING)
 
     def _on_target(self) -> bool:
-        return self.target_top5 is not None and self.position.best_top5 >= self.target_top5
+        if self.config.no_early_stop or self.target_top5 is None:
+            return False
+        return self.state.best_top5 >= self.target_top5
 
-    def _save(self, leg: Leg, names: list[str]) -> None:
+    def _save(self, plan: EpochPlan, names: list[str]) -> None:
         began = time.monotonic()
-        self.position.elapsed = self.elapsed
-        self.keeper.save(self.position, leg.protocol, names)
+        self.state.elapsed = self.elapsed
+        self.checkpointer.save(self.state, plan.eval_config, names)
         self._saved_at = time.monotonic()
-        self._saved_step = self.position.steps
+        self._saved_step = self.state.steps
         self._stall_seconds += self._saved_at - began
 
-    def _announce_phase(self, leg: Leg, first: bool) -> None:
-        data = leg.epoch.data
-        self.journal.record(
+    def _announce_phase(self, plan: EpochPlan, first: bool) -> None:
+        data = plan.epoch.data
+        self.events.record(
             "phase",
-            **self._shape(leg),
-            global_batch=leg.epoch.global_batch,
-            passes=leg.epoch.passes,
+            **self._shape(plan),
+            global_batch=plan.epoch.global_batch,
+            passes=plan.epoch.passes,
             keep_dl=data.keep_dl and not first,
             trndir=data.trndir,
             rect_val=data.rect_val,
-            images_seen=self.position.images_seen,
+            images_seen=self.state.images_seen,
         )
 
-    def _record_epoch(self, kind: str, leg: Leg, **scores: Any) -> None:
+    def _record_epoch(self, kind: str, plan: EpochPlan, **scores: Any) -> None:
         stalled = self._stall_seconds
         self._stall_seconds = 0.0
-        self.journal.record(
+        self.events.record(
             kind,
-            **self._shape(leg),
+            **self._shape(plan),
             hours=self.elapsed / 3600,
-            images_seen=self.position.images_seen,
+            images_seen=self.state.images_seen,
             checkpoint_seconds=stalled,
-            **self.meter.epoch_figures(),
+            **self.logger.epoch_figures(),
             **scores,
         )
 
-    def _shape(self, leg: Leg) -> dict[str, int]:
-        epoch, world = leg.epoch, self.world
+    def _shape(self, plan: EpochPlan) -> dict[str, int]:
+        epoch, world = plan.epoch, self.world
         sizes = {"size": epoch.data.size, "batch": epoch.batch}
         return {"epoch": epoch.number, **sizes, "machines": world.machines, "world": world.size}

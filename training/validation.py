@@ -1,4 +1,4 @@
-"""Scores a model. Ranks take different batches, or none, and meet only to add up their counts."""
+"""Validates a model. Ranks take different batches, or none, and all-reduce their counts once."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from training.data.loader import Batch
 from training.data.source import Images, Integers
-from training.model import score
-from training.world import World
+from training.distributed.world import World
+from training.engine.loss import score
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,6 @@ def validate(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Scores:
     device = world.device
-    device.autotune(False)  # rectangles come in many shapes, each seen too briefly to repay it
     model.eval()
     sums = torch.zeros(3, dtype=torch.float64, device=device.target)
     images, interrupted = 0, False
@@ -55,13 +54,13 @@ def validate(
         sums += score(logits, targets, cross_entropy(logits.float(), targets))
         images += len(labels)
     counts = torch.cat([sums.cpu(), torch.tensor([images, interrupted])])
-    loss, top1, top5, total, interruptions = world.sum(counts).tolist()
+    loss, top1, top5, total, interruptions = world.all_reduce(counts).tolist()
     return Scores(int(total), int(top1), int(top5), loss / max(total, 1), interruptions > 0)
 
 
 def all_sizes(images: Images, world: World) -> Integers:
-    """Every image's width and height. That can mean opening each file, so the ranks share it."""
+    """Returns every image's width and height. The ranks share the work of opening the files."""
     sizes = np.zeros((len(images.labels), 2), dtype=np.int64)
     mine = np.arange(world.rank, len(sizes), world.size)
     sizes[mine] = images.sizes(mine)
-    return world.sum(torch.from_numpy(sizes)).cpu().numpy()
+    return world.all_reduce(torch.from_numpy(sizes)).cpu().numpy()

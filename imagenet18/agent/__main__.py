@@ -23,7 +23,7 @@ from imagenet18.agent.supervisor import Supervisor, report
 from imagenet18.agent.workers import kill_leftovers
 from imagenet18.errors import Error
 from imagenet18.formats import locks
-from imagenet18.formats.files import write_whole
+from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import Job, Report, log_name, state_name, task_name
 
 JOB_FILE = Path("job.json")
@@ -45,8 +45,8 @@ def start(job: Job) -> dict[str, Any]:
 
     if job.rental and job.attempt > 1:
         publisher.restore(job, tenancy.vault(job.rental))
-    write_whole(JOB_FILE, job.encode(), mode=0o600)
-    write_whole(Path(job.results, task_name(job.node)), os.fsencode(job.script), mode=0o777)
+    atomic_write(JOB_FILE, job.encode(), mode=0o600)
+    atomic_write(Path(job.results, task_name(job.node)), os.fsencode(job.script), mode=0o777)
     ready_to_read, ready_to_write = os.pipe()
     if os.fork():
         os.close(ready_to_write)

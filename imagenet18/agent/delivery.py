@@ -17,7 +17,7 @@ from pathlib import Path
 from imagenet18.agent.workers import kill_group
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import pack
-from imagenet18.formats.files import replacing, write_whole
+from imagenet18.formats.files import atomic_write, replacing
 from imagenet18.formats.job import Delivery, Job
 from imagenet18.lifeline import die_with_parent
 from imagenet18.store.s3 import S3Store, s3_client
@@ -90,8 +90,8 @@ def fetch(job: Job, delivery: Delivery, source: str) -> None:
     first, later = manifest.delivery_order(delivery.variants)
     if (folder / pack.FILE).exists() and (folder / pack.FILE).read_bytes() != raw:
         shutil.rmtree(folder)  # a cache of what this address held before
-    write_whole(marker := folder / f"{pack.ARRIVING}{job.run_id}-{job.node}", b"")
-    write_whole(folder / pack.FILE, raw)
+    atomic_write(marker := folder / f"{pack.ARRIVING}{job.run_id}-{job.node}", b"")
+    atomic_write(folder / pack.FILE, raw)
     _check_room(folder, manifest.size(n for n in first + later if not (folder / n).exists()))
     for names in (first, later):
         _copy_all(source, region, folder, [(n, manifest.files[n]["sha256"]) for n in names])

@@ -15,9 +15,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from imagenet18.agent.nccl_log import watchdog_abort
 from imagenet18.formats import locks
-from imagenet18.formats.beat import Beat
-from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Failure, Report
+from imagenet18.formats.heartbeat import Heartbeat
+from imagenet18.formats.job import BEHIND, WORKERS_FOLDER_VARIABLE, Failure, Report, root_cause
 from imagenet18.lifeline import die_with_parent
 
 FOLDER = Path("workers")
@@ -60,7 +61,7 @@ class Workers:
 
         failures = [report.failure for report in reports.values() if report.failure]
         if (silent := gone - reports.keys()) and all(failure.echo for failure in failures):
-            failures.append(self._silent_death(min(silent)))
+            failures += self._silent_deaths(silent)
         if not failures and status is not None and (status != 0 or not reports):
             failures.append(self._launcher_failure(status))
         if failures:
@@ -71,22 +72,22 @@ class Workers:
         stopped = any(report.state == "stopped" for report in reports.values())
         return Report("stopped" if stopped else "succeeded", time.time())
 
-    def is_stalled(self, allowance: float, patient_allowance: float) -> bool:
+    def is_stalled(self, allowance: float, warm_up_allowance: float) -> bool:
         """True once no worker here has moved for as long as its stage allows."""
         beats = self._beats()
         ticks = {rank: beat.tick for rank, beat in beats.items()}
         if ticks != self._last_ticks:
             self._last_ticks = ticks
             self._moved = time.monotonic()
-        patient = not beats or any(beat.patient for beat in beats.values())
-        return time.monotonic() - self._moved > (patient_allowance if patient else allowance)
+        warming_up = not beats or any(beat.warming_up for beat in beats.values())
+        return time.monotonic() - self._moved > (warm_up_allowance if warming_up else allowance)
 
     def excuse(self) -> None:
         """The workers have good reason to be idle."""
         self._moved = time.monotonic()
 
     def explain_stall(self) -> Failure:
-        """Puts every worker's stack in the log, and blames the one that is furthest behind."""
+        """Puts every worker's stack in the log, and names the one furthest behind, if any."""
         alive = _alive()
         beats = self._beats()
         idle = time.monotonic() - self._moved
@@ -99,16 +100,23 @@ class Workers:
             stack = (FOLDER / f"{rank}.stack").read_text(errors="replace")
             print(f"Stack of rank {rank}:\n{stack or '(it does not answer)'}", flush=True)
             doing = beats[rank].doing if stack else "frozen"
-            message = f"no progress for {idle:.0f} s, and this rank is behind: it is {doing}"
+            message = f"no progress for {idle:.0f} s, and {BEHIND} {doing}"
             tick = beats[rank].tick if stack else -1
             suspects.append(Failure(message, time.time(), rank, tick=tick))
-        return self._stamped(min(suspects, key=lambda failure: failure.order))
+        return self._stamped(root_cause(suspects))
 
     def kill(self) -> None:
         if self._launcher.poll() is None:
             kill_group(self._launcher.pid)
             self._launcher.wait()
         kill_leftovers()
+
+    def _silent_deaths(self, ranks: set[int]) -> list[Failure]:
+        """Explains the ranks that ended without leaving an outcome."""
+        log, now = self._log_tail(), time.time()
+        aborts = [abort for rank in sorted(ranks) if (abort := watchdog_abort(log, rank, now))]
+        unexplained = [rank for rank in ranks if all(rank != abort.rank for abort in aborts)]
+        return [*aborts, self._silent_death(min(unexplained))] if unexplained else aborts
 
     def _silent_death(self, rank: int) -> Failure:
         noticed = time.time()
@@ -127,8 +135,8 @@ class Workers:
         steps = [beat.step for beat in self._beats().values()]
         return replace(failure, step=max(steps, default=0))
 
-    def _beats(self) -> dict[int, Beat]:
-        return {int(file.stem): Beat.read(file) for file in FOLDER.glob("*.beat")}
+    def _beats(self) -> dict[int, Heartbeat]:
+        return {int(file.stem): Heartbeat.read(file) for file in FOLDER.glob("*.beat")}
 
     def _launcher_failure(self, status: int) -> Failure:
         last_words = self._log_tail().strip().splitlines()[-6:] if status >= 0 else []

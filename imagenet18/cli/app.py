@@ -11,7 +11,7 @@ import typer
 from imagenet18 import __version__
 from imagenet18.cli import config
 from imagenet18.errors import Error
-from imagenet18.views.text import say, warn
+from imagenet18.text import say, warn
 
 # Each command's module and attribute, and its line in the list. Loading them all would take longer
 # than most of them need to run.

@@ -14,8 +14,8 @@ from imagenet18.plan.options import Options
 from imagenet18.providers import get_provider
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.runs.tools import call_local_tool
+from imagenet18.text import print_json, print_table
 from imagenet18.views import bench as views
-from imagenet18.views.text import print_json, print_table
 
 app = typer.Typer(help="Measure the loader, a training step, or the network.", no_args_is_help=True)
 

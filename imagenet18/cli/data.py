@@ -8,8 +8,8 @@ from imagenet18.formats import pack
 from imagenet18.paths import absolute, located
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.runs.tools import call_local_tool
+from imagenet18.text import print_json, say
 from imagenet18.units import amount, plural
-from imagenet18.views.text import print_json, say
 
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
 

@@ -9,8 +9,8 @@ from imagenet18.plan.options import Options
 from imagenet18.providers.aws.policy import iam_policy
 from imagenet18.runs.planning import anchored, plan_launch
 from imagenet18.runs.preflight import examine
+from imagenet18.text import print_json
 from imagenet18.views.plan import print_findings
-from imagenet18.views.text import print_json
 
 
 @with_options(LAUNCH)

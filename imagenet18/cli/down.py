@@ -11,7 +11,7 @@ from imagenet18.plan.options import Options
 from imagenet18.runs import registry, stop
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run
-from imagenet18.views.text import say, warn
+from imagenet18.text import say, warn
 
 
 @with_options(WHERE)

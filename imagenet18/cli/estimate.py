@@ -13,8 +13,8 @@ from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Provider
 from imagenet18.runs.planning import anchored, plan_launch
+from imagenet18.text import print_json
 from imagenet18.views.estimate import estimate_document, print_comparison, print_estimate
-from imagenet18.views.text import print_json
 
 _COMPARED_SIZES = (1, 4, 8, 16)
 

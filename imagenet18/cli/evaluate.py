@@ -10,7 +10,7 @@ from imagenet18.runs.fetch import weights_of
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.tools import call_local_tool
-from imagenet18.views.text import percent, print_json, say
+from imagenet18.text import percent, print_json, say
 
 
 def evaluate(

@@ -11,7 +11,7 @@ from imagenet18.runs.fetch import weights_of
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.tools import call_local_tool
-from imagenet18.views.text import print_json, say, warn
+from imagenet18.text import print_json, say, warn
 
 
 @with_options(WHERE)

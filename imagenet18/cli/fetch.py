@@ -3,7 +3,7 @@ from imagenet18.plan.options import Options
 from imagenet18.runs import fetch as fetching
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
-from imagenet18.views.text import say, warn
+from imagenet18.text import say, warn
 
 
 @with_options(WHERE)

@@ -1,9 +1,11 @@
 from imagenet18.cli.options import LAUNCH, Detach, DryRun, Json, Yes, with_options
+from imagenet18.errors import UsageError
 from imagenet18.plan.options import Options
 from imagenet18.providers import get_provider
+from imagenet18.runs.model_check import check_model
 from imagenet18.runs.planning import anchored, plan_launch
+from imagenet18.text import print_json
 from imagenet18.views.plan import plan_document, print_dry_run
-from imagenet18.views.text import print_json
 
 
 @with_options(LAUNCH)
@@ -32,6 +34,9 @@ def launch(
 def show_dry_run(options: Options, json: bool) -> None:
     provider = get_provider(anchored(options))
     plan = plan_launch(provider)
+    for finding in check_model(plan, renting=False):
+        if finding.level == "failure":
+            raise UsageError(finding.detail, finding.fix)
     requests = provider.requests(plan)
     if json:
         print_json(plan_document(plan, requests))

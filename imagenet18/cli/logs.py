@@ -8,7 +8,7 @@ from imagenet18.plan.options import Options
 from imagenet18.runs.follow import log_lines
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.run import Run
-from imagenet18.views.text import clean, warn
+from imagenet18.text import clean, warn
 
 Node = Annotated[int, Option(min=0, metavar="N", help="Whose log.")]
 All = Annotated[bool, Option("--all", help="Every node's, with its rank before each line.")]

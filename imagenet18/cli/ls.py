@@ -7,8 +7,8 @@ from imagenet18.plan.options import Options
 from imagenet18.runs.registry import all_runs, learn_from_the_cloud
 from imagenet18.runs.run import Run
 from imagenet18.runs.status import status_of
+from imagenet18.text import print_json, say, warn
 from imagenet18.views.status import print_runs
-from imagenet18.views.text import print_json, say, warn
 
 
 @with_options(WHERE)

@@ -6,7 +6,7 @@ from typer import Option
 from imagenet18.cli.options import WHERE, RunNames, with_options
 from imagenet18.errors import UsageError
 from imagenet18.formats.events import read_events
-from imagenet18.formats.files import write_whole
+from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import task_name
 from imagenet18.paths import absolute
 from imagenet18.plan.options import Options
@@ -14,9 +14,9 @@ from imagenet18.runs.fetch import fetch_events
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.run import Run
+from imagenet18.text import say
 from imagenet18.views import report as page
 from imagenet18.views.history import dawnbench_tsv, without_repeats
-from imagenet18.views.text import say
 
 
 @with_options(WHERE)
@@ -39,7 +39,7 @@ def report(
         which = f"-{subject.record.run}" if len(subjects) > 1 else ""
         files[path.with_name(f"{path.stem}{which}.tsv")] = dawnbench_tsv(subject.story)
     for file, text in files.items():
-        write_whole(file, text.encode())
+        atomic_write(file, text.encode())
         say(f"Wrote {file}")
 
 

@@ -1,6 +1,6 @@
 from imagenet18.cli.options import GpusPerMachine, Json, Machines
+from imagenet18.text import print_json
 from imagenet18.views.rings import print_rings, rings_document
-from imagenet18.views.text import print_json
 
 
 def rings(

@@ -6,8 +6,8 @@ from typer import Argument, Option
 from imagenet18.cli.options import Epochs, GpusPerMachine, Json, Machines
 from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, resolve, stretch
+from imagenet18.text import print_json, print_table, say, warn
 from imagenet18.views.schedule import epoch_row, print_phases, print_rate_curve
-from imagenet18.views.text import print_json, print_table, say, warn
 
 app = typer.Typer(help="List, show and check schedules.", no_args_is_help=True)
 

@@ -7,8 +7,8 @@ from imagenet18.plan.options import Options
 from imagenet18.runs.follow import follow_events
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.status import status_of
+from imagenet18.text import print_json
 from imagenet18.views.status import print_status
-from imagenet18.views.text import print_json
 
 
 @with_options(WHERE)

@@ -5,8 +5,8 @@ from imagenet18.runs import stop as stopping
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.status import status_of
+from imagenet18.text import print_json, warn
 from imagenet18.views.status import print_status
-from imagenet18.views.text import print_json, warn
 
 
 @with_options(WHERE)

@@ -17,9 +17,9 @@ from imagenet18.runs.run import Run
 from imagenet18.runs.start import new_run, start
 from imagenet18.runs.status import status_of
 from imagenet18.runs.stop import finish, restarts_are_forbidden
+from imagenet18.text import clean, command, print_json, warn
 from imagenet18.views.plan import print_summary
 from imagenet18.views.status import print_status
-from imagenet18.views.text import clean, command, print_json, warn
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
+def atomic_write(path: Path, content: bytes, mode: int = 0o666) -> None:
     with replacing(path) as draft:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with os.fdopen(descriptor, "wb") as file:

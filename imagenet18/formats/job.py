@@ -1,6 +1,6 @@
 """What the launcher tells an agent, and what agents and workers say back."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from imagenet18.formats.files import decode, encode, known_fields
@@ -8,11 +8,12 @@ from imagenet18.formats.files import decode, encode, known_fields
 VERSION = 1
 
 FINAL_STATES = ("succeeded", "failed", "stopped", "lost")
-# Set by the agent: the folder where each worker keeps a lock and a pulse, and leaves its outcome.
+# Set by the agent: the folder for each worker's lock, heartbeat and outcome.
 WORKERS_FOLDER_VARIABLE = "IMAGENET18_WORKERS"
 # What a run continues from: the newest checkpoint, then the one before it.
 RESUME_FILES = ("last.pt", "previous.pt")
 SPARE_FOLDER = "spare"  # in node 1's results: a copy of node 0's, in case that node is lost
+BEHIND = "this rank is behind: it is"  # in a stall's message, before what the rank is doing
 
 
 def log_name(node: int) -> str:
@@ -96,12 +97,30 @@ class Failure:
     echo: bool = False  # only the consequence of a failure elsewhere, such as a closed connection
     lasting: bool = False  # starting again would only meet it again
     step: int = 0
-    tick: int | None = None  # of a stalled rank; see `Beat`
+    tick: int | None = None  # of a stalled rank; see `Heartbeat`
 
     @property
     def order(self) -> tuple[bool, float, float]:
         """Sorts the root cause first."""
         return self.echo, -2 if self.tick is None else self.tick, self.time
+
+
+def is_tied(failures: list[Failure]) -> bool:
+    """True if the likeliest cause is a stall, and another stalled at the same heartbeat.
+
+    A hung GPU stops every rank at the same point, so none of them can be blamed.
+    """
+    tick = min(failures, key=lambda failure: failure.order).tick
+    return tick is not None and tick >= 0 and sum(each.tick == tick for each in failures) > 1
+
+
+def root_cause(failures: list[Failure]) -> Failure:
+    """Returns the failure that caused the others. In a tie it names no rank."""
+    first = min(failures, key=lambda failure: failure.order)
+    if not is_tied(failures):
+        return first
+    message = first.message.replace(BEHIND, "no one rank is behind: each is")
+    return replace(first, message=message, rank=None)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ def master_address(plan: Plan) -> str:
 def node_commands(plan: Plan, port: int = DEFAULT_PORT) -> list[NodeCommand]:
     fleet = plan.fleet
     shared_env = _nccl_env(plan)
+    if plan.settings.compile:
+        shared_env["TORCHINDUCTOR_CACHE_DIR"] = fleet.compile_cache
     trainer = [_past_the_launcher(argument) for argument in plan.trainer_argv]
     commands = []
     for rank, node in enumerate(fleet.nodes):

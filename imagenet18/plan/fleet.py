@@ -37,6 +37,7 @@ class Fleet:
     on_gpu: bool
     data: str  # as the nodes will see it
     setup: tuple[str, ...]  # in words: how the nodes are got and made ready
+    compile_cache: str  # a folder on the nodes that outlives a run
     data_source: str | None = None  # a folder here or an S3 prefix, which is copied to `data`
     train_images: int | None = None
     first_phase_gb: float | None = None

@@ -6,7 +6,7 @@ from itertools import groupby
 from imagenet18.plan.fleet import GENERATED_DATA, Fleet
 from imagenet18.recipe.estimate import Speed, Workload, epoch_of_the_target, estimate
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
-from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, Settings
+from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
 
 DEMO_TRAIN_IMAGES = 2560
 # Assumptions, all four: no fleet was timed.
@@ -38,7 +38,7 @@ class Forecast:
 def forecast(
     fleet: Fleet,
     epochs: tuple[Epoch, ...],
-    settings: Settings,
+    settings: TrainConfig,
     has_target: bool,
     measured: tuple[Speed, ...],
 ) -> Forecast | None:
@@ -89,7 +89,7 @@ def forecast(
     )
 
 
-def _images_an_epoch(fleet: Fleet, epochs: tuple[Epoch, ...], settings: Settings) -> int:
+def _images_an_epoch(fleet: Fleet, epochs: tuple[Epoch, ...], settings: TrainConfig) -> int:
     assumed = DEMO_TRAIN_IMAGES if fleet.data == "demo" else IMAGENET_TRAIN_IMAGES
     images = fleet.train_images or assumed
     if settings.short_epoch:

@@ -11,13 +11,18 @@ from imagenet18.plan.forecast import Forecast, forecast
 from imagenet18.plan.instances import InstanceType
 from imagenet18.plan.money import Budget, Spent, make_budget, parse_duration
 from imagenet18.plan.options import Options
+from imagenet18.recipe.epochs import apply_config
 from imagenet18.recipe.estimate import Speed
-from imagenet18.recipe.schedule import Epoch, Schedule, check_start, phase_starts, resolve, stretch
-from imagenet18.recipe.settings import Settings, combine, to_flags
+from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts
+from imagenet18.recipe.settings import TrainConfig, combine, override_notes, to_flags
 
 SCHEDULE_FILE = "schedule.json"
 _LONGEST_INLINE_SCHEDULE = 60_000  # Linux limits one argument to 128 KiB
 _SMALL_BATCH = 8
+_MAY_MISS = (
+    "The records passed the target narrowly, so a healthy run can miss it; "
+    "`resume --extra-epochs 2` then goes on."
+)
 _PIXELS_IN_16_GB = 224 * 224**2  # the 2018 recipe's largest pass of ResNet-50
 
 
@@ -41,7 +46,7 @@ class Plan:
     fleet: Fleet
     schedule: Schedule
     epochs: tuple[Epoch, ...]
-    settings: Settings
+    settings: TrainConfig
     forecast: Forecast | None
     budget: Budget | None
     notes: tuple[str, ...]
@@ -63,7 +68,7 @@ def base_name(name: str, machines: int) -> str:
     return f"{name}-{machines}"
 
 
-def hardware_key(options: Options, fleet: Fleet, settings: Settings) -> str:
+def hardware_key(options: Options, fleet: Fleet, settings: TrainConfig) -> str:
     """Runs with the same key can speak for each other's speed."""
     place = fleet.instance.name if fleet.instance else options.hosts or options.provider
     return f"{place} {settings.device} {settings.arch} {settings.precision}"
@@ -80,9 +85,7 @@ def make_plan(
     overrides = {key: value for key, value in flags.items() if key not in ("schedule", "phases")}
     chosen = _launcher_settings(run, options, fleet, schedule, past) | overrides
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
-    schedule = stretch(schedule, settings.epochs)
-    epochs = resolve(schedule, fleet.world, settings.micro_batch, settings.batches_per_pushpull)
-    check_start(schedule, settings.start_epoch)
+    schedule, epochs = apply_config(schedule, settings, fleet.world)
 
     has_target = _stops_at_a_published_target(schedule, settings)
     measured = past.speeds.get(hardware_key(options, fleet, settings), ())
@@ -93,6 +96,9 @@ def make_plan(
         slowest = expected.seconds * expected.slowest
         budget = make_budget(options, fleet.ceiling_hourly_usd, slowest, past.spent)
     notes = (*fleet.notes, *schedule.warnings, *_notes(options, fleet, schedule, epochs))
+    notes += tuple(override_notes(schedule.trainer, flags))
+    if expected and expected.seconds_to_target and not (settings.bench or settings.extra_epochs):
+        notes += (_MAY_MISS,)
     if budget and expected and not settings.bench:
         notes += _budget_notes(budget, expected)
     if fleet.instance and fleet.on_gpu:
@@ -136,7 +142,7 @@ def _launcher_settings(
     }
 
 
-def _stops_at_a_published_target(schedule: Schedule, settings: Settings) -> bool:
+def _stops_at_a_published_target(schedule: Schedule, settings: TrainConfig) -> bool:
     """Nobody knows when a higher one would be reached. A lower one comes no later."""
     if settings.no_early_stop or not schedule.target_top5:
         return False
@@ -158,9 +164,9 @@ def _notes(
         )
     notes += [
         f"From epoch {epoch.number} the global batch is rounded to {epoch.global_batch:,}, "
-        f"and the rate is multiplied by {epoch.rate_scale:.4g} to match."
+        f"and the rate is multiplied by {epoch.lr_scale:.4g} to match."
         for epoch in phase_starts(epochs)
-        if epoch.rate_scale != 1
+        if epoch.lr_scale != 1
     ]
     if (smallest := min(epoch.batch // epoch.passes for epoch in epochs)) < _SMALL_BATCH:
         notes.append(f"Batch norm will see only {smallest} images at once, which costs accuracy.")
@@ -176,7 +182,7 @@ def _budget_notes(budget: Budget, expected: Forecast) -> tuple[str, ...]:
 
 
 def _check_gpu(
-    instance: InstanceType, settings: Settings, epochs: tuple[Epoch, ...]
+    instance: InstanceType, settings: TrainConfig, epochs: tuple[Epoch, ...]
 ) -> tuple[str, ...]:
     """The V100 and the T4 have no bf16, and mostly 16 GB."""
     if instance.gpu not in ("V100", "T4"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.formats.record import Machine
-from imagenet18.paths import absolute
+from imagenet18.paths import absolute, home
 from imagenet18.plan.fleet import GENERATED_DATA, Finding, Fleet, NodeFacts
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
@@ -45,6 +45,8 @@ class LocalProvider(Provider):
             on_gpu=on_gpu,
             data=_data(options.data or "demo"),
             setup=("make a folder for each node",),
+            compile_cache=os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+            or str(home() / "compile-cache"),
             notes=tuple(notes),
             keeps_a_spare=machines > 1,
         )

@@ -8,8 +8,8 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.record import Machine
 from imagenet18.plan.fleet import NODE_PACKAGES
 from imagenet18.plan.network import Facts
-from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
+from imagenet18.recipe.architectures import TIMM_PREFIX
 from imagenet18.remote.node import Node
 
 WHEELS = "wheels"  # in the workdir
@@ -40,10 +40,14 @@ def lay_out(
     return Machine(rank, host, facts["program"], facts["workdir"], folder, results, instance_id)
 
 
-def packages_command(options: Options, machine: Machine, needs_s3: bool) -> list[str]:
-    wheels = options.wheelhouse or ""
+def packages_command(plan: Plan, machine: Machine, needs_s3: bool) -> list[str]:
+    wheels = plan.options.wheelhouse or ""
     if wheels:
         on_node = wheels.startswith("node:")
         wheels = wheels.removeprefix("node:") if on_node else f"{machine.workdir}/{WHEELS}"
-    packages = (*NODE_PACKAGES, "boto3=boto3") if needs_s3 else NODE_PACKAGES
+    packages = list(NODE_PACKAGES)
+    if needs_s3:
+        packages.append("boto3=boto3")
+    if plan.settings.arch.startswith(TIMM_PREFIX):
+        packages.append("timm=timm")
     return ["sh", "setup_scripts/packages.sh", machine.python, machine.workdir, wheels, *packages]

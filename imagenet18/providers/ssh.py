@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from imagenet18.remote.ssh import SshNode
 
 _DATA_CACHE = "../../../data"  # <workdir>/data, from a node's folder
+_COMPILE_CACHE = "../../../compile-cache"
 
 
 class SshProvider(Provider):
@@ -54,6 +55,7 @@ class SshProvider(Provider):
             gpus_per_machine=each,
             on_gpu=on_gpu,
             data=data,
+            compile_cache=_COMPILE_CACHE,
             data_source=source,
             setup=(
                 "connect to every host, check its key, and find its GPUs, address and interface",
@@ -97,7 +99,7 @@ class SshProvider(Provider):
 
     def setup_commands(self, plan: Plan, machine: Machine) -> list[list[str]]:
         from_s3 = (plan.fleet.data_source or "").startswith("s3://")
-        return [packages_command(self.options, machine, from_s3)]
+        return [packages_command(plan, machine, from_s3)]
 
     def endpoint(self, run: Ledger, machine: Machine) -> Endpoint:
         return self._resolve(machine.host)

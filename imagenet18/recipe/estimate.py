@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
+from imagenet18.recipe.architectures import listed
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
 
 
@@ -41,14 +42,8 @@ GPU_SPEEDS = {
     "L40S": (0.96, 1.7, 2.9),
 }
 _UNKNOWN_GPU = (0.33, 1.0, 5.0)
-# Arithmetic for each image, and weights to reduce, against ResNet-50's.
-_NETS = {
-    "resnet18": (0.44, 0.46),
-    "resnet34": (0.9, 0.85),
-    "resnet50": (1, 1),
-    "resnet101": (1.9, 1.74),
-}
 _FP32_SLOWDOWN = 3
+_LEAST_ARITHMETIC = 0.4  # of ResNet-50's; a guess
 _SPREAD = 0.1  # between runs of one recipe on one fleet
 _SPREAD_BEYOND_THE_FIT = 0.3  # a guess
 
@@ -99,7 +94,7 @@ def epoch_seconds(epoch: Epoch, images: int, machines: int, costs: Costs) -> flo
 
 def estimate(work: Workload) -> Estimate:
     def seconds(gpu_speed: float, network_speed: float) -> list[float]:
-        arithmetic, weights = _NETS[work.arch]
+        arithmetic, weights = _against_resnet50(work.arch)
         arithmetic *= _FP32_SLOWDOWN if work.precision == "fp32" else 1
         costs = replace(
             V100_COSTS,
@@ -122,6 +117,9 @@ def estimate(work: Workload) -> Estimate:
         basis = "from your own runs on this hardware"
     elif any(known):
         basis = "partly from your own runs on this hardware"
+    elif work.arch not in listed():
+        basis = f"a guess, which takes {work.arch} to be as fast as resnet50"
+        spread = _SPREAD_BEYOND_THE_FIT
     elif work.gpu != "V100":
         basis = f"extrapolated from V100s to the {work.gpu}"
     elif _is_like_the_records(work):
@@ -155,6 +153,15 @@ def seconds_left(
     costs = replace(costs, image=costs.image / speed, step=costs.step / speed)
     later = sum(epoch_seconds(epoch, images, machines, costs) for epoch in epochs[1:])
     return pace * (1 - done) + later
+
+
+def _against_resnet50(arch: str) -> tuple[float, float]:
+    """A model's arithmetic for each image, and its weights to reduce, as multiples."""
+    resnet50 = listed()["resnet50"]
+    model = listed().get(arch, resnet50)
+    # Light models are bound by memory traffic, so their arithmetic overstates their speed.
+    arithmetic = max(model.gmacs / resnet50.gmacs, _LEAST_ARITHMETIC)
+    return arithmetic, model.million_parameters / resnet50.million_parameters
 
 
 def _steps_only(costs: Costs) -> Costs:

@@ -7,15 +7,24 @@ from typing import Any
 from imagenet18.errors import UsageError
 from imagenet18.recipe import document
 from imagenet18.recipe.document import Table, Value
-from imagenet18.recipe.schedule import MIN_BATCH, DataPhase, RatePhase, Schedule
+from imagenet18.recipe.schedule import MIN_BATCH, DataPhase, LrPhase, Schedule
 from imagenet18.recipe.settings import MAX_BATCH, MAX_EPOCHS, SCHEDULE_READERS
-from imagenet18.recipe.values import Reader, boolean, number, one_or_pair, read_table, text, whole
+from imagenet18.recipe.values import (
+    Reader,
+    boolean,
+    integer,
+    number,
+    one_of,
+    one_or_pair,
+    read_table,
+    text,
+)
 
 _PHASE_READERS: dict[str, Reader[Any]] = {
-    "ep": one_or_pair(whole(0, MAX_EPOCHS)),
-    "sz": whole(8, 2048),
-    "val_sz": whole(8, 2048),
-    "bs": whole(1, MAX_BATCH),
+    "ep": one_or_pair(integer(0, MAX_EPOCHS)),
+    "sz": integer(8, 2048),
+    "val_sz": integer(8, 2048),
+    "bs": integer(1, MAX_BATCH),
     "trndir": text,
     "valdir": text,
     "min_scale": number(0, 1, above=True),
@@ -24,7 +33,9 @@ _PHASE_READERS: dict[str, Reader[Any]] = {
     "lr": one_or_pair(number(0, 100)),
     "momentum": one_or_pair(number(0, 0.9999, above=True)),
     "epoch_step": boolean,
+    "shape": one_of("linear", "cosine"),
 }
+_RATE_KEYS = ("epoch_step", "momentum", "shape")
 # The keys that describe a loader, each with its name in a DataPhase.
 _LOADER_KEYS = {"sz": "size", "val_sz": "val_size"} | {
     key: key for key in ("trndir", "valdir", "min_scale", "rect_val")
@@ -94,8 +105,8 @@ def _top_level(parsed: Value, origin: str) -> dict[str, Any]:
         return value
 
     readers: dict[str, Reader[Any]] = {
-        "machines": whole(1, 4096),
-        "gpus_per_machine": whole(1, 64),
+        "machines": integer(1, 4096),
+        "gpus_per_machine": integer(1, 64),
         "target_top5": number(0, 100, above=True),
         "trainer": section,
         "phases": phases,
@@ -123,14 +134,14 @@ def _entry(item: Value, index: int, origin: str) -> _Entry:
         raise entry.error(f"ep {list(entry.span)} holds no epoch", "end it after it starts")
     if "bs" not in keys and (idle := [key for key in (*_LOADER_KEYS, "keep_dl") if key in keys]):
         raise entry.error(f"{idle[0]} can never fire without bs", "add bs to make a data phase")
-    if "lr" not in keys and (idle := [key for key in ("epoch_step", "momentum") if key in keys]):
+    if "lr" not in keys and (idle := [key for key in _RATE_KEYS if key in keys]):
         raise entry.error(f"{idle[0]} can never fire without lr", "move it to a rate phase")
     if "bs" not in keys and "lr" not in keys:
         raise entry.error("it can never fire", "add bs and sz for data, or lr for a rate")
     return entry
 
 
-def _rate_phases(entries: list[_Entry], epochs: int) -> tuple[RatePhase, ...]:
+def _rate_phases(entries: list[_Entry], epochs: int) -> tuple[LrPhase, ...]:
     for entry, later in pairwise(entries):
         if later.span[0] <= entry.span[0]:
             raise entry.error(
@@ -157,8 +168,13 @@ def _rate_phases(entries: list[_Entry], epochs: int) -> tuple[RatePhase, ...]:
                 f"the ramp ends at epoch {end}, which leaves a gap until epoch {successor}",
                 f"end it at {successor}, or hold the rate with {{ep: {end}, lr: {last:g}}}",
             )
+        shape = entry.keys.get("shape", "linear")
+        if shape == "cosine" and not ramps:
+            raise entry.error("a constant rate has no shape", f"write lr as [{first:g}, LAST]")
         stepped = "epoch_step" in entry.keys
-        phases.append(RatePhase(start, end, first, last, stepped, momentum and _ends(momentum)))
+        phases.append(
+            LrPhase(start, end, first, last, stepped, momentum and _ends(momentum), shape)
+        )
     return tuple(phases)
 
 

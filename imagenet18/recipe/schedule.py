@@ -5,8 +5,6 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from imagenet18.errors import UsageError
-
 IMAGENET_TRAIN_IMAGES = 1_281_167
 IMAGENET_VAL_IMAGES = 50_000
 
@@ -31,7 +29,7 @@ class DataPhase:
 
 
 @dataclass(frozen=True)
-class RatePhase:
+class LrPhase:
     """A learning rate that goes from `first` at epoch `start` to `last` at epoch `end`."""
 
     start: int
@@ -40,6 +38,7 @@ class RatePhase:
     last: float
     epoch_step: bool = False
     momentum: tuple[float, float] | None = None  # its first and last, if it is not the trainer's
+    shape: str = "linear"
 
     def at(self, epoch: int, step: int, steps: int) -> float:
         return self.along(self.first, self.last, epoch, step, steps)
@@ -49,14 +48,17 @@ class RatePhase:
         if first == last:
             return first
         done = (epoch - self.start) * steps + (0 if self.epoch_step else step)
-        return first + (last - first) * done / ((self.end - self.start) * steps)
+        total = (self.end - self.start) * steps
+        if self.shape == "cosine":
+            return last + (first - last) * (1 + math.cos(math.pi * done / total)) / 2
+        return first + (last - first) * done / total
 
 
 @dataclass(frozen=True)
 class Schedule:
     name: str
     data: tuple[DataPhase, ...]
-    rates: tuple[RatePhase, ...]
+    rates: tuple[LrPhase, ...]
     epochs: int
     machines: int | None  # the fleet that it was tuned for; without one, `bs` is taken as written
     gpus_per_machine: int
@@ -79,11 +81,13 @@ class Schedule:
 class Epoch:
     number: int
     data: DataPhase
-    rate: RatePhase
+    rate: LrPhase
     world: int
     batch: int  # one process's share of an optimiser step
     passes: int  # forward passes that the share is cut into
-    rate_scale: float  # not 1 where the global batch had to be rounded
+    lr_scale: float  # not 1 where the global batch had to be rounded
+    in_last_phase: bool = False  # it reads the same images, at the same size, as the last epoch
+    extra: bool = False  # it comes after the schedule's end
 
     @property
     def global_batch(self) -> int:
@@ -93,7 +97,7 @@ class Epoch:
         return math.ceil(images / self.global_batch)
 
     def lr(self, step: int, steps: int) -> float:
-        return self.rate.at(self.number, step, steps) * self.rate_scale
+        return self.rate.at(self.number, step, steps) * self.lr_scale
 
     def momentum(self, step: int, steps: int, otherwise: float) -> float:
         first, last = self.rate.momentum or (otherwise, otherwise)
@@ -105,6 +109,7 @@ def resolve(
 ) -> tuple[Epoch, ...]:
     """Every epoch on `world` processes, keeping the global batch that the rates were tuned for."""
     epochs = []
+    last_phase = max(p.start for p in schedule.data if p is schedule.data[0] or not p.keep_dl)
     for number in range(schedule.epochs):
         data = _current(schedule.data, number)
         tuned = data.batch * (schedule.tuned_world or world)
@@ -118,19 +123,52 @@ def resolve(
                 world=world,
                 batch=share,
                 passes=max(1, min(wanted, share // MIN_BATCH)),
-                rate_scale=share * world / tuned,
+                lr_scale=share * world / tuned,
+                in_last_phase=number >= last_phase,
             )
         )
     return tuple(epochs)
 
 
+def extend(epochs: tuple[Epoch, ...], extra: int) -> tuple[Epoch, ...]:
+    """Adds `extra` epochs, each with the data and the learning rates of the last."""
+    last = epochs[-1]
+    return epochs + tuple(
+        replace(
+            last,
+            number=last.number + shift,
+            rate=replace(last.rate, start=last.rate.start + shift, end=last.rate.end + shift),
+            extra=True,
+        )
+        for shift in range(1, extra + 1)
+    )
+
+
+def with_size(schedule: Schedule, size: int | None) -> Schedule:
+    """Trains and validates every phase on squares of one size."""
+    if size is None:
+        return schedule
+
+    def source(variant: str) -> str:
+        side = variant.removeprefix("-sz/")
+        return "" if side.isdecimal() and int(side) < size else variant
+
+    data = tuple(
+        replace(
+            phase,
+            size=size,
+            val_size=None,
+            rect_val=False,
+            trndir=source(phase.trndir),
+            valdir=source(phase.valdir),
+        )
+        for phase in schedule.data
+    )
+    return replace(schedule, data=data)
+
+
 def phase_starts(epochs: tuple[Epoch, ...]) -> list[Epoch]:
     return [epoch for epoch in epochs if epoch.number == epoch.data.start]
-
-
-def check_start(schedule: Schedule, epoch: int) -> None:
-    if epoch >= schedule.epochs:
-        raise UsageError(f"--start-epoch is past the schedule's last epoch, {schedule.epochs - 1}")
 
 
 def stretch(schedule: Schedule, epochs: int | None) -> Schedule:
@@ -152,7 +190,7 @@ def stretch(schedule: Schedule, epochs: int | None) -> Schedule:
     return replace(schedule, data=tuple(data.values()), rates=tuple(rates.values()), epochs=epochs)
 
 
-_Phase = TypeVar("_Phase", DataPhase, RatePhase)
+_Phase = TypeVar("_Phase", DataPhase, LrPhase)
 
 
 def _current(phases: tuple[_Phase, ...], epoch: int) -> _Phase:

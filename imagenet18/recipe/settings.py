@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, NoReturn
 
+from imagenet18 import bundle
 from imagenet18.errors import UsageError, suggest
-from imagenet18.recipe.values import Reader, boolean, number, one_of, read_value, text, whole
+from imagenet18.recipe.architectures import MODEL_SETTINGS, honours, read_arch
+from imagenet18.recipe.values import Reader, boolean, integer, number, one_of, read_value, text
 
-ARCHITECTURES = ("resnet18", "resnet34", "resnet50", "resnet101")
+OPTIMIZERS = bundle.module_names("optimizers")
 COMPRESSIONS = ("none", "fp16", "bf16", "fp16-residual")
 MAX_EPOCHS = 10_000
 MAX_BATCH = 65_536
@@ -34,10 +36,12 @@ def _run_setting(default: Any, read: Reader[Any], about: str, *aliases: str) -> 
 
 
 @dataclass(frozen=True)
-class Settings:
-    arch: str = _setting("resnet50", one_of(*ARCHITECTURES), ", ".join(ARCHITECTURES))
+class TrainConfig:
+    arch: str = _setting("resnet50", read_arch, "a torchvision classifier, resnet10t or timm:NAME")
     precision: str | None = _setting(
-        None, one_of("fp16", "bf16", "fp32"), "fp16, bf16 or fp32; left out, fp32 on a CPU"
+        None,
+        one_of("fp16", "bf16", "fp32", "auto"),
+        "fp16, bf16, fp32, or auto for the fastest; left out, fp32 on a CPU",
     )
     loss_scale: float | None = _setting(
         None, number(0, 2**24, above=True), "a fixed fp16 loss scale, in place of the dynamic one"
@@ -45,40 +49,54 @@ class Settings:
     init_bn0: bool = _setting(
         False, boolean, "zero each block's last batch-norm scale; draw the head with std 0.01"
     )
-    no_bn_wd: bool = _setting(False, boolean, "no weight decay on batch-norm scales and shifts")
-    momentum: float = _setting(0.9, number(0, 0.9999), "SGD momentum")
-    weight_decay: float = _setting(1e-4, number(0, 1), "L2 penalty", "--wd")
+    no_bn_wd: bool = _setting(False, boolean, "no weight decay in normalisation layers")
+    optimizer: str = _setting("sgd", one_of(*OPTIMIZERS), ", ".join(OPTIMIZERS))
+    momentum: float = _setting(0.9, number(0, 0.9999), "the optimiser's momentum; AdamW's beta1")
+    weight_decay: float = _setting(
+        1e-4, number(0, 1), "L2 penalty; decoupled in AdamW and Muon", "--wd"
+    )
+    clip_grad: float = _setting(0.0, number(0, 10**9), "the largest gradient norm; 0 for no limit")
+    ema: float = _setting(
+        0.0, number(0, 0.999999), "decay of a moving average of the weights; 0 for none"
+    )
+    mixup: float = _setting(0.0, number(0, 100), "mixup's alpha; 0 for none")
+    cutmix: float = _setting(0.0, number(0, 100), "CutMix's alpha; 0 for none")
     no_crop: bool = _setting(False, boolean, "train and validate on the whole central square")
     no_flip: bool = _setting(False, boolean, "do not mirror training images")
     label_smoothing: float = _setting(0.0, number(0, 0.9), "of the training loss")
     nesterov: bool = _setting(False, boolean, "Nesterov momentum")
     blurpool: bool = _setting(False, boolean, "blur before each strided convolution")
     val_flip: bool = _setting(False, boolean, "validate on each image and its mirror image")
-    val_every: int = _setting(1, whole(1, MAX_EPOCHS), "epochs between validations")
+    val_every: int = _setting(1, integer(1, MAX_EPOCHS), "epochs between validations")
     compile: bool = _setting(False, boolean, "torch.compile, once for each training shape")
+    cuda_graphs: bool = _setting(False, boolean, "replay each phase's step as a CUDA graph")
     compress: str | None = _setting(
         None, one_of(*COMPRESSIONS), "of gradients; left out, the precision on several machines"
     )
     checkpoint_every: float = _setting(120.0, number(0, 10**6), "seconds; 0 for epoch ends only")
-    seed: int = _setting(0, whole(0, 2**32 - 1), "decides weights, order and augmentation")
+    seed: int = _setting(0, integer(0, 2**32 - 1), "decides weights, order and augmentation")
     micro_batch: int | None = _setting(
-        None, whole(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
+        None, integer(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
     )
     batches_per_pushpull: int | None = _setting(
-        None, whole(1, MAX_BATCH), "forward passes in each optimiser step"
+        None, integer(1, MAX_BATCH), "forward passes in each optimiser step"
     )
-    workers: int | None = _setting(None, whole(0, 256), "loader processes for each rank", "-j")
+    workers: int | None = _setting(None, integer(0, 256), "loader processes for each rank", "-j")
     cache: str = _setting("auto", one_of("auto", "on", "off"), "keep a pack's images decoded")
-    print_freq: int = _setting(5, whole(1, 10**9), "steps between log lines", "-p")
+    print_freq: int = _setting(5, integer(1, 10**9), "steps between log lines", "-p")
 
     schedule: str | None = _run_setting(None, text, "a built-in schedule's name, or a file")
     phases: str | None = _run_setting(None, text, "a schedule, written out in the flag")
-    epochs: int | None = _run_setting(None, whole(1, MAX_EPOCHS), "stretch the schedule to this")
+    epochs: int | None = _run_setting(None, integer(1, MAX_EPOCHS), "stretch the schedule to this")
+    extra_epochs: int = _run_setting(
+        0, integer(0, MAX_EPOCHS), "repeat the last epoch this often, or until the target"
+    )
+    size: int | None = _run_setting(None, integer(8, 2048), "use this image size in every phase")
     target_top5: float | None = _run_setting(
         None, number(0, 100, above=True), "end at this top-5 accuracy, on any data"
     )
     no_early_stop: bool = _run_setting(False, boolean, "run every epoch, target or not")
-    start_epoch: int = _run_setting(0, whole(0, MAX_EPOCHS), "skip the epochs before this one")
+    start_epoch: int = _run_setting(0, integer(0, MAX_EPOCHS), "skip the epochs before this one")
     resume: str | None = _run_setting(None, text, "continue from this checkpoint")
     auto_resume: bool = _run_setting(False, boolean, "continue from --logdir's newest checkpoint")
     spare: bool = _run_setting(False, boolean, "node 1 writes checkpoints too, in case 0 is lost")
@@ -100,8 +118,12 @@ class Settings:
         halved = machines > 1 and self.precision in ("fp16", "bf16")
         return self.compress or (str(self.precision) if halved else "none")
 
+    def scales_loss(self, machines: int) -> bool:
+        """True if gradients are computed or sent in fp16, where they can overflow."""
+        return "fp16" in (self.precision, self.compression(machines)[:4])
 
-SCHEDULE_READERS = {f.name: f.metadata["read"] for f in fields(Settings) if f.metadata["tuned"]}
+
+SCHEDULE_READERS = {f.name: f.metadata["read"] for f in fields(TrainConfig) if f.metadata["tuned"]}
 
 
 def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -116,19 +138,28 @@ def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     given = vars(parsed)
     settings = {
         f.name: read_value(given[f.name], f.metadata["read"], f"trainer flag {_flag(f.name)}")
-        for f in fields(Settings)
+        for f in fields(TrainConfig)
         if f.name in given
     }
     return settings, words
 
 
-def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Settings:
+def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> TrainConfig:
     """Flags win over a schedule. Half precision is slow on a CPU, so there a flag must ask."""
-    precision = tuned.get("precision", "fp16") if on_gpu else "fp32"
+    precision = tuned.get("precision", "fp16")
+    precision = precision if on_gpu or precision == "auto" else "fp32"
     chosen: dict[str, Any] = tuned | {"precision": precision} | flags
+    if on_gpu and chosen["precision"] == "auto":
+        chosen["precision"] = "fp16"
+    for name, why in _unusable(tuned | flags).items():
+        if name in flags:
+            raise UsageError(f"{_flag(name)} cannot be used: {why}", "leave it out")
+        if not flags.keys() & {"arch", "optimizer"}:
+            raise UsageError(f"the schedule's {name} cannot be used: {why}", "remove it")
+        del chosen[name]
     if chosen["precision"] != "fp16" and "loss_scale" not in flags:
         chosen.pop("loss_scale", None)
-    settings = Settings(**chosen)
+    settings = TrainConfig(**chosen)
     if settings.loss_scale and "fp16" not in f"{settings.precision} {settings.compress}":
         raise UsageError(f"--loss-scale does nothing in {settings.precision}", "add --fp16")
     if settings.nesterov and not settings.momentum:
@@ -138,10 +169,38 @@ def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Se
     return settings
 
 
-def to_flags(settings: Settings) -> list[str]:
+def override_notes(tuned: dict[str, Any], flags: dict[str, Any]) -> list[str]:
+    """Says what choosing another model or optimiser than the schedule's has changed."""
+    notes = [
+        f"The schedule's {name} is left out: {why}."
+        for name, why in _unusable(tuned | flags).items()
+    ]
+    theirs = tuned.get("optimizer", TrainConfig.optimizer)
+    if tuned and flags.get("optimizer", theirs) != theirs:
+        notes.append(
+            f"The schedule's learning rate and weight decay were tuned for {theirs}, "
+            f"and may not suit {flags['optimizer']}."
+        )
+    return notes
+
+
+def _unusable(chosen: dict[str, Any]) -> dict[str, str]:
+    """The chosen settings that the model or the optimiser cannot honour, each with the reason."""
+    arch = chosen.get("arch", TrainConfig.arch)
+    unusable = {
+        name: f"it is for {needs}, not for {arch}"
+        for name, needs in MODEL_SETTINGS.items()
+        if chosen.get(name) and not honours(arch, name)
+    }
+    if chosen.get("nesterov") and chosen.get("optimizer") in ("adamw", "rmsprop"):
+        unusable["nesterov"] = f"{chosen['optimizer']} has no Nesterov momentum"
+    return unusable
+
+
+def to_flags(settings: TrainConfig) -> list[str]:
     """The flags that `parse_flags` reads back as these settings."""
     argv = []
-    for f in fields(Settings):
+    for f in fields(TrainConfig):
         value = getattr(settings, f.name)
         if value == f.default:
             continue
@@ -169,7 +228,7 @@ def flag_parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    for setting in fields(Settings):
+    for setting in fields(TrainConfig):
         _add_flag(parser, setting)
     parser.add_argument(
         "--fp16", dest="precision", action="store_const", const="fp16", help="--precision fp16"

@@ -46,7 +46,7 @@ def number(low: float, high: float, *, above: bool = False) -> Reader[float]:
     return read
 
 
-def whole(low: int, high: int) -> Reader[int]:
+def integer(low: int, high: int) -> Reader[int]:
     def read(value: Value) -> int:
         parsed = _float(value)
         if not (low <= parsed <= high and parsed.is_integer()):

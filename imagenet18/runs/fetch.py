@@ -6,7 +6,7 @@ from typing import Any
 
 from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.formats import events, locks
-from imagenet18.formats.files import known_fields, write_whole
+from imagenet18.formats.files import atomic_write, known_fields
 from imagenet18.formats.job import RESUME_FILES, SPARE_FOLDER, belongs_to
 from imagenet18.formats.record import Machine
 from imagenet18.parallel import in_parallel
@@ -43,7 +43,7 @@ def fetch_events(run: Run) -> None:
     """Without the checkpoints, which can be gigabytes."""
     run.reload()
     if not run.record.fetched and (raw := run.results(0).read(events.FILE)):
-        write_whole(run.folder / events.FILE, raw)
+        atomic_write(run.folder / events.FILE, raw)
 
 
 def weights_of(run: Run, last: bool = False) -> Path:

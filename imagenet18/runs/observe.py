@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import locks
-from imagenet18.formats.job import FINAL_STATES, Failure, Report, state_name
+from imagenet18.formats.job import FINAL_STATES, Failure, Report, is_tied, root_cause, state_name
 from imagenet18.formats.record import Machine
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.money import parse_duration
@@ -71,10 +71,12 @@ def conclude(reports: list[Report]) -> Observation:
     if not failures:
         notes = next((report.note for report in reports if report.note), None)
         return Observation("stopped" if "stopped" in states else "succeeded", states, notes)
-    failure, node = min(failures, key=lambda found: found[0].order)
+    _, node = min(failures, key=lambda found: found[0].order)
+    causes = [failure for failure, _ in failures]
+    failure = replace(root_cause(causes), step=max(cause.step for cause in causes))
     who = f"node {node}" if failure.rank is None else f"rank {failure.rank}, on node {node}"
-    failure = replace(failure, step=max(found.step for found, _ in failures))
-    return Observation(states[node], states, f"{who}: {failure.message}", failure)
+    error = failure.message if is_tied(causes) else f"{who}: {failure.message}"
+    return Observation(states[node], states, error, failure)
 
 
 def _recorded(run: Run) -> Observation:

@@ -26,6 +26,7 @@ _PATH_OPTIONS = ("data", "hosts", "ssh_key", "known_hosts", "wheelhouse")
 _PER_ATTEMPT_FLAGS = ("phases", "schedule", "spare", "auto_resume")
 _PART_OF_THE_RUN = {
     *("phases", "schedule", "epochs", "arch", "blurpool", "seed", "logdir"),
+    *("size", "optimizer", "ema"),
     *("resume", "start_epoch", "evaluate", "bench", "short_epoch", "synthetic_data"),
 }
 
@@ -78,6 +79,8 @@ def plan_resume(
         raise UsageError(f"--{flag} would make this another run", "launch a new one for that")
     if "precision" in changed:
         flags.pop("loss_scale", None)
+    if "extra_epochs" in changed:
+        changed["extra_epochs"] += flags.get("extra_epochs", 0)
     flags |= changed
     now = time.time()
     deadline = record.attempts[-1].deadline

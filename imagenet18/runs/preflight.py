@@ -11,6 +11,7 @@ from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Provider
 from imagenet18.runs import staging
+from imagenet18.runs.model_check import check_model
 
 Planner = Callable[[Provider], Plan]
 
@@ -39,7 +40,7 @@ def examine(options: Options, planner: Planner) -> tuple[Provider, Plan, list[Fi
         )
         findings = [f for f in findings if f.check != "data"]
         findings.append(Finding("data", "failure", "none was given", fix))
-    findings += staging.check_sources(plan)
+    findings += staging.check_sources(plan) + check_model(plan, renting=bool(plan.budget))
     return provider, plan if _failures(findings) else planner(provider), findings
 
 

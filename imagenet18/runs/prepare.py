@@ -18,7 +18,7 @@ from imagenet18.runs.run import Run
 from imagenet18.runs.tools import call_tool
 
 _SETUP_SECONDS = 900
-_SURVEY_SECONDS = 1800  # listing a million files on a cold network disk
+_CHECK_SECONDS = 1800  # listing a million files on a cold network disk
 _RENEWAL_SECONDS = 60
 _RENEW = 'echo $(($(date +%s) + 600)) 1<>"$1"'
 _OFFLINE_FIX = "with no way out to a package index, give --wheelhouse"
@@ -112,7 +112,7 @@ def set_up(run: Run, plan: Plan, one_per_disk: list[Machine]) -> None:
     in_parallel(run_scripts, run.record.nodes)
 
 
-def survey(run: Run, plan: Plan) -> Plan:
+def check_nodes(run: Run, plan: Plan) -> Plan:
     """The plan, with what the nodes have said about themselves."""
     fleet = plan.fleet
     here = plan.options.provider == "local"
@@ -128,7 +128,7 @@ def survey(run: Run, plan: Plan) -> Plan:
         }
         place = run.node(machine), run.python(machine), machine.folder
         try:
-            answer = call_tool(*place, "survey", _SURVEY_SECONDS, **arguments)
+            answer = call_tool(*place, "check_node", _CHECK_SECONDS, **arguments)
         except UsageError as error:
             if here:
                 raise

@@ -13,11 +13,13 @@ from imagenet18.formats.record import Attempt, Machine
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Tell
+from imagenet18.recipe.settings import parse_flags
 from imagenet18.runs.fetch import fetch
 from imagenet18.runs.handover import bring_s3_up_to_date
 from imagenet18.runs.observe import Observation
 from imagenet18.runs.planning import changed_options, plan_resume
 from imagenet18.runs.preflight import User, clear_for_launch
+from imagenet18.runs.progress import read_progress
 from imagenet18.runs.run import Run
 from imagenet18.runs.start import start
 from imagenet18.runs.stop import IF_GONE, release, restarts_are_forbidden
@@ -168,16 +170,33 @@ class _Absent:
         return False
 
 
-def check_resumable(run: Run, seen: Observation) -> None:
+def check_resumable(run: Run, seen: Observation, flags: dict[str, Any]) -> None:
+    """`flags` are the trainer flags that the next attempt changes."""
     state = seen.state
     if set(seen.node_states) == {"unreachable"} and not run.vault:
         raise UsageError(f"{run.name}'s nodes do not answer, and may still be training", IF_GONE)
     if state == "succeeded":
-        raise UsageError(f"{run.name} has already succeeded")
-    if state not in ("stopped", "failed", "lost") or run.is_being_restarted():
+        _check_extendable(run, flags)
+    elif state not in ("stopped", "failed", "lost") or run.is_being_restarted():
         raise UsageError(f"{run.name} is still live", "watch it with `imagenet18 status --watch`")
     if not run.record.schedule:
         raise UsageError(f"{run.name} cannot be resumed: {run.record.error}")
+
+
+def _check_extendable(run: Run, flags: dict[str, Any]) -> None:
+    if not flags.get("extra_epochs"):
+        raise UsageError(f"{run.name} has already succeeded", "to train on, add --extra-epochs N")
+    before, _ = parse_flags(run.record.trainer_flags)
+    if before.keys() & {"bench", "evaluate"}:
+        raise UsageError(f"{run.name} did no training, so it cannot train on")
+    settings, progress = before | flags, read_progress(run)
+    target = settings.get("target_top5") or progress.get("epoch", "target_top5")
+    best = progress.get("epoch", "best_top5")
+    if target and best is not None and best >= target and not settings.get("no_early_stop"):
+        raise UsageError(
+            f"{run.name} has reached its target of {target:g}%",
+            "to train on, add `-- --no-early-stop`, or a higher `-- --target-top5`",
+        )
 
 
 def is_needed(run: Run, state: str) -> bool:

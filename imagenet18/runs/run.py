@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats import record as record_format
-from imagenet18.formats.files import NewerFormatError, write_whole
+from imagenet18.formats.files import NewerFormatError, atomic_write
 from imagenet18.formats.record import Machine, Record
 from imagenet18.plan.options import Options
 from imagenet18.providers import get_provider
@@ -94,7 +94,7 @@ class Run:
         """Changes the record on this computer only."""
         with self._saving:
             self.record = replace(self.record, **changes)
-            write_whole(self.folder / record_format.FILE, self.record.encode())
+            atomic_write(self.folder / record_format.FILE, self.record.encode())
 
     def save(self, **changes: Any) -> None:
         self.note(updated=time.time(), **changes)

@@ -84,7 +84,7 @@ def _prepare_and_go(run: Run, plan: Plan, before: Record, tell: Tell, followed: 
         shipment = staging.Shipment(run, plan, source, one_per_disk) if source else None
         if shipment:
             shipment.send_first_phase(tell)
-        plan = prepare.survey(run, plan)
+        plan = prepare.check_nodes(run, plan)
     if plan.attempt > 1 and not run.vault:
         carry_over(run, before)
     tell("Starting the agents")
@@ -115,6 +115,7 @@ def _claim(run: Run, plan: Plan) -> None:
             state="provisioning",
             machines=fleet.machines,
             gpus_per_machine=fleet.gpus_per_machine,
+            epochs=len(plan.epochs),
             schedule=plan.schedule.written,
             trainer_flags=plan.trainer_argv[1:],
             hardware=hardware_key(plan.options, fleet, plan.settings),

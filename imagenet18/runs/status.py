@@ -26,6 +26,7 @@ def status_of(run: Run) -> dict[str, Any]:
     name = shlex.quote(run.name)
     restarting = run.is_being_restarted()
     resumable = seen.state in ("stopped", "failed", "lost") and record.schedule and not restarting
+    best_top5, target = (progress.get("epoch", key) for key in ("best_top5", "target_top5"))
     return {
         "run": run.name,
         "id": record.id,
@@ -52,6 +53,10 @@ def status_of(run: Run) -> dict[str, Any]:
         "images_per_second": progress.get("step", "images_per_second"),
         "top1": progress.get("epoch", "top1"),
         "top5": progress.get("epoch", "top5"),
+        "best_top1": progress.get("epoch", "best_top1"),
+        "best_top5": best_top5,
+        "target_top5": target,
+        "missed_target": bool(seen.state == "succeeded" and target and best_top5 < target),
         "val_images": progress.get("epoch", "val_images"),
         "nodes": [
             {"rank": rank, "host": hosts.get(rank), "state": state}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from imagenet18.formats.files import replacing, write_whole
+from imagenet18.formats.files import atomic_write, replacing
 
 # These are only ever replaced, never changed in place, so a second name is as good as a copy.
 _IMMUTABLE = (".pt",)
@@ -34,7 +34,7 @@ class FolderStore:
             return b""
 
     def write(self, name: str, content: bytes) -> None:
-        write_whole(self.path / name, content)
+        atomic_write(self.path / name, content)
 
     def upload(self, source: IO[bytes], name: str) -> None:
         with replacing(self.path / name) as draft, draft.open("wb") as file:

@@ -3,15 +3,16 @@
 from typing import Any
 
 from imagenet18.formats.events import Event
+from imagenet18.text import print_table, say
 from imagenet18.views.history import of_kind
-from imagenet18.views.text import print_table, say
 
 _WORTH_A_CHANGE = 0.9  # of the time, since a smaller gain may be noise
 
 
 def step_document(events: list[Event]) -> dict[str, Any]:
     keys = ("size", "batch", "images_per_second", "plain_images_per_second", "overhead")
-    return _setting(events) | {"phases": _rows(events, "speed", keys)}
+    graphs = _rows(events, "graph", ("size", "batch", "used", "eager_seconds", "graph_seconds"))
+    return _setting(events) | {"phases": _rows(events, "speed", keys), "graphs": graphs}
 
 
 def network_document(events: list[Event]) -> dict[str, Any]:

@@ -14,11 +14,13 @@ from rich.text import Text
 
 from imagenet18.formats.events import Event, Progress
 from imagenet18.formats.record import Record
+from imagenet18.recipe.epochs import apply_config
 from imagenet18.recipe.estimate import epoch_of_the_target, seconds_left
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.record_runs import record_top5
-from imagenet18.recipe.schedule import Epoch, phase_starts, resolve, stretch
-from imagenet18.views.text import clean, duration, percent
+from imagenet18.recipe.schedule import Epoch, phase_starts
+from imagenet18.recipe.settings import TrainConfig, parse_flags
+from imagenet18.text import clean, duration, percent
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _WAITING = 0.25  # of a step, from which waiting and not computing is the limit
@@ -205,7 +207,7 @@ class Board:
         if not record.schedule:
             return ()
         world = record.machines * record.gpus_per_machine
-        return _resolved(json.dumps(record.schedule), record.epochs, world)
+        return _resolved(json.dumps(record.schedule), tuple(record.trainer_flags), world)
 
     def _record_at(self, epoch: int) -> float | None:
         return record_top5(self.record.schedule_name, epoch) if self._is_as_in_2018() else None
@@ -218,8 +220,9 @@ class Board:
 
 
 @lru_cache(maxsize=4)
-def _resolved(schedule: str, epochs: int, world: int) -> tuple[Epoch, ...]:
-    return resolve(stretch(parse_schedule(schedule, "the run's schedule"), epochs), world)
+def _resolved(schedule: str, flags: tuple[str, ...], world: int) -> tuple[Epoch, ...]:
+    config = TrainConfig(**parse_flags(flags)[0])
+    return apply_config(parse_schedule(schedule, "the run's schedule"), config, world)[1]
 
 
 def _sparkline(values: list[float], width: int, span: tuple[float, float] | None = None) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from imagenet18.plan.forecast import Forecast
 from imagenet18.plan.instances import RETIRED
 from imagenet18.plan.plan import Plan
-from imagenet18.views.text import duration, print_table, say
+from imagenet18.text import duration, print_table, say
 
 _RETIRED = "AWS has retired P3, and may not offer it to you."
 

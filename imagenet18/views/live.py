@@ -8,8 +8,8 @@ from rich.live import Live
 
 from imagenet18.formats.events import Event
 from imagenet18.formats.record import Record
+from imagenet18.text import clean, console
 from imagenet18.views.board import Board
-from imagenet18.views.text import clean, console
 
 _PLAIN_STEP_SECONDS = 30
 

@@ -7,9 +7,9 @@ from typing import Any
 from imagenet18.plan.commands import NodeCommand, master_address, node_commands
 from imagenet18.plan.fleet import DATA_PLACEHOLDER, MASTER_PLACEHOLDER, Finding
 from imagenet18.plan.plan import Plan
+from imagenet18.text import duration, say
 from imagenet18.views.estimate import estimate_document, headline
 from imagenet18.views.schedule import print_phases
-from imagenet18.views.text import duration, say
 
 
 def plan_document(plan: Plan, requests: list[dict[str, Any]]) -> dict[str, Any]:

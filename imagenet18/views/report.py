@@ -11,10 +11,10 @@ from pathlib import Path
 from imagenet18.formats.events import Event
 from imagenet18.formats.record import Record
 from imagenet18.plan.options import Options
-from imagenet18.recipe.settings import Settings, parse_flags, to_flags
+from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
+from imagenet18.text import clean, duration, percent
 from imagenet18.views.charts import COLOURS, Series, line_chart
 from imagenet18.views.history import of_kind, unfinished_epoch
-from imagenet18.views.text import clean, duration, percent
 
 _MOST_CLASSES = 20
 _SET_BY_THE_LAUNCHER = ("name", "schedule", "spare", "auto_resume")
@@ -188,7 +188,7 @@ def _launch_command(record: Record) -> str:
     flags, _ = parse_flags(record.trainer_flags)
     said = [key for key in ("epochs", "target_top5") if flags.get(key) == options[key]]
     own = {key: value for key, value in flags.items() if key not in (*_SET_BY_THE_LAUNCHER, *said)}
-    settings = replace(Settings(**own), phases=json.dumps(record.schedule))
+    settings = replace(TrainConfig(**own), phases=json.dumps(record.schedule))
     return shlex.join([*argv, "--", *to_flags(settings)])
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from imagenet18.recipe.rings import NVLINKS, gpu_orders, links, machine_orders, rings
-from imagenet18.views.text import say
+from imagenet18.text import say
 
 
 def rings_document(machines: int, gpus: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
-from imagenet18.views.text import print_table, say
+from imagenet18.text import print_table, say
 
 _CURVE_WIDTH, _CURVE_HEIGHT = 68, 8
 _EIGHTHS = " ▁▂▃▄▅▆▇█"

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from imagenet18.formats.job import FINAL_STATES
-from imagenet18.views.text import command, duration, percent, print_table, say
+from imagenet18.text import command, duration, percent, print_table, say
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -22,6 +22,12 @@ def print_status(status: dict[str, Any]) -> None:
         say(
             f"Accuracy  top-1 {percent(status['top1'])}, top-5 {percent(status['top5'])}, "
             f"on {status['val_images']:,} images"
+        )
+    if status["missed_target"]:
+        go_on = command("resume --extra-epochs 2", status["run"])
+        say(
+            f"Target    missed: the best top-5 is {status['best_top5']:.3f}%, short of "
+            f"{status['target_top5']:g}%. To go on: {go_on}"
         )
     states = Counter(node["state"] for node in status["nodes"])
     say(f"Nodes     {', '.join(f'{count} {state}' for state, count in states.items())}")

@@ -11,7 +11,7 @@ from imagenet18.plan.commands import node_commands
 from imagenet18.plan.options import Options
 from imagenet18.providers import get_provider
 from imagenet18.runs.planning import plan_launch
-from training.request import read_request
+from training.args import parse_args
 
 AWKWARD = """a b 'c' "d" $(touch pwned) `id` $$ ${local_rank} é"""
 
@@ -41,7 +41,7 @@ def test_torch_accepts_every_printed_command(cli, provider, launcher):
         parsed, argv = trainer_argv(node["argv"])
         assert (parsed.node_rank, parsed.nnodes, parsed.nproc_per_node) == (rank, "4", "8")
         assert (parsed.master_addr, parsed.master_port) == ("node-0", 29500)
-        request = read_request(argv, 32)
+        request = parse_args(argv, 32)
         assert (request.data, request.epochs[0].global_batch) == ("/data", 8192)
         assert request.flags["init_bn0"] and request.flags["no_bn_wd"]
     assert sorted(path.name for path in cli.folder.iterdir()) == ["hosts"]
@@ -56,7 +56,7 @@ def test_awkward_text_survives_the_shell_and_the_launcher(cli):
         *["--data", f"node:/{AWKWARD}", "--", "--resume", AWKWARD],
     )
     pasted = subprocess.check_output(["sh", "-c", plan["nodes"][1]["command"]], cwd=cli.folder)
-    request = read_request(trainer_argv(json.loads(pasted))[1], 16)
+    request = parse_args(trainer_argv(json.loads(pasted))[1], 16)
     assert request.data == f"/{AWKWARD}"
     assert (request.flags["name"], request.flags["resume"]) == (f"{AWKWARD}-2", AWKWARD)
     assert not (cli.folder / "pwned").exists()
@@ -72,7 +72,7 @@ def test_commands_hold_for_every_size_of_fleet():
             assert [command.rank for command in commands] == list(range(machines))
             parsed, argv = trainer_argv(commands[-1].argv)
             assert (parsed.node_rank, parsed.nproc_per_node) == (machines - 1, str(gpus))
-            assert read_request(argv, machines * gpus).epochs == plan.epochs
+            assert parse_args(argv, machines * gpus).epochs == plan.epochs
 
 
 def test_defaults(cli):

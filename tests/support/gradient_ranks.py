@@ -7,15 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from imagenet18.recipe.settings import Settings
-from training.device import choose_device
-from training.gradients import Reducer, ring_groups
-from training.learner import Learner
-from training.world import World
+from imagenet18.recipe.settings import TrainConfig
+from training.devices import choose_device
+from training.distributed.gradients import Reducer, ring_groups
+from training.distributed.world import World
+from training.engine.engine import Engine
 
 
 def trained(world, passes=1, **settings):
-    """Its batch norm is never called, so only the order of sums can differ."""
+    """It has no batch norm, so only the order of sums can differ."""
     torch.manual_seed(0)
     layers = [
         nn.Conv2d(3, 8, 3),
@@ -24,15 +24,16 @@ def trained(world, passes=1, **settings):
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
     ]
-    layers[1].unused = nn.BatchNorm2d(1, affine=False)
-    learner = Learner(nn.Sequential(*layers), Settings(precision="fp32", **settings), world)
+    engine = Engine(nn.Sequential(*layers), TrainConfig(precision="fp32", **settings), world)
     torch.manual_seed(1 + world.rank)
     for _ in range(4):
         images, labels = torch.randn(12, 3, 9, 9), torch.randint(5, (12,))
         for number, part in enumerate(torch.arange(12).tensor_split(passes), 1):
-            learner.learn(images[part], labels[part], len(part) / 12, reduce=number == passes)
-        learner.step(0.1)
-    return torch.cat([parameter.detach().flatten() for parameter in learner.model.parameters()])
+            engine.forward_backward(
+                images[part], labels[part], len(part) / 12, reduce=number == passes
+            )
+        engine.step(0.1)
+    return torch.cat([parameter.detach().flatten() for parameter in engine.model.parameters()])
 
 
 def drift(world, compress):

@@ -13,9 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from imagenet18.formats.beat import Pulse, Stage
-from training.assembly import train
-from training.request import read_request
+from imagenet18.formats.heartbeat import HeartbeatWriter, Stage
+from training.args import parse_args
+from training.build import train
 
 # On 36 images: rounds 1-4 are steps and 5 validates; 6-7 and 8 under keep_dl; then 9-11 and 12.
 PHASES = """
@@ -28,7 +28,7 @@ RANKS = 3
 FORK = multiprocessing.get_context("fork")
 
 
-class Interrupter(Pulse):
+class Interrupter(HeartbeatWriter):
     """`stop` and `kill` act in round `at`, and `tear` kills while checkpoint `at` is written."""
 
     def __init__(self, how, at, pids):
@@ -38,7 +38,7 @@ class Interrupter(Pulse):
             writes = itertools.count(1)
             os.fsync = lambda _: next(writes) == self.at and self.kill_all()
 
-    def next_round(self, step, patient):
+    def next_round(self, step, warming_up):
         self.round += 1
 
     def beat(self, stage):
@@ -57,7 +57,7 @@ def one_rank(rank, argv, place, pids):
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(RANKS), "GLOO_SOCKET_IFNAME": "lo"}
     interrupter = Interrupter(*(place if rank == 0 else "unbroken-0").split("-"), pids)
     sys.exit(
-        130 * (train(read_request(argv, RANKS), interrupter.should_stop, interrupter) == "stopped")
+        130 * (train(parse_args(argv, RANKS), interrupter.should_stop, interrupter) == "stopped")
     )
 
 

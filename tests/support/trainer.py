@@ -7,10 +7,10 @@ import sys
 
 import torch
 
-from imagenet18.formats.beat import Pulse
+from imagenet18.formats.heartbeat import HeartbeatWriter
 from tests.support.cli import ROOT, read_events
-from training.assembly import train
-from training.request import read_request
+from training.args import parse_args
+from training.build import train
 
 
 def train_here(*argv, stop_at_poll=None, device="cpu"):
@@ -20,9 +20,9 @@ def train_here(*argv, stop_at_poll=None, device="cpu"):
         return stop_at_poll is not None and next(polls) >= stop_at_poll
 
     return train(
-        read_request([*map(str, argv), "--device", device, "--workers", "0"], 1),
+        parse_args([*map(str, argv), "--device", device, "--workers", "0"], 1),
         should_stop,
-        Pulse(),
+        HeartbeatWriter(),
     )
 
 

@@ -6,10 +6,9 @@ import torchvision
 from safetensors.torch import save_file
 
 from imagenet18.errors import UsageError
-from imagenet18.recipe.settings import ARCHITECTURES
 from tests.support.datasets import shared
-from training.checkpoints import decode_checkpoint
-from training.model import model_from_weights
+from training.checkpoint.files import decode_checkpoint
+from training.checkpoint.weights import load_model
 from training.tools.evaluate import evaluate, output_of_each_class
 
 
@@ -36,10 +35,10 @@ def test_a_public_model_scores_as_under_torchvision(cli, pretrained, row, option
     assert scores["batch_shapes_hw"] == golden.get("batch_shapes_hw", [[224, 224]] * 2)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", ["resnet18", "resnet34", "resnet50", "resnet101"])
 def test_the_architecture_is_told_from_the_weights(arch):
     state = torchvision.models.get_model(arch, num_classes=7).state_dict()
-    assert model_from_weights(state, "w").state_dict().keys() == state.keys()
+    assert load_model({"model": state}, "w")[0].state_dict().keys() == state.keys()
 
 
 def test_weights_load_however_they_were_saved(tmp_path, colours):

@@ -5,9 +5,9 @@ import pytest
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.rings import machine_orders
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import TrainConfig
 from tests.support.trainer import torchrun
-from training.gradients import ring_groups
+from training.distributed.gradients import ring_groups
 
 
 def test_stripes_accumulation_and_compression_against_plain_ddp():
@@ -30,7 +30,7 @@ def test_a_torch_that_sorts_ranks_is_refused():
 
 def test_compression_follows_the_precision_only_between_machines():
     cases = [("fp16", 2), ("bf16", 2), ("fp32", 2), ("fp16", 1)]
-    assert [Settings(precision=p).compression(machines) for p, machines in cases] == [
+    assert [TrainConfig(precision=p).compression(machines) for p, machines in cases] == [
         "fp16",
         "bf16",
         "none",

@@ -12,14 +12,14 @@ from PIL import Image
 from imagenet18.errors import Error
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import resolve
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import TrainConfig
 from tests.support.cli import read_events
 from tests.support.datasets import COLOURS, picture, shared
 from tests.support.trainer import assert_identical, train_here, weights
 from training.data import crops, pictures, tiles
+from training.data.batches import train_specs
 from training.data.datasets import open_for_training, open_parts
 from training.data.loader import load
-from training.data.orders import training_orders
 from training.tools.prepare import prepare
 
 PHASES = "[{ep: 0, sz: 16, bs: 12, trndir: -sz/70}, {ep: 2, sz: 40, bs: 9}, {ep: [0, 3], lr: 0.01}]"
@@ -40,7 +40,7 @@ def root(tmp_path_factory):
 
 def all_batches(location, workers):
     orders = [
-        o for e in EPOCHS for o in training_orders(e, 36, range(0, 36, e.batch), 0, Settings())
+        o for e in EPOCHS for o in train_specs(e, 36, range(0, 36, e.batch), 0, TrainConfig())
     ]
     parts, size = open_for_training(str(location), EPOCHS).parts, 9 * 40 * 40 * 3
     return [

@@ -6,7 +6,7 @@ import torch
 from imagenet18.recipe.catalog import load_schedule
 from tests.support.cli import read_events
 from tests.support.trainer import train_here, weights
-from training.model import build_model
+from training.models import build_model
 from training.tools.evaluate import evaluate
 from training.tools.export import export
 
@@ -80,7 +80,7 @@ def test_the_classic_recipes_have_none_of_it():
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [["--fp16"], ["--precision", "bf16", "--compile"]])
 def test_a_gpu_learns(tmp_path, flags):
-    from training.cuda import try_every_gpu
+    from training.devices.cuda import try_every_gpu
 
     try_every_gpu(1)
     train_here("demo", "--logdir", tmp_path, *flags, device="cuda")

@@ -8,16 +8,17 @@ import torchvision
 from torchvision import transforms
 
 from imagenet18.errors import Error
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import TrainConfig
 from tests.support.cli import ROOT, read_events
 from tests.support.datasets import COLOURS, make_dataset, picture
 from tests.support.trainer import assert_identical, torchrun, train_here, weights
 from training.data.source import Dataset
 from training.data.wordnet import imagenet_classes
-from training.device import choose_device
-from training.learner import Learner
-from training.model import build_model, parameter_groups
-from training.world import World
+from training.devices import choose_device
+from training.distributed.world import World
+from training.engine.engine import Engine
+from training.models import build_model
+from training.optimizers import parameter_groups
 
 
 def test_fp32_steps_equal_a_plain_pytorch_loop(tmp_path):
@@ -64,7 +65,7 @@ def test_init_bn0_and_no_bn_wd_touch_what_the_original_did():
     assert len(zeroed) == 16
     assert all(name.endswith("bn3.weight") for name in zeroed)
     assert model.fc.weight.std().item() == pytest.approx(0.01, rel=0.01)
-    spared, decayed = parameter_groups(model, no_bn_wd=True)
+    spared, decayed = parameter_groups(model, TrainConfig(no_bn_wd=True))
     assert (len(spared["params"]), spared["weight_decay"], len(decayed["params"])) == (106, 0, 55)
     assert any(parameter is model.fc.bias for parameter in decayed["params"])
 
@@ -74,22 +75,22 @@ def test_init_bn0_and_no_bn_wd_touch_what_the_original_did():
 def test_an_overflow_at_the_first_step_skips_it_and_harms_nothing(device, fixed, scale_after):
     torch.manual_seed(0)
     world = World(choose_device(device, 0))
-    learner = Learner(
-        build_model("resnet18", 3), Settings(precision="fp16", loss_scale=fixed), world
+    engine = Engine(
+        build_model("resnet18", 3), TrainConfig(precision="fp16", loss_scale=fixed), world
     )
     images = world.device.images(
         np.random.default_rng(0).integers(256, size=(8, 32, 32, 3), dtype=np.uint8)
     )
     labels = world.device.upload(np.arange(8) % 3)
-    before = learner.model.conv1.weight.clone()
-    learner.learn(images, labels, weight=1e9, reduce=True)
-    assert world.device.download(learner.step(0.01))() == [1, scale_after]
-    assert torch.equal(learner.model.conv1.weight, before)
+    before = engine.model.conv1.weight.clone()
+    engine.forward_backward(images, labels, weight=1e9, reduce=True)
+    assert world.device.download(engine.step(0.01))() == [1, scale_after]
+    assert torch.equal(engine.model.conv1.weight, before)
 
-    learner.learn(images, labels, weight=0.01, reduce=True)
-    learner.step(0.01)
-    assert learner.is_finite()
-    assert not torch.equal(learner.model.conv1.weight, before)
+    engine.forward_backward(images, labels, weight=0.01, reduce=True)
+    engine.step(0.01)
+    assert engine.is_finite()
+    assert not torch.equal(engine.model.conv1.weight, before)
 
 
 def test_under_torchrun_every_image_counts_once_though_a_rank_gets_none(tmp_path, tiny):

@@ -4,18 +4,20 @@ from pathlib import Path
 import pytest
 import torch
 
-from training.checkpoints import write_tensors
-from training.diagnosis import failure_of
-from training.journal import Journal
-from training.meter import Meter
-from training.tally import Step, Totals
+from training.checkpoint.files import write_tensors
+from training.errors import failure_of
+from training.metrics.async_metrics import Step, StepMetrics
+from training.metrics.events import EventWriter
+from training.metrics.logger import MetricLogger
 
 
 def warnings_for(capsys, node_seconds):
-    meter = Meter(Journal(None, aloud=True), print_freq=10**6, gauges=dict)
+    logger = MetricLogger(EventWriter(None, prints=True), print_freq=10**6, system_metrics=dict)
     for number in range(1, 91):
         step = Step(number, number, 0.1, 0.9, 8, 8 * number, 1.0, 0.0, (0, 0, 0))
-        meter.add([Totals(step, 1.0, 1, 1, False, 1.0, False, False, 0.0, node_seconds(number))], 0)
+        logger.add(
+            [StepMetrics(step, 1.0, 1, 1, False, 1.0, False, False, 0.0, node_seconds(number))], 0
+        )
     return capsys.readouterr().out.splitlines()
 
 

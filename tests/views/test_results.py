@@ -23,13 +23,13 @@ from imagenet18.formats.events import read_events
 from imagenet18.formats.record import Attempt, Record
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.settings import ARCHITECTURES
+from imagenet18.text import clean
 from imagenet18.views.board import Board
 from imagenet18.views.history import of_kind, unfinished_epoch, without_repeats
-from imagenet18.views.text import clean
 from tests.support.cli import Cli
 from tests.support.datasets import TINY_SCHEDULE, make_dataset
-from training.checkpoints import write_checkpoint
-from training.model import build_model
+from training.checkpoint.files import write_checkpoint
+from training.models import build_model
 from training.tools.evaluate import evaluate
 from training.tools.export import export
 

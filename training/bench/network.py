@@ -1,4 +1,4 @@
-"""All-reduce times for each ring mode and compression, and the speed of each link."""
+"""Measures all-reduce times for each ring mode and compression, and the speed of each link."""
 
 import time
 from collections.abc import Callable
@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from imagenet18.errors import UsageError
-from imagenet18.formats.beat import Stage
+from imagenet18.formats.heartbeat import Stage
 from imagenet18.recipe.rings import links, machine_orders
 from imagenet18.recipe.settings import COMPRESSIONS
-from training.gradients import Groups, Reducer, ring_groups
+from training.distributed.gradients import Groups, Reducer, ring_groups
 from training.trainer import Trainer
 
 # Of fp32 gradients. The last is one of DDP's buckets, the size that training sends.
@@ -22,7 +22,7 @@ _REPEATS = 5
 
 
 def bench_network(trainer: Trainer) -> bool:
-    """False if it was stopped."""
+    """Returns False if it was stopped."""
     world = trainer.world
     if world.size == 1:
         raise UsageError("one process has no network to measure", "give --machines 2 or more")
@@ -30,18 +30,18 @@ def bench_network(trainer: Trainer) -> bool:
     try:
         modes |= {"striped": ring_groups(world)} if world.machines > 1 else {}
     except UsageError as error:
-        trainer.journal.record("warning", message=f"stripes are left out: {error.problem}")
+        trainer.events.record("warning", message=f"stripes are left out: {error.problem}")
     one = torch.ones(1, device=world.device.target)
     for rings, groups in modes.items():
         for compress in COMPRESSIONS:
-            if world.sum(one * trainer.should_stop()).item():
+            if world.all_reduce(one * trainer.should_stop()).item():
                 return False
             for size in _BYTES:
                 reducer = Reducer(world, compress, groups, lambda: one)
                 gradients = torch.randn(size // 4, device=world.device.target)
                 seconds = _time(trainer, partial(_reduce, reducer, gradients))
                 bus = 2 * (world.size - 1) / world.size * size * 8 / 1e9 / seconds
-                trainer.journal.record(
+                trainer.events.record(
                     "allreduce",
                     rings=rings,
                     compress=compress,
@@ -53,7 +53,7 @@ def bench_network(trainer: Trainer) -> bool:
     for sender, receiver in sorted(hops):
         seconds = _time(trainer, partial(_send, trainer, sender, receiver), repeats=2)
         gbit = _LINK_BYTES * 8 / 1e9 / seconds
-        trainer.journal.record("link", sender=sender, receiver=receiver, gbit=gbit)
+        trainer.events.record("link", sender=sender, receiver=receiver, gbit=gbit)
     return True
 
 
@@ -74,16 +74,16 @@ def _send(trainer: Trainer, sender: int, receiver: int) -> None:
 
 
 def _time(trainer: Trainer, action: Callable[[], None], repeats: int = _REPEATS) -> float:
-    """The median, after one to warm up, of the time that the slowest rank takes."""
+    """Returns the median time of the slowest rank, after one run to warm up."""
     world, samples = trainer.world, []
-    trainer.pulse.next_round(0, patient=True)
-    trainer.pulse.beat(Stage.WAITING)
+    trainer.heartbeat.next_round(0, warming_up=True)
+    trainer.heartbeat.beat(Stage.WAITING)
     for _ in range(1 + repeats):
-        ready = world.sum(torch.zeros(1))
+        ready = world.all_reduce(torch.zeros(1))
         ready.item()
         began = time.perf_counter()
         action()
         ready.item()  # on a GPU, this waits for the work before it
         samples.append(time.perf_counter() - began)
-    slowest = world.gather(torch.tensor(samples[1:], device=world.device.target)).amax(dim=0)
+    slowest = world.all_gather(torch.tensor(samples[1:], device=world.device.target)).amax(dim=0)
     return float(median(slowest.tolist()))

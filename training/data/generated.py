@@ -28,10 +28,12 @@ def open_demo(wanted: Collection[Part]) -> Dataset:
     return Dataset(list(_SHAPES), parts)
 
 
-def open_synthetic(wanted: Collection[Part], train_images: int = IMAGENET_TRAIN_IMAGES) -> Dataset:
+def open_synthetic(
+    wanted: Collection[Part], train_images: int = IMAGENET_TRAIN_IMAGES, classes: int = 1000
+) -> Dataset:
     counts = {"train": train_images, "validation": IMAGENET_VAL_IMAGES}
-    images = {split: _Noise(np.arange(count) % 1000) for split, count in counts.items()}
-    return Dataset([str(label) for label in range(1000)], {p: images[p[0]] for p in wanted})
+    images = {split: _Noise(np.arange(count) % classes) for split, count in counts.items()}
+    return Dataset([str(label) for label in range(classes)], {p: images[p[0]] for p in wanted})
 
 
 @dataclass(frozen=True)

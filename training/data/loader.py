@@ -1,4 +1,4 @@
-"""Orders to batches. One stream serves a whole run, so no epoch or phase waits for a restart.
+"""Loads batches from their specs. One stream serves a whole run, so no epoch waits for workers.
 
 Workers draw each batch straight into a ring of shared memory. Batches come back in the order
 they were asked for, and none depends on which worker drew it. There is no torch here.
@@ -22,45 +22,45 @@ import numpy as np
 from imagenet18.errors import Error
 from imagenet18.lifeline import die_with_parent
 from training.data import shared_memory
-from training.data.orders import Order
+from training.data.batches import BatchSpec
 from training.data.source import Images, Integers, Part, Pixels
 
-Batch = tuple[Any, Pixels, Integers]  # its order, NHWC pixels, labels
+Batch = tuple[Any, Pixels, Integers]  # its spec, NHWC pixels, labels
 
 _AHEAD = 2  # batches for each worker
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 def load(
-    parts: Mapping[Part, Images], orders: Iterable[Order], workers: int, usual: int, largest: int
+    parts: Mapping[Part, Images], specs: Iterable[BatchSpec], workers: int, usual: int, largest: int
 ) -> Generator[Batch, None, None]:
     """A batch's pixels last until the next is asked for. `usual` and `largest` are in bytes."""
     if not workers:
         buffer = np.empty(largest, np.uint8)
-        for order in orders:
-            yield order, _draw(parts, order, buffer, 0), parts[order.part].labels[order.indices]
+        for spec in specs:
+            yield spec, _draw(parts, spec, buffer, 0), parts[spec.part].labels[spec.indices]
         return
 
-    crew = _Crew(parts, workers, max((_AHEAD * workers + 2) * usual, 3 * largest))
+    pool = WorkerPool(parts, workers, max((_AHEAD * workers + 2) * usual, 3 * largest))
     try:
-        for order in orders:
-            while not crew.submit(order):
-                yield crew.collect()
-        while crew.pending:
-            yield crew.collect()
+        for spec in specs:
+            while not pool.submit(spec):
+                yield pool.collect()
+        while pool.pending:
+            yield pool.collect()
     finally:
-        crew.dismiss()
+        pool.close()
 
 
-def batch_bytes(order: Order) -> int:
-    return math.prod(order.shape)
+def batch_bytes(spec: BatchSpec) -> int:
+    return math.prod(spec.shape)
 
 
-class _Crew:
+class WorkerPool:
     def __init__(self, parts: Mapping[Part, Images], workers: int, capacity: int) -> None:
         self._parts = parts
         self._workers: deque[tuple[BaseProcess, Connection]] = deque()
-        self.pending: deque[tuple[Order, int, BaseProcess, Connection]] = deque()
+        self.pending: deque[tuple[BatchSpec, int, BaseProcess, Connection]] = deque()
         self._head = 0
         path = shared_memory.reserve(capacity)
         try:
@@ -73,13 +73,13 @@ class _Crew:
                 theirs.close()
                 self._workers.append((process, ours))
             for process, pipe in self._workers:
-                _hear(process, pipe)
+                _wait_for_worker(process, pipe)
         finally:
             path.unlink()  # everyone has it mapped, and now no crash can leave it behind
 
-    def submit(self, order: Order) -> bool:
+    def submit(self, spec: BatchSpec) -> bool:
         """False while there is enough in hand, or no room in the ring."""
-        size = batch_bytes(order)
+        size = batch_bytes(spec)
         offset = self._head if self._head + size <= len(self._ring) else 0
         if len(self.pending) > _AHEAD * len(self._workers) or any(
             offset < start + batch_bytes(other) and start < offset + size
@@ -89,25 +89,25 @@ class _Crew:
         self._workers.rotate(-1)
         process, pipe = self._workers[0]
         with suppress(OSError):  # `collect` will say how it died
-            pipe.send((order, offset))
-        self.pending.append((order, offset, process, pipe))
+            pipe.send((spec, offset))
+        self.pending.append((spec, offset, process, pipe))
         self._head = offset + size
         return True
 
     def collect(self) -> Batch:
-        order, offset, process, pipe = self.pending.popleft()
-        _hear(process, pipe)
-        labels = self._parts[order.part].labels[order.indices]
-        return order, _view(self._ring, order, offset), labels
+        spec, offset, process, pipe = self.pending.popleft()
+        _wait_for_worker(process, pipe)
+        labels = self._parts[spec.part].labels[spec.indices]
+        return spec, _view(self._ring, spec, offset), labels
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for process, pipe in self._workers:
             process.kill()
             process.join()
             pipe.close()
 
 
-def _hear(process: BaseProcess, pipe: Connection) -> None:
+def _wait_for_worker(process: BaseProcess, pipe: Connection) -> None:
     try:
         trouble = pipe.recv()
     except (EOFError, OSError):
@@ -127,9 +127,9 @@ def _work(parts: Mapping[Part, Images], path: Path, pipe: Connection) -> None:
     ring = _map(path)
     pipe.send(None)
     while True:
-        order, offset = pipe.recv()
+        spec, offset = pipe.recv()
         try:
-            _draw(parts, order, ring, offset)
+            _draw(parts, spec, ring, offset)
             pipe.send(None)
         except Error as error:
             pipe.send(error)
@@ -138,15 +138,15 @@ def _work(parts: Mapping[Part, Images], path: Path, pipe: Connection) -> None:
             pipe.send(RuntimeError(f"in a loader: {type(error).__name__}: {error}"))
 
 
-def _draw(parts: Mapping[Part, Images], order: Order, ring: Pixels, offset: int) -> Pixels:
-    images = parts[order.part]
-    pixels = _view(ring, order, offset)
-    images.render(order.indices, order.crops(images.sizes(order.indices)), pixels)
+def _draw(parts: Mapping[Part, Images], spec: BatchSpec, ring: Pixels, offset: int) -> Pixels:
+    images = parts[spec.part]
+    pixels = _view(ring, spec, offset)
+    images.render(spec.indices, spec.crops(images.sizes(spec.indices)), pixels)
     return pixels
 
 
-def _view(ring: Pixels, order: Order, offset: int) -> Pixels:
-    return ring[offset : offset + batch_bytes(order)].reshape(order.shape)
+def _view(ring: Pixels, spec: BatchSpec, offset: int) -> Pixels:
+    return ring[offset : offset + batch_bytes(spec)].reshape(spec.shape)
 
 
 def _map(path: Path) -> Pixels:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rich.progress import Progress
 
-from imagenet18.views.text import console, duration
+from imagenet18.text import console, duration
 
 _LINE_SECONDS = 10
 

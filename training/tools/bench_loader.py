@@ -11,11 +11,11 @@ from typing import Any
 
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.schedule import Epoch, phase_starts, resolve
-from imagenet18.recipe.settings import Settings
+from imagenet18.recipe.settings import TrainConfig
 from training.data import shared_memory
+from training.data.batches import BatchSpec, train_specs
 from training.data.datasets import open_for_training
 from training.data.loader import load
-from training.data.orders import Order, training_orders
 from training.data.packed import PackedImages
 from training.data.source import Dataset
 
@@ -53,17 +53,17 @@ def images_per_cpu_second(dataset: Dataset, epoch: Epoch, workers: int, seconds:
     images = min(dataset.count("train"), _MOST_IMAGES)
 
     def deliver(passes: Iterator[int], seconds: float) -> int:
-        def orders() -> Iterator[Order]:
+        def specs() -> Iterator[BatchSpec]:
             for number in passes:
                 shuffled = replace(epoch, number=number)
-                yield from training_orders(
-                    shuffled, images, range(0, images, epoch.batch), 0, Settings()
+                yield from train_specs(
+                    shuffled, images, range(0, images, epoch.batch), 0, TrainConfig()
                 )
 
         delivered = 0
         size = epoch.batch * epoch.data.size**2 * 3
         end = time.monotonic() + seconds
-        with closing(load(dataset.parts, orders(), workers, size, size)) as batches:
+        with closing(load(dataset.parts, specs(), workers, size, size)) as batches:
             for _, _, labels in batches:
                 delivered += len(labels)
                 if time.monotonic() > end:

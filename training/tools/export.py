@@ -1,20 +1,20 @@
-"""A checkpoint's weights under torchvision's names, with what is needed to use them beside them."""
+"""Exports a checkpoint's weights as a plain state dict, with a JSON file that describes them."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from imagenet18.formats.files import decode, encode, replacing, write_whole
-from training import checkpoints
-from training.device import MEAN, STD
+from imagenet18.formats.files import atomic_write, decode, encode, replacing
+from training.checkpoint import files
+from training.devices.base import MEAN, STD
 
 VERSION = 1
 FORMAT = "imagenet18-export"
 
 
 def export(checkpoint: str, output: str) -> dict[str, Any]:
-    saved = checkpoints.decode_checkpoint(checkpoints.read_file(checkpoint), checkpoint)
-    protocol = saved["validation"]
+    saved = files.decode_checkpoint(files.read_file(checkpoint), checkpoint)
+    eval_config = saved["validation"]
     path = Path(output)
     about = {
         "format": FORMAT,
@@ -22,23 +22,23 @@ def export(checkpoint: str, output: str) -> dict[str, Any]:
         "blurpool": saved["blurpool"],
         "classes": saved["classes"],
         "preprocessing": {
-            "resize_short_side": protocol["short_side"],
+            "resize_short_side": eval_config["short_side"],
             "interpolation": "bilinear",
-            "centre_crop": protocol["size"],
+            "centre_crop": eval_config["size"],
             "mean": MEAN,
             "std": STD,
         },
-        "validation": protocol,
+        "validation": eval_config,
         "epochs_trained": saved["position"]["epoch"],
     }
     if path.suffix == ".safetensors":
         import safetensors.torch
 
-        with replacing(path) as draft:
-            draft.write_bytes(safetensors.torch.save(saved["model"]))
+        with replacing(path) as tmp:
+            tmp.write_bytes(safetensors.torch.save(saved["model"]))
     else:
-        checkpoints.write_tensors(saved["model"], path)
-    write_whole(_sidecar(path), encode(about, VERSION))
+        files.write_tensors(saved["model"], path)
+    atomic_write(_sidecar(path), encode(about, VERSION))
     return {"weights": output, "about": str(_sidecar(path)), **json.loads(encode(about, VERSION))}
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from imagenet18.errors import UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
-from imagenet18.views.text import warn
+from imagenet18.text import warn
 from training.data import names
 from training.data.classes import check_classes, check_several
 from training.packing import encoding

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import Error
-from imagenet18.formats.files import write_whole
+from imagenet18.formats.files import atomic_write
 from imagenet18.providers.aws import requests
 from imagenet18.providers.aws.account import Account, AwsError
 from imagenet18.providers.aws.patience import patiently
@@ -24,8 +24,8 @@ def make_keys(folder: Path) -> Keys:
     """The host's private key is not kept: only the nodes need it."""
     (client_private, client_public) = _key_pair()
     (host_private, host_public) = _key_pair()
-    write_whole(folder / KEY_FILE, client_private.encode(), mode=0o600)
-    write_whole(folder / PIN_FILE, f"{_HOST_KEY_ALIAS} {host_public}\n".encode())
+    atomic_write(folder / KEY_FILE, client_private.encode(), mode=0o600)
+    atomic_write(folder / PIN_FILE, f"{_HOST_KEY_ALIAS} {host_public}\n".encode())
     return Keys(client_public, host_public, host_private)
 
 

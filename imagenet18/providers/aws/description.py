@@ -49,6 +49,7 @@ def describe(
         gpus_per_machine=options.gpus_per_machine or min(max(instance.gpus, 1), 8),
         on_gpu=device != "cpu",
         data=data,
+        compile_cache=f"{names.SCRATCH}/compile-cache",
         data_source=source,
         train_images=site.train_images,
         first_phase_gb=site.first_phase_gb,

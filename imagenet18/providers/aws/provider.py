@@ -138,7 +138,7 @@ class AwsProvider(Provider):
         return [
             [*as_root, "setup_scripts/system.sh", names.LOGIN],
             [*as_root, "setup_scripts/scratch.sh", names.LOGIN, names.SCRATCH],
-            packages_command(self.options, machine, needs_s3=True),
+            packages_command(plan, machine, needs_s3=True),
         ]
 
     def endpoint(self, run: Ledger, machine: Machine) -> Endpoint:

@@ -1,0 +1,34 @@
+"""Parses the trainer's command line. Imports no torch, so that a node is checked quickly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from imagenet18.errors import UsageError
+from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
+from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.schedule import Epoch, Schedule
+from imagenet18.recipe.settings import TrainConfig, parse_flags
+
+
+@dataclass(frozen=True)
+class TrainArgs:
+    data: str
+    flags: dict[str, Any]
+    arch: str
+    schedule: Schedule
+    epochs: tuple[Epoch, ...]
+
+
+def parse_args(argv: Sequence[str], world: int) -> TrainArgs:
+    flags, words = parse_flags(argv)
+    if flags.get("synthetic_data"):
+        words = ["synthetic"]
+    if len(words) != 1:
+        raise UsageError(
+            f"the trainer takes one DATA, and was given {len(words)}",
+            "name a dataset's folder, `demo` or `synthetic`; see --help",
+        )
+    schedule = schedule_from_flags(flags, default_schedule(words[0], world))
+    config = TrainConfig(**schedule.trainer | flags)
+    return TrainArgs(words[0], flags, config.arch, *apply_config(schedule, config, world))

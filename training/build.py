@@ -1,0 +1,213 @@
+"""Builds a trainer from its arguments, and runs it."""
+
+import os
+import zlib
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from imagenet18 import __version__
+from imagenet18.errors import UsageError
+from imagenet18.formats.heartbeat import HeartbeatWriter
+from imagenet18.formats.job import SPARE_FOLDER
+from imagenet18.recipe.rings import STRIPING_ENV
+from imagenet18.recipe.settings import TrainConfig, combine, override_notes
+from training.args import TrainArgs
+from training.checkpoint.checkpointer import Checkpointer, TrainState
+from training.data.cache import keep_decoded
+from training.data.datasets import open_for_training
+from training.data.sampler import load_batches, plan_epochs
+from training.data.source import Dataset
+from training.devices import choose_device
+from training.devices.base import SMALLEST_CPU_BF16_SIZE, Device
+from training.distributed.transport import log_nccl_to, read_transport, slow_transport_warning
+from training.distributed.world import World
+from training.engine.compiling import precompiling
+from training.engine.engine import Engine
+from training.metrics.events import EventWriter
+from training.models import build_model
+from training.trainer import Reason, Trainer
+
+
+def train(args: TrainArgs, should_stop: Callable[[], bool], heartbeat: HeartbeatWriter) -> Reason:
+    device = choose_device(args.flags.get("device"), int(os.environ.get("LOCAL_RANK", 0)))
+    config = combine(args.schedule.trainer, args.flags, on_gpu=device.is_gpu)
+    smallest_size = min(epoch.data.size for epoch in args.epochs)
+    device.check_precision(config.precision, smallest_size)
+    dataset = open_for_training(args.data, args.epochs)
+    world = _join(device, config)
+    _check_same_data(dataset, world)
+    if config.precision == "auto":  # on a GPU, `combine` has chosen already
+        fast = world.all(device.has_fast_bf16) and smallest_size >= SMALLEST_CPU_BF16_SIZE
+        config = replace(config, precision="bf16" if fast else "fp32")
+
+    trainer = build_trainer(args, config, dataset, world, should_stop, heartbeat)
+    _announce(trainer, args, dataset)
+    if config.bench:
+        from training.bench import bench
+
+        reason = bench(trainer, args, dataset)
+    elif config.evaluate:
+        reason = _evaluate(trainer, args, dataset)
+    else:
+        reason = _run(trainer, args, dataset)
+    world.leave()
+    return reason
+
+
+def _join(device: Device, config: TrainConfig) -> World:
+    """Sets up NCCL's environment, and joins the other ranks."""
+    if config.striped:
+        os.environ.update(STRIPING_ENV | dict(os.environ))
+    elif config.bench == "network":  # its plain rows must be what plain training gets
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    if device.is_gpu and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        log_nccl_to(_nccl_log(config, int(os.environ["RANK"])))
+    if (local_size := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
+        device.bind_to_numa_node(local_size)
+    return World.join(device, config.dist_backend, config.dist_url)
+
+
+def _nccl_log(config: TrainConfig, rank: int) -> Path:
+    return Path(config.logdir).expanduser() / f"nccl-{rank}.log"
+
+
+def build_trainer(
+    args: TrainArgs,
+    config: TrainConfig,
+    dataset: Dataset,
+    world: World,
+    should_stop: Callable[[], bool],
+    heartbeat: HeartbeatWriter,
+) -> Trainer:
+    logdir = Path(config.logdir).expanduser()
+    writers = {0: logdir}
+    if config.spare:
+        writers[world.local_size] = logdir / SPARE_FOLDER  # node 1's first rank
+    folder = writers.get(world.rank)
+    events = EventWriter(folder, prints=world.local_rank == 0)
+    torch.manual_seed(config.seed)
+    model = build_model(config.arch, len(dataset.classes), config.init_bn0, config.blurpool)
+    engine = Engine(model, config, world, min(epoch.data.size for epoch in args.epochs))
+    checkpointer = Checkpointer(engine, world, _identity(args, config, dataset), logdir, folder)
+    source = (checkpointer.newest_checkpoint() if config.auto_resume else None) or config.resume
+    restored = checkpointer.restore(source, only_to_score=config.evaluate) if source else None
+    return Trainer(
+        config=config,
+        world=world,
+        engine=engine,
+        checkpointer=checkpointer,
+        events=events,
+        state=restored or TrainState(epoch=config.start_epoch),
+        train_images=dataset.count("train"),
+        val_images=dataset.count("validation"),
+        target_top5=None if config.evaluate else _target(args, config, dataset),
+        should_stop=should_stop,
+        heartbeat=heartbeat,
+    )
+
+
+def _run(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
+    config = trainer.config
+    world = trainer.world
+    state = trainer.state
+    remaining = args.epochs[state.epoch :] or args.epochs[-1:]
+    for message in keep_decoded(dataset, remaining, config.cache, world):
+        trainer.events.record("note", message=message)
+    plans = plan_epochs(remaining, state.images_done, dataset, config, world)
+    with (
+        closing(load_batches(plans, dataset, config, world)) as batches,
+        precompiling(remaining, len(dataset.classes), config, world),
+    ):
+        return trainer.run(plans, batches)
+
+
+def _evaluate(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
+    """Validates as in the epoch that the weights come from, or for bare weights, the last."""
+    config = trainer.config
+    world = trainer.world
+    state = trainer.state
+    number = min(state.epoch, len(args.epochs))
+    epoch = args.epochs[number if state.images_done else number - 1]
+    plan = replace(plan_epochs((epoch,), 0, dataset, config, world)[0], starts=range(0))
+    with closing(load_batches([plan], dataset, config, world)) as batches:
+        return "completed" if trainer.validate(plan, batches) else "stopped"
+
+
+def _check_same_data(dataset: Dataset, world: World) -> None:
+    """Raises if the ranks see different datasets, which would hang them in the first epoch."""
+    names = zlib.crc32("\n".join(dataset.classes).encode(errors="replace"))
+    mine = [dataset.count("train"), dataset.count("validation"), names]
+    everyone = world.all_gather(torch.tensor(mine, device=world.device.target)).tolist()
+    if odd := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
+        raise UsageError(
+            f"rank {odd[0]} sees other classes or another number of images than rank 0",
+            "give every node the same copy of the data",
+        )
+
+
+def _identity(args: TrainArgs, config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
+    labels = next(images.labels for (split, _), images in dataset.parts.items() if split == "train")
+    return {
+        "arch": config.arch,
+        "blurpool": config.blurpool,
+        "classes": dataset.classes,
+        "train_images": dataset.count("train"),
+        "val_images": dataset.count("validation"),
+        "labels_checksum": zlib.crc32(labels.tobytes()),
+        "seed": config.seed,
+        "phases": args.schedule.written["phases"],
+        "epochs": args.schedule.epochs,
+        "size": config.size,
+        "optimizer": config.optimizer,
+        "ema": config.ema,
+    }
+
+
+def _target(args: TrainArgs, config: TrainConfig, dataset: Dataset) -> float | None:
+    """Returns the target. A schedule's own is only for ImageNet, as other data may be easier."""
+    applies = dataset.is_full_imagenet and not config.short_epoch
+    return config.target_top5 or (args.schedule.target_top5 if applies else None)
+
+
+def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
+    config = trainer.config
+    world = trainer.world
+    between_gpus = world.device.is_gpu and world.machines > 1
+    transport = read_transport(_nccl_log(config, world.rank)) if between_gpus else None
+    trainer.events.record(
+        "start",
+        name=config.name,
+        arch=config.arch,
+        precision=config.precision,
+        compress=trainer.engine.compression,
+        device=world.device.name,
+        transport=transport,
+        machines=world.machines,
+        world=world.size,
+        data=args.data,
+        classes=len(dataset.classes),
+        class_names=dataset.classes,
+        train_images=trainer.train_images,
+        val_images=trainer.val_images,
+        full_imagenet=dataset.is_full_imagenet,
+        epochs=len(args.epochs),
+        position=asdict(trainer.state),
+        target_top5=None if config.no_early_stop else trainer.target_top5,
+        settings=asdict(config),
+        versions={"imagenet18": __version__, "torch": str(torch.__version__)},
+    )
+    notes = override_notes(args.schedule.trainer, args.flags)
+    if transport:
+        notes.append(f"NCCL's transport between machines is {transport}")
+    if config.cuda_graphs and not world.device.can_capture:
+        notes.append("CUDA graphs need a GPU, so steps run eagerly")
+    for message in notes:
+        trainer.events.record("note", message=message)
+    warnings = [*args.schedule.warnings, *dataset.warnings, *trainer.checkpointer.warnings]
+    for message in filter(None, [*warnings, slow_transport_warning(transport)]):
+        trainer.events.record("warning", message=message)

@@ -1,0 +1,150 @@
+"""Saves and restores the model, the optimiser and the data position, for a bit-exact resume."""
+
+from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from imagenet18.errors import UsageError
+from imagenet18.formats.files import known_fields
+from imagenet18.formats.job import RESUME_FILES
+from training.checkpoint import files
+from training.data.batches import EvalConfig
+from training.distributed.world import World
+from training.engine.engine import Engine
+from training.metrics.logger import diverged
+
+# Weights alone must agree with the run in these. A checkpoint must agree in all of its identity.
+_SHAPE_OF_THE_MODEL = ("arch", "blurpool", "classes")
+
+
+@dataclass
+class TrainState:
+    """A run's progress. Checkpoints and events store it as `position`."""
+
+    epoch: int = 0
+    images_done: int = 0  # of this epoch; when all are done, its validation comes next
+    steps: int = 0
+    images_seen: int = 0
+    elapsed: float = 0.0
+    best_top5: float = -1.0
+    best_top1: float = -1.0
+
+
+@dataclass
+class Checkpointer:
+    engine: Engine
+    world: World
+    identity: dict[str, Any]  # what every checkpoint says about the run
+    logdir: Path
+    folder: Path | None  # where this rank writes checkpoints, if it does
+    warnings: list[str] = field(default_factory=list)
+    _writer: files.BackgroundWriter = field(default_factory=files.BackgroundWriter)
+
+    def save(self, state: TrainState, eval_config: EvalConfig, names: list[str]) -> None:
+        """Starts writing a checkpoint. Every rank must call this at the same step."""
+        engine, device = self.engine, self.world.device
+        resumable = files.LAST in names
+        self._writer.wait()  # first, so that one snapshot is in memory at a time
+        own = engine.bn_stats.get()
+        of_each_rank = self.world.all_gather(own) if len(own) else own[None]
+        agreed = bool((of_each_rank == own).all())
+        engine.bn_stats.set(own if agreed else of_each_rank.mean(dim=0))
+        if not engine.is_finite():
+            raise diverged("the weights or the batch-norm statistics are not finite")
+        live = engine.state(resumable) if self.folder else {}
+        if resumable and self.folder and not agreed:
+            live["statistics"] = of_each_rank
+        if resumable and engine.reducer and engine.reducer.residuals:
+            live["residuals"] = engine.reducer.residuals
+        collect = device.snapshot(live) if live else dict
+        engine.bn_stats.set(own)
+        about = self.identity | {"position": asdict(state), "validation": asdict(eval_config)}
+        residual_file = self._residual_file(state)
+
+        def write() -> None:
+            content = collect()
+            if residuals := content.pop("residuals", None):
+                self._write_residuals(residuals, residual_file)
+            if self.folder:
+                files.write_checkpoint(content | about, self.folder, names)
+
+        self._writer.start(write)
+
+    def finish(self) -> None:
+        self._writer.wait()
+
+    def newest_checkpoint(self) -> str | None:
+        """Finds rank 0's newest intact checkpoint. Renames a damaged one, so it is not kept."""
+        found = ""
+        damaged = []
+        for path in (self.logdir / name for name in RESUME_FILES if self.world.rank == 0):
+            if path.exists() and files.is_intact(path.read_bytes()):
+                found = str(path)
+                break
+            if path.exists():
+                path.replace(path.with_suffix(".damaged"))
+                damaged.append(path.name)
+                self.warnings.append(f"{path.name} is damaged, so the run goes on from before it")
+        if files.PREVIOUS in damaged:  # starting over would replace any good copy elsewhere
+            raise UsageError(
+                f"no checkpoint in {self.logdir} is whole: {', '.join(damaged)} failed the check",
+                "resume again, which tries a spare or the fetched copy; else launch a new run",
+            )
+        return self.world.broadcast(found.encode()).decode() or None
+
+    def restore(self, path: str, only_to_score: bool) -> TrainState | None:
+        """Loads a checkpoint. Returns None for bare weights, which start the schedule afresh."""
+        raw = self.world.broadcast(files.read_file(path) if self.world.rank == 0 else b"")
+        saved = files.decode_checkpoint(raw, path)
+        continuing = "optimizer_state" in saved and not only_to_score
+        for key in self.identity if continuing else _SHAPE_OF_THE_MODEL:
+            if saved.get(key, self.identity[key]) != self.identity[key]:
+                raise UsageError(
+                    f"{path} was trained with {_difference(key, saved[key], self.identity[key])}",
+                    "resume with the same data and schedule, or start afresh from a final.pt",
+                )
+        self.engine.load_weights(saved, path)
+        if "position" not in saved or not (continuing or only_to_score):
+            return None
+        state = TrainState(**known_fields(TrainState, saved["position"]))
+        if continuing:
+            self.engine.load_training_state(saved)
+            if len(saved.get("statistics", [])) == self.world.size:
+                self.engine.bn_stats.set(saved["statistics"][self.world.rank])
+            self._restore_residuals(state)
+        return state
+
+    def _residual_file(self, state: TrainState) -> Path:
+        return self.logdir / f".residual-{self.world.rank}-of-{self.world.size}-{state.steps:09}"
+
+    def _write_residuals(self, residuals: dict[int, torch.Tensor], path: Path) -> None:
+        files.write_tensors(residuals, path)
+        earlier = [f for f in sorted(path.parent.glob(f"{path.name[:-9]}*")) if f < path]
+        for old in earlier[: -len(RESUME_FILES)]:
+            old.unlink()
+
+    def _restore_residuals(self, state: TrainState) -> None:
+        reducer = self.engine.reducer
+        path = self._residual_file(state)
+        if not (reducer and reducer.keeps_residual):
+            return
+        raw = path.read_bytes() if path.exists() else b""
+        if self.world.all(files.is_intact(raw)):
+            loaded = files.load_tensors(raw, str(path))
+            target = self.world.device.target
+            reducer.residuals = {bucket: value.to(target) for bucket, value in loaded.items()}
+        else:
+            self.warnings.append("these are not the same machines, so the residuals start at zero")
+
+
+def _difference(key: str, theirs: Any, ours: Any) -> str:
+    name = key.replace("_", " ")
+    if isinstance(theirs, list):
+        pairs = list(zip_longest(theirs, ours))
+        at = next(number for number, (old, new) in enumerate(pairs, 1) if old != new)
+        theirs, ours = pairs[at - 1]
+        name = f"{name}, from number {at} on"
+    return f"other {name}: {theirs}, not {ours}"

@@ -1,0 +1,120 @@
+"""Checkpoint files: written atomically in the background, and read without unpickling."""
+
+import io
+import os
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from imagenet18.errors import UsageError
+from imagenet18.formats.files import check_version, replacing
+from imagenet18.formats.job import RESUME_FILES
+from imagenet18.store.folder import duplicate
+
+VERSION = 1
+FORMAT = "imagenet18"
+LAST, PREVIOUS = RESUME_FILES
+
+
+class BackgroundWriter:
+    """Runs one write at a time in a thread."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._writing: Future[None] | None = None
+
+    def start(self, write: Callable[[], None]) -> None:
+        self.wait()
+        self._writing = self._thread.submit(write)
+
+    def wait(self) -> None:
+        """Waits for the last write, and raises what it raised."""
+        if writing := self._writing:
+            self._writing = None
+            writing.result()
+
+
+def write_checkpoint(content: dict[str, Any], folder: Path, names: Sequence[str]) -> None:
+    """Writes one checkpoint under several names. last.pt is last, so a resume finds them all."""
+    if content["optimizer"] == "sgd" and "optimizer_state" in content:
+        states = content["optimizer_state"].items()  # the same tensors, so they are stored once
+        content = content | {"momentum": {name: state["momentum_buffer"] for name, state in states}}
+    staged = folder / ".new.pt"
+    write_tensors({"format": FORMAT, "version": VERSION, **content}, staged)
+    for name in sorted(names, key=lambda name: name == LAST):
+        if name == LAST and (folder / LAST).exists():
+            duplicate(folder / LAST, folder / PREVIOUS)
+        duplicate(staged, folder / name)
+    staged.unlink()
+
+
+def write_tensors(content: dict[Any, Any], path: Path) -> None:
+    with replacing(path) as tmp, tmp.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # how torch passes on a full disk
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_file(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def is_intact(raw: bytes) -> bool:
+    """Verifies the archive's checksums, which torch.load does not."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged file can raise almost anything
+        return False
+
+
+def decode_checkpoint(raw: bytes, origin: str) -> dict[str, Any]:
+    """Returns a checkpoint's content. Bare weights become a dict with only the `model` key."""
+    content = load_tensors(raw, origin)
+    if content.get("format") == FORMAT:
+        check_version(content, VERSION, origin)
+        if not is_intact(raw):
+            raise UsageError(f"{origin} is damaged: its checksums do not match", f"try {PREVIOUS}")
+        return _with_defaults(content)
+    nested = [content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)]
+    weights = nested[0] if nested else content
+    # DistributedDataParallel and torch.compile each put a prefix on every name.
+    return {"model": {_bare(str(name)): value for name, value in weights.items()}}
+
+
+def load_tensors(raw: bytes, origin: str) -> dict[Any, Any]:
+    try:
+        if raw[8:9] == b"{":
+            import safetensors.torch
+
+            return dict(safetensors.torch.load(raw))
+        with warnings.catch_warnings(action="ignore"):
+            return dict(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True))
+    except Exception as error:
+        raise UsageError(
+            f"{origin} is damaged, or holds more than weights",
+            "give a checkpoint, a .safetensors file, or a state_dict saved by torch.save",
+        ) from error
+
+
+def _bare(name: str) -> str:
+    return name.removeprefix("_orig_mod.").removeprefix("module.").removeprefix("_orig_mod.")
+
+
+def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
+    """Fills in the keys that checkpoints lacked while SGD was the only optimiser."""
+    defaults: dict[str, Any] = {"optimizer": "sgd", "ema": 0.0, "size": None}
+    if momentum := content.get("momentum"):
+        defaults["optimizer_state"] = {name: {"momentum_buffer": m} for name, m in momentum.items()}
+    return defaults | content

@@ -1,0 +1,96 @@
+"""Plans one rank's batches to the end of the run, and starts the loader on them."""
+
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+from imagenet18.recipe.schedule import DataPhase, Epoch
+from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
+from training.data.batches import (
+    BatchSpec,
+    EvalConfig,
+    EvalSpec,
+    eval_specs,
+    train_specs,
+)
+from training.data.loader import Batch, batch_bytes, load
+from training.data.source import Dataset, Part
+from training.distributed.world import World
+from training.validation import all_sizes
+
+_MOST_WORKERS = 12
+
+
+@dataclass(frozen=True)
+class EpochPlan:
+    """One epoch: its steps, as positions in the shuffled images, and then its validation."""
+
+    epoch: Epoch
+    starts: range
+    eval_config: EvalConfig
+    validation: list[EvalSpec] | None  # None if this epoch has none, on any rank
+    opens_phase: bool
+    closes_phase: bool
+
+
+def plan_epochs(
+    epochs: tuple[Epoch, ...], images_done: int, dataset: Dataset, config: TrainConfig, world: World
+) -> list[EpochPlan]:
+    """Plans each epoch. `images_done` is how far the first of `epochs` has already got."""
+    validation: dict[DataPhase, list[EvalSpec]] = {}
+    plans: list[EpochPlan] = []
+    for epoch, following in zip(epochs, [*epochs[1:], None], strict=True):
+        eval_config = EvalConfig.of(epoch.data, config)
+        if opens := epoch.data not in validation:
+            validation[epoch.data] = _my_validation(epoch.data, eval_config, dataset, config, world)
+        end = dataset.count("train")
+        if config.short_epoch:
+            end = min(end, SHORT_EPOCH_BATCHES * epoch.global_batch)
+        starts = range(0 if plans else images_done, end, epoch.global_batch)
+        validated = not following or following.extra or (epoch.number + 1) % config.val_every == 0
+        closes = not following or following.data != epoch.data
+        specs = validation[epoch.data] if validated else None
+        plans.append(
+            EpochPlan(epoch, starts, eval_config, specs, opens_phase=opens, closes_phase=closes)
+        )
+    return plans
+
+
+def load_batches(
+    plans: list[EpochPlan], dataset: Dataset, config: TrainConfig, world: World
+) -> Generator[Batch, None, None]:
+    images = dataset.count("train")
+
+    def specs() -> Iterator[BatchSpec]:
+        for plan in plans:
+            yield from train_specs(plan.epoch, images, plan.starts, world.rank, config)
+            yield from plan.validation or []
+
+    usual = max(_training_bytes(plan.epoch) for plan in plans)
+    largest = max([usual, *(batch_bytes(spec) for plan in plans for spec in plan.validation or [])])
+    workers = _default_workers(world) if config.workers is None else config.workers
+    return load(dataset.parts, specs(), workers, usual, largest)
+
+
+def _training_bytes(epoch: Epoch) -> int:
+    """Returns the size of the largest pass. In a short last batch it can have one more image."""
+    return (math.ceil(epoch.batch / epoch.passes) + 1) * epoch.data.size**2 * 3
+
+
+def _default_workers(world: World) -> int:
+    """On a CPU the model needs the cores, and one worker keeps up with it."""
+    spare_cores = world.device.cores // world.local_size - 1
+    return max(1, min(spare_cores, _MOST_WORKERS)) if world.device.is_gpu else 1
+
+
+def _my_validation(
+    phase: DataPhase, eval_config: EvalConfig, dataset: Dataset, config: TrainConfig, world: World
+) -> list[EvalSpec]:
+    part: Part = ("validation", phase.valdir)
+    count = dataset.count("validation")
+    sizes = all_sizes(dataset.parts[part], world) if eval_config.rect else None
+    largest = min(eval_config.batch, math.ceil(count / world.size))
+    if config.micro_batch:  # with no gradients to keep, twice as many fit
+        largest = min(largest, 2 * config.micro_batch)
+    mine = eval_specs(part, count, sizes, eval_config, largest)[world.rank :: world.size]
+    return mine[:SHORT_EPOCH_BATCHES] if config.short_epoch else mine

@@ -1,0 +1,111 @@
+"""The device interface, and its implementation on a CPU."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from imagenet18.errors import UsageError
+
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+# Below this a ResNet's last strided convolution gets one pixel, and its gradient is uninitialised.
+SMALLEST_CPU_BF16_SIZE = 17
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Device:
+    is_gpu = False
+    can_capture = False
+    backend = "gloo"
+
+    def __init__(self, target: torch.device) -> None:
+        self.target = target
+        # For all of the node's ranks, so it is read before any is bound to a NUMA node.
+        self.cores = (
+            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        )
+        self._mean = 255 * torch.tensor(MEAN, device=target).view(1, 3, 1, 1)
+        self._std = 255 * torch.tensor(STD, device=target).view(1, 3, 1, 1)
+
+    @property
+    def name(self) -> str:
+        return "CPU"
+
+    @property
+    def has_fast_bf16(self) -> bool:
+        return torch.cpu._is_avx512_bf16_supported()
+
+    def bind_to_numa_node(self, local_size: int) -> None:
+        """Keeps this process and its loader workers on the cores nearest to the device."""
+
+    def check_precision(self, precision: str | None, smallest_size: int) -> None:
+        """Raises if the device cannot train in this precision."""
+        if precision == "bf16" and smallest_size < SMALLEST_CPU_BF16_SIZE:
+            raise UsageError(
+                f"on a CPU, torch's bf16 gradients are wrong for images of {smallest_size} px",
+                "use more than 16 px, or another --precision",
+            )
+
+    def autocast(self, precision: str | None) -> AbstractContextManager[object]:
+        dtype = _DTYPES.get(precision or "")
+        return torch.autocast(self.target.type, dtype, enabled=dtype is not None)
+
+    def autotune(self, enabled: bool) -> None:
+        """Turns on or off the search for the fastest kernels, which takes seconds a shape."""
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def synchronize(self) -> None:
+        """Waits for all queued work."""
+
+    def capture(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+        """Records `function` as a graph, and returns its replay. Only if `can_capture`."""
+        raise NotImplementedError
+
+    def memory(self) -> dict[str, float]:
+        return {}
+
+    def now(self) -> Any:
+        """Returns a timestamp on the device, which `between` can read once it has been reached."""
+        return time.perf_counter()
+
+    def between(self, earlier: Any, later: Any) -> float:
+        return float(later - earlier)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensor: Tensor) -> Callable[[], list[float]]:
+        """Starts a copy to the host, and returns the function that collects it."""
+        return tensor.tolist
+
+    def snapshot(self, state: dict[Any, Any]) -> Callable[[], dict[Any, Any]]:
+        """Starts copying nested tensors to the host, and returns the function that collects them.
+
+        The copy has their values as of this call. Any thread may collect it.
+        """
+        copied = map_tensors(lambda t: t.clone(memory_format=torch.contiguous_format), state)
+        return lambda: copied
+
+    def images(self, pixels: NDArray[Any]) -> Tensor:
+        """Uploads and normalises NHWC bytes, which are already in channels-last layout."""
+        return self.upload(pixels).permute(0, 3, 1, 2).sub(self._mean).div_(self._std)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: dict[Any, Any]) -> dict[Any, Any]:
+    """Applies `function` to every tensor in nested dictionaries."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, dict):
+            return map_tensors(function, value)
+        return function(value) if isinstance(value, Tensor) else value
+
+    return {key: visit(value) for key, value in nested.items()}

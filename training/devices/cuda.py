@@ -1,0 +1,148 @@
+"""The device interface on a GPU. All code that needs CUDA is here, in stock PyTorch calls."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from imagenet18.errors import UsageError
+from training.devices.base import Device, map_tensors
+from training.devices.numa import cores_to_bind
+
+_ALIGNMENT = 64  # bytes; a view needs at least its element's size
+_CAPTURE_WARM_UPS = 2
+
+
+class CudaDevice(Device):
+    is_gpu = True
+    can_capture = True
+    backend = "nccl"
+
+    def __init__(self, target: torch.device) -> None:
+        torch.cuda.set_device(target)
+        super().__init__(target)
+        self._copy_stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.target)
+
+    @property
+    def has_fast_bf16(self) -> bool:
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+    def bind_to_numa_node(self, local_size: int) -> None:
+        gpus: Iterable[Any] = map(torch.cuda.get_device_properties, range(local_size))
+        buses = [f"{g.pci_domain_id:04x}:{g.pci_bus_id:02x}:{g.pci_device_id:02x}.0" for g in gpus]
+        os.sched_setaffinity(0, cores_to_bind(buses, self.target.index, os.sched_getaffinity(0)))
+
+    def check_precision(self, precision: str | None, smallest_size: int) -> None:
+        if precision == "bf16" and not self.has_fast_bf16:
+            raise UsageError(f"the {self.name} has no bf16", "use --fp16")
+
+    def autotune(self, enabled: bool) -> None:
+        torch.backends.cudnn.benchmark = enabled
+
+    def seed(self, seed: int) -> None:
+        torch.cuda.manual_seed(seed)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def capture(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream(self.target)  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # blocks cached for one stream are of no use to another
+        # A failed capture does not restore the current stream, so this outer block does.
+        with torch.cuda.stream(stream):
+            for _ in range(_CAPTURE_WARM_UPS):  # cuDNN and cuBLAS set up each stream lazily
+                function()
+            # Thread-local, since NCCL's watchdog and the checkpoint writer still use events.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                outputs = function()
+        torch.cuda.synchronize()
+
+        def replay() -> list[Tensor]:
+            graph.replay()
+            return outputs
+
+        return replay
+
+    def memory(self) -> dict[str, float]:
+        return {
+            "allocated_gb": torch.cuda.memory_allocated() / 1e9,
+            "max_allocated_gb": torch.cuda.max_memory_allocated() / 1e9,
+            "cached_gb": torch.cuda.memory_reserved() / 1e9,
+            "max_cached_gb": torch.cuda.max_memory_reserved() / 1e9,
+        }
+
+    def now(self) -> Any:
+        mark = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        mark.record()
+        return mark
+
+    def between(self, earlier: Any, later: Any) -> float:
+        return float(earlier.elapsed_time(later)) / 1000
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        pinned = torch.from_numpy(array).pin_memory()
+        # The host runs ahead of the GPU, so this copy overlaps the step before it.
+        with torch.cuda.stream(self._copy_stream):
+            uploaded = pinned.to(self.target, non_blocking=True)
+        compute_stream = torch.cuda.current_stream()
+        compute_stream.wait_stream(self._copy_stream)
+        uploaded.record_stream(compute_stream)
+        return uploaded
+
+    def download(self, tensor: Tensor) -> Callable[[], list[float]]:
+        host = torch.empty_like(tensor, device="cpu", pin_memory=True)
+        host.copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
+
+        def collect() -> list[float]:
+            copied.synchronize()
+            return host.tolist()
+
+        return collect
+
+    def snapshot(self, state: dict[Any, Any]) -> Callable[[], dict[Any, Any]]:
+        sizes: list[int] = []
+
+        def measure(tensor: Tensor) -> Tensor:
+            sizes.append(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT)
+            return tensor
+
+        def copy(tensor: Tensor) -> Tensor:
+            host = next(slots)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            return host.copy_(tensor, non_blocking=True)
+
+        map_tensors(measure, state)
+        # torch keeps this buffer for the next snapshot. The copies queue ahead of the next step.
+        slots = iter(
+            torch.split(torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True), sizes)
+        )
+        pinned = map_tensors(copy, state)
+        copied = torch.cuda.current_stream().record_event()
+
+        def collect() -> dict[Any, Any]:
+            copied.synchronize()
+            return map_tensors(Tensor.clone, pinned)  # torch.save would write the whole buffer
+
+        return collect
+
+
+def try_every_gpu(count: int) -> None:
+    """Runs a kernel on each GPU. A torch that does not suit the driver fails only then."""
+    for index in range(count):
+        try:
+            ones = torch.ones(1, 8, 8, 8, dtype=torch.float16, device=f"cuda:{index}")
+            torch.nn.functional.conv2d(ones, ones).item()
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"torch {torch.__version__} cannot use GPU {index}: {str(error).splitlines()[0]}",
+                "use an image or a --python whose torch suits this GPU and its driver",
+            ) from error

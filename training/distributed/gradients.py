@@ -1,0 +1,87 @@
+"""How gradients cross the network: in fewer bits, and along several rings at once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from imagenet18.errors import UsageError
+from imagenet18.recipe.rings import rings
+from training.distributed.world import TIMEOUT, World
+
+Groups = list[Any]  # process groups, where None is that of all ranks
+
+_WIRE_TYPES = {"fp16": torch.float16, "fp16-residual": torch.float16, "bf16": torch.bfloat16}
+
+
+def cannot_stripe() -> UsageError:
+    return UsageError(
+        f"torch {torch.__version__} sorts a group's ranks, so it cannot keep a ring's order",
+        "use torch 2.12 or newer, or --rings recipe",
+    )
+
+
+def ring_groups(world: World) -> Groups:
+    """NCCL visits machines in the order of a group's ranks, so each ring needs a group."""
+    if "sort_ranks" not in inspect.signature(dist.new_group).parameters:
+        raise cannot_stripe()
+    orders = rings(world.machines, world.size // world.machines)
+    return [dist.new_group(order, TIMEOUT, sort_ranks=False) for order in orders] or [None]
+
+
+class Reducer:
+    """Averages buckets of gradients over all ranks."""
+
+    def __init__(
+        self,
+        world: World,
+        compress: str,
+        groups: Groups,
+        loss_scale: Callable[[], torch.Tensor],
+    ) -> None:
+        self._world = world
+        self._wire_type = _WIRE_TYPES.get(compress, torch.float32)
+        self._groups = groups
+        self._loss_scale = loss_scale
+        self.keeps_residual = compress == "fp16-residual"
+        # What rounding has left unsent, for each bucket. Unscaled, since the loss scale moves.
+        self.residuals: dict[int, torch.Tensor] = {}
+        self._proposed: dict[int, torch.Tensor] = {}
+
+    def hook(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
+        """DDP checks this signature, down to the name `bucket`."""
+        return self.reduce(bucket.buffer(), bucket.index())
+
+    def reduce(self, gradients: torch.Tensor, index: int) -> torch.futures.Future[torch.Tensor]:
+        gradients.div_(self._world.size)  # first, or the sum could overflow fp16
+        if index in self.residuals:
+            gradients.addcmul_(self.residuals[index], self._loss_scale())
+        wire = gradients.to(self._wire_type)
+        if self.keeps_residual:
+            self._proposed[index] = (gradients - wire).div_(self._loss_scale())
+        cut = wire.tensor_split(len(self._groups))
+        stripes = [
+            dist.all_reduce(stripe, group=group, async_op=True).get_future()
+            for stripe, group in zip(cut, self._groups, strict=True)
+        ]
+
+        def finish(_: object) -> torch.Tensor:
+            for stripe in stripes:
+                stripe.wait()
+            return gradients if wire is gradients else gradients.copy_(wire)
+
+        # Chained on a real future: the one from collect_all would know nothing of CUDA streams.
+        finished: torch.futures.Future[torch.Tensor] = stripes[-1].then(finish)
+        return finished
+
+    def commit(self, skipped: torch.Tensor) -> None:
+        """A skipped step sent nothing that counts, so it leaves the residual as it was."""
+        for index, proposed in self._proposed.items():
+            before = self.residuals.get(index, 0.0)
+            self.residuals[index] = torch.where(skipped > 0, before, proposed)
+        self.discard()
+
+    def discard(self) -> None:
+        self._proposed = {}

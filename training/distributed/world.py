@@ -1,0 +1,102 @@
+"""This rank's place among all ranks, and the collectives. In one process they do nothing."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from imagenet18.errors import UsageError
+from training.devices.base import Device
+
+TIMEOUT = timedelta(minutes=30)
+_MOST_TEXT_BYTES = 300
+
+
+@dataclass(frozen=True)
+class World:
+    device: Device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    distributed: bool = False  # it has a process group
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.local_size
+
+    @property
+    def machines(self) -> int:
+        return self.size // self.local_size
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.local_size
+
+    @classmethod
+    def join(cls, device: Device, backend: str | None, url: str) -> "World":
+        rank = int(os.environ.get("RANK", 0))
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        if size > 1:
+            backend = backend or device.backend
+            bound = device.target if backend == "nccl" else None
+            dist.init_process_group(backend, url, TIMEOUT, size, rank, device_id=bound)
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        if size % local_size:
+            raise UsageError("the nodes have different numbers of processes", "give each the same")
+        return cls(device, rank, size, local_size, distributed=size > 1)
+
+    def leave(self) -> None:
+        if self.distributed:
+            dist.barrier()
+            dist.destroy_process_group()
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it."""
+        self.all_reduce(torch.zeros(1)).tolist()
+
+    def all(self, condition: bool) -> bool:
+        """Returns whether the condition holds on every rank."""
+        return int(self.all_reduce(torch.tensor([int(condition)]))) == self.size
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the total over all ranks, on this rank's device."""
+        total = tensor.to(self.device.target, copy=True)
+        self.all_reduce_async(total)()
+        return total
+
+    def all_reduce_async(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """Sums in place, in the background, and returns the function that waits for it."""
+        if not self.distributed:
+            return lambda: None
+        wait: Callable[[], object] = dist.all_reduce(tensor, async_op=True).wait
+        return wait
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns every rank's tensor, stacked in the order of ranks."""
+        if not self.distributed:
+            return tensor[None].clone()
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor)
+        return torch.stack(parts)
+
+    def all_gather_text(self, text: str) -> list[str]:
+        """Returns the start of every rank's text. Unlike all_gather_object, it uses no pickle."""
+        padded = text.encode()[:_MOST_TEXT_BYTES].ljust(_MOST_TEXT_BYTES)
+        rows = self.all_gather(torch.tensor(list(padded), device=self.device.target)).tolist()
+        return [bytes(row).decode(errors="replace").rstrip() for row in rows]
+
+    def broadcast(self, content: bytes) -> bytes:
+        """Returns rank 0's bytes on every rank, so that no shared file system is needed."""
+        if not self.distributed:
+            return content
+        length = int(self.all_reduce(torch.tensor([len(content) if self.rank == 0 else 0])))
+        buffer = bytearray(content if self.rank == 0 else length)
+        if length:
+            host = torch.frombuffer(buffer, dtype=torch.uint8)
+            sent = host.to(self.device.target)
+            dist.broadcast(sent, src=0)
+            host.copy_(sent)
+        return bytes(buffer)

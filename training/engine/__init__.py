@@ -1,0 +1,1 @@
+"""One training step: forward, backward and the optimiser."""

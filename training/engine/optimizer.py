@@ -1,0 +1,109 @@
+"""Steps any torch optimisers as one, skipping an overflowed step without a host sync."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+OptimizerState = dict[str, dict[str, Any]]  # by parameter name, so that grouping can change
+
+
+class CombinedOptimizer:
+    # Tells GradScaler to set `found_inf`, on the device, and to call `step` regardless.
+    _step_supports_amp_scaling = True
+    found_inf: Tensor
+
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._names: dict[Tensor, str] = {
+            parameter: name for name, parameter in model.named_parameters()
+        }
+        self.param_groups = [group for each in optimizers for group in each.param_groups]
+        self.parameters = [
+            parameter for group in self.param_groups for parameter in group["params"]
+        ]
+        self.skipped = self.parameters[0].new_zeros(1)  # 1 if the last step overflowed
+        self._create_state()
+
+    def set_hyperparameters(self, lr: float, momentum: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
+            if "betas" in group:
+                group["betas"] = (momentum, *group["betas"][1:])
+            elif "momentum" in group:
+                group["momentum"] = momentum
+
+    def step(self) -> None:
+        """Expects gradients that are already unscaled."""
+        can_overflow = hasattr(self, "found_inf")
+        if can_overflow:
+            self.skipped = self.found_inf.clamp(max=1).view(1)
+        for optimizer in self._optimizers:
+            if not can_overflow:
+                optimizer.step()
+            elif optimizer.defaults.get("fused"):
+                optimizer.found_inf = self.skipped[0]  # type: ignore[attr-defined]
+                optimizer.step()
+            else:
+                self._step_or_roll_back(optimizer)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def state(self) -> OptimizerState:
+        """Returns the live state, not a copy."""
+        return {
+            self._names[parameter]: state
+            for optimizer in self._optimizers
+            for parameter, state in optimizer.state.items()
+        }
+
+    def load_state(self, saved: OptimizerState) -> None:
+        for name, state in self.state().items():
+            for key, value in saved[name].items():
+                if isinstance(state.get(key), Tensor):
+                    # In place: a fused kernel is silently wrong with strides unlike the weight's.
+                    state[key].copy_(value)
+                else:
+                    state[key] = value
+
+    def _create_state(self) -> None:
+        """Has torch allocate the state now, which it would otherwise do in the first step.
+
+        If that step overflowed there would be nothing to roll back to, and fused SGD would leave
+        its momentum uninitialised.
+        """
+        self.set_hyperparameters(lr=0.0, momentum=0.9)
+        for parameter in self.parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        for optimizer in self._optimizers:
+            if not optimizer.state:
+                optimizer.step()
+                torch._foreach_zero_(_state_tensors(optimizer) or [self.skipped])
+        self.zero_grad()
+
+    @torch.no_grad()
+    def _step_or_roll_back(self, optimizer: Optimizer) -> None:
+        """Steps, and then restores the weights and the state if the step overflowed.
+
+        torch has no foreach `where`, and multiplying NaN by zero does not clear it. So the choice
+        is made on the bits as integers: new + (old - new) x skipped, which wraps around exactly.
+        """
+        weights = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        bits = [
+            tensor.view(torch.int32)
+            for tensor in (*weights, *_state_tensors(optimizer))
+            if tensor.device == self.skipped.device
+        ]
+        change = torch._foreach_add(bits, 0)
+        optimizer.step()
+        torch._foreach_sub_(change, bits)
+        torch._foreach_mul_(change, self.skipped[0].int())
+        torch._foreach_add_(bits, change)
+
+
+def _state_tensors(optimizer: Optimizer) -> list[Tensor]:
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    return [value for value in values if isinstance(value, Tensor)]

@@ -1,0 +1,65 @@
+"""Builds a model by name: a file of this package, `timm:NAME`, or a torchvision classifier.
+
+To add a model, add NAME.py here with a function `build(classes) -> nn.Module`.
+"""
+
+import importlib
+
+import torch
+import torchvision
+from torch import nn
+from torchvision.models.resnet import BasicBlock, Bottleneck
+
+from imagenet18 import bundle
+from imagenet18.errors import UsageError, suggest
+from imagenet18.recipe.architectures import TIMM_PREFIX
+from training.extras import needing
+from training.models._blurpool import add_blurpool
+
+# Left alone, these two return auxiliary logits in training, and warn about their initialisation.
+_PLAIN_OUTPUT = {"aux_logits": False, "init_weights": True}
+_TORCHVISION_OPTIONS = {"googlenet": _PLAIN_OUTPUT, "inception_v3": _PLAIN_OUTPUT}
+
+
+def build_model(
+    arch: str, classes: int, init_bn0: bool = False, blurpool: bool = False
+) -> nn.Module:
+    """Returns a model with random weights, in channels-last layout."""
+    model = _create(arch, classes)
+    if init_bn0:
+        _zero_residual_branches(model)
+    if blurpool:
+        add_blurpool(model)
+    converted: nn.Module = model.to(memory_format=torch.channels_last)
+    return converted
+
+
+def _create(arch: str, classes: int) -> nn.Module:
+    model: nn.Module
+    if arch in bundle.module_names("models"):
+        model = importlib.import_module(f"{__name__}.{arch}").build(classes)
+    elif arch.startswith(TIMM_PREFIX):
+        model = _from_timm(arch.removeprefix(TIMM_PREFIX), classes)
+    elif arch in torchvision.models.list_models(torchvision.models):
+        options = _TORCHVISION_OPTIONS.get(arch, {})
+        model = torchvision.models.get_model(arch, num_classes=classes, **options)
+    else:
+        raise UsageError(f"torchvision {torchvision.__version__} has no classifier {arch!r}")
+    return model
+
+
+def _from_timm(name: str, classes: int) -> nn.Module:
+    with needing("timm"):
+        import timm
+
+    if not timm.is_model(name):
+        raise UsageError(f"timm has no model {name!r}", suggest(name, timm.list_models()))
+    return timm.create_model(name, num_classes=classes)
+
+
+def _zero_residual_branches(resnet: torchvision.models.ResNet) -> None:
+    """Zeroes each block's last batch-norm scale, and draws the head with std 0.01."""
+    for block in resnet.modules():
+        if isinstance(block, BasicBlock | Bottleneck):
+            nn.init.zeros_((block.bn3 if isinstance(block, Bottleneck) else block.bn2).weight)
+    nn.init.normal_(resnet.fc.weight, std=0.01)

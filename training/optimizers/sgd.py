@@ -1,0 +1,14 @@
+"""SGD with momentum, as in the 2018 recipe."""
+
+from torch import nn, optim
+
+from imagenet18.recipe.settings import TrainConfig
+from training.distributed.world import World
+from training.optimizers import parameter_groups
+
+
+def build(model: nn.Module, config: TrainConfig, world: World) -> list[optim.Optimizer]:
+    # The fused kernel skips an overflowed step by itself. On a CPU it takes twice as long.
+    fused = world.device.is_gpu or config.scales_loss(world.machines)
+    groups = parameter_groups(model, config)
+    return [optim.SGD(groups, momentum=config.momentum, nesterov=config.nesterov, fused=fused)]

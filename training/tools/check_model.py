@@ -1,0 +1,33 @@
+"""Checks that a model exists and takes a run's image sizes."""
+
+from typing import Any
+
+import torch
+
+from imagenet18.errors import UsageError
+from imagenet18.recipe.schedule import MIN_BATCH, DataPhase
+from training.models import build_model
+
+
+def check_model(arch: str, phases: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each of `phases` is a DataPhase, as a dictionary."""
+    # On the meta device a forward pass checks shapes and computes nothing.
+    model = build_model(arch, classes=2).to("meta")
+    for phase in (DataPhase(**phase) for phase in phases):
+        side = phase.val_size or phase.size
+        shapes = [(phase.size, phase.size, True), (side, side + 8 * phase.rect_val, False)]
+        for height, width, training in shapes:
+            images = torch.empty(MIN_BATCH, 3, height, width, device="meta")
+            try:
+                logits = model.train(training)(images)
+            except NotImplementedError:  # an operator with no meta kernel says nothing of sizes
+                continue
+            except (RuntimeError, AssertionError, ValueError) as error:
+                raise UsageError(
+                    f"{arch} cannot take the {height} x {width} px images of epoch "
+                    f"{phase.start}: {str(error).partition(chr(10))[0]}",
+                    "add the trainer flag --size with a size that it takes",
+                ) from error
+            if not isinstance(logits, torch.Tensor):
+                raise UsageError(f"{arch} returns more than logits", "choose another model")
+    return {}
