@@ -82,7 +82,7 @@ def cloud(dry_cloud, sandboxes):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="give every AWS call every fault")
+    parser.addoption("--thorough", action="store_true", help="try every AWS fault and every model")
 
 
 def pytest_runtest_setup(item):

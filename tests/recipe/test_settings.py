@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imagenet18.errors import UsageError
-from imagenet18.recipe.settings import TrainConfig, combine, parse_flags, to_flags
+from imagenet18.recipe.settings import TrainConfig, combine, override_notes, parse_flags, to_flags
 
 TEXT = st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]))
 
@@ -48,8 +48,28 @@ def test_flags_override_the_schedule_and_a_cpu_ignores_its_precision():
         ("--seed", "expected one argument"),
         ("--loss-scale 8 --precision bf16", "does nothing in bf16"),
         ("-e", "--resume"),
+        ("--arch timm:a/b", "or timm:NAME"),
+        ("--optimizer adam", "one of adamw, lars, muon, rmsprop, sgd"),
+        ("--ema 1", "from 0 to"),
+        ("--arch convnext_tiny --init-bn0", "for ResNets, not for convnext_tiny"),
+        ("--arch timm:resnet18 --blurpool", "--blurpool cannot be used"),
+        ("--optimizer adamw --nesterov", "adamw has no Nesterov"),
     ],
 )
 def test_bad_flags(argv, expected):
     with pytest.raises(UsageError, match=expected):
         combine({}, parse_flags(argv.split())[0], on_gpu=True)
+
+
+def test_a_schedules_setting_gives_way_to_another_model_with_a_note():
+    tuned, flags = {"init_bn0": True, "nesterov": True}, {"arch": "vgg11", "optimizer": "adamw"}
+    assert combine(tuned, flags, on_gpu=False) == TrainConfig(precision="fp32", **flags)
+    first, second, third = override_notes(tuned, flags)
+    assert ("init_bn0" in first, "nesterov" in second, "tuned for sgd" in third) == (True,) * 3
+    with pytest.raises(UsageError, match="the schedule's init_bn0 cannot be used"):
+        combine(tuned | flags, {}, on_gpu=False)
+
+
+def test_auto_precision_is_fp16_on_a_gpu_and_left_to_the_ranks_on_a_cpu():
+    found = [combine({"precision": "auto"}, {}, on_gpu=gpu).precision for gpu in (True, False)]
+    assert found == ["fp16", "auto"]

@@ -2,12 +2,14 @@
 
 import json
 import os
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from imagenet18.recipe.settings import TrainConfig
+from tests.support.engines import ReplayingDevice, batch, flat_state, small_engine
 from training.devices import choose_device
 from training.distributed.gradients import Reducer, ring_groups
 from training.distributed.world import World
@@ -50,6 +52,34 @@ def drift(world, compress):
     return abs(float(total) - 200 * 1.0003)
 
 
+def muon_difference(world):
+    """Every rank has the same batches, so sharing out the matrices must change nothing."""
+    engines = [small_engine(each, optimizer="muon") for each in (world, World(world.device))]
+    for engine in engines:
+        for number in range(3):
+            engine.forward_backward(*batch(number), weight=1, reduce=True)
+            engine.step(0.01)
+    shared, alone = (torch.cat([p.flatten() for p in e.model.parameters()]) for e in engines)
+    return (shared - alone).abs().max().item()
+
+
+def with_graph(world, fault):
+    """Only rank 2 has the fault. Returns the check, and whether training then matches eager's."""
+    device = ReplayingDevice(fault if world.rank == 2 else None)
+    graphed = small_engine(replace(world, device=device), compress="fp16-residual")
+    eager = small_engine(world, compress="fp16-residual")
+    check = graphed.capture_graph(8, 9)
+    for engine in (graphed, eager):
+        for number in range(4):
+            engine.forward_backward(*batch(10 * world.rank + number), 0.5, reduce=number % 2 == 1)
+            if number % 2:
+                engine.step(0.1)
+    ours, theirs = flat_state(graphed), flat_state(eager)
+    same = all(torch.equal(ours[key], theirs[key]) for key in ours)
+    used = world.all_reduce(torch.tensor(int(bool(check.graph)))).item()
+    return [used, world.all(same), check.problem[:9]]
+
+
 if __name__ == "__main__":
     os.environ["LOCAL_WORLD_SIZE"] = "1"
     world = World.join(choose_device("cpu", 0), None, "env://")
@@ -60,6 +90,8 @@ if __name__ == "__main__":
     }
     found = {name: float((trained(world, **v) - plain).abs().max()) for name, v in variants.items()}
     found["drift"] = [drift(world, compress) for compress in ("fp16", "fp16-residual")]
+    found["muon"] = muon_difference(world)
+    found["graphs"] = [with_graph(world, fault) for fault in (None, "fails")]
     found["orders"] = []
     for group in ring_groups(world):
         dist.all_gather(

@@ -10,8 +10,10 @@ from tests.support.trainer import torchrun
 from training.distributed.gradients import ring_groups
 
 
-def test_stripes_accumulation_and_compression_against_plain_ddp():
+def test_stripes_accumulation_compression_muon_and_graphs_on_four_ranks():
     found = json.loads(torchrun(4, module="tests.support.gradient_ranks"))
+    assert found["muon"] < 1e-5
+    assert found["graphs"] == [[4, True, ""], [0, True, "it failed"]]
     assert found["orders"] == machine_orders(4)
     assert max(found["striped"], found["accumulated"]) < 1e-6
     assert 0 < found["fp16"] < found["bf16"] < 2e-3

@@ -1,5 +1,6 @@
 import shutil
 import threading
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from imagenet18.errors import Error
+from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import resolve
 from imagenet18.recipe.settings import TrainConfig
@@ -141,6 +143,25 @@ def test_speed_costs_no_quality(tmp_path, variant, size, min_scale, enlarged):
     )
     assert np.median(psnr) >= 38
     assert psnr.min() >= 28
+
+    images.render(indices, replace(chosen, smooth=True), ours)
+    assert edge_energy(ours) / edge_energy(pillows) == pytest.approx(1, abs=0.03)
+
+
+def edge_energy(pixels):
+    return sum(np.square(np.diff(pixels.astype(float), axis=axis)).mean() for axis in (1, 2))
+
+
+def test_only_the_last_phase_is_smoothed():
+    def smooth(epoch):
+        return (
+            next(train_specs(epoch, 1, range(1), 0, TrainConfig()))
+            .crops(np.full((2, 2), 300))
+            .smooth
+        )
+
+    epochs = resolve(load_schedule("1"), 8)
+    assert {epoch.data.size for epoch in epochs if smooth(epoch)} == {288}
 
 
 def test_bench_loader_reports_each_phase_in_both_modes(cli, root):

@@ -32,6 +32,7 @@ def test_a_steadily_slow_node_is_named_once_and_a_hiccup_is_not(capsys):
     ("error", "fix"),
     [
         (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), "--micro-batch"),
+        (RuntimeError("NCCL error\nLast error:\nCuda failure 2 'out of memory'"), "--micro-batch"),
         (OSError(errno.ENOSPC, "No space left on device"), "the disk is full"),
         (RuntimeError("Error while creating shared memory segment /dev/shm/nccl-x"), "--shm-size"),
     ],

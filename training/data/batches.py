@@ -27,7 +27,7 @@ class TrainSpec:
     weight: float  # its part of the rank's share of the step
     ends_step: bool
     ragged: bool  # from the epoch's short last batch
-    smooth: bool = False  # resize as Pillow does, at some cost in speed
+    smooth: bool = False  # as sharp as validation's images, at a small cost in speed
 
     @property
     def pass_seed(self) -> int:

@@ -96,7 +96,7 @@ class PackedImages:
             indices.tolist(), rows, boxes.tolist(), crops.flips.tolist(), out, strict=True
         ):
             try:
-                self._draw(index, row, box, flip, canvas)
+                self._draw(index, row, box, flip, canvas, crops.smooth)
             except (ValueError, IndexError) as error:
                 raise self._damaged(row) from error
 
@@ -110,7 +110,9 @@ class PackedImages:
         with pictures.opened(file, self._damaged(row).problem) as picture:
             return pictures.to_rgb(picture)
 
-    def _draw(self, index: int, row: Any, box: list[int], flip: bool, canvas: Pixels) -> None:
+    def _draw(
+        self, index: int, row: Any, box: list[int], flip: bool, canvas: Pixels, smooth: bool
+    ) -> None:
         _, _, width, height, _, kind, _ = row
         left, top, right, bottom = box
         ratio = min((right - left) / canvas.shape[1], (bottom - top) / canvas.shape[0])
@@ -124,7 +126,8 @@ class PackedImages:
             pixels = self._cached(index, row, *self._decoded)
         else:
             pixels, x, y = tiles.decode(self._record(row), width, height, box, self._scratch)
-        resize(pixels[top - y : bottom - y, left - x : right - x], canvas, flip, self._harmless)
+        crop = pixels[top - y : bottom - y, left - x : right - x]
+        resize(crop, canvas, flip, self._harmless, smooth)
 
     def _cached(
         self, index: int, row: Any, flags: Pixels, store: Pixels, starts: Integers

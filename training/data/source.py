@@ -24,7 +24,7 @@ class Crops:
     # For validation: the size that each image is first brought to. The boxes then only cut, and
     # are black where they reach outside it.
     resized: Integers | None = None
-    smooth: bool = False  # for training: filter every crop as Pillow would
+    smooth: bool = False  # for training: match the sharpness of Pillow's resize
 
 
 class Images(Protocol):

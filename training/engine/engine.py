@@ -204,4 +204,5 @@ class Engine:
         image = self._device.images(np.zeros((1, size, size, 3), np.uint8))
         parallel.forward(partial(self.model, image), reduce=True).sum().backward()
         self._discard_gradients()
+        self.model.train()
         return parallel

@@ -1,0 +1,88 @@
+"""Small models, and a CPU that replays a function in the way that a CUDA graph does."""
+
+import time
+
+import torch
+from torch import nn
+
+from imagenet18.recipe.settings import TrainConfig
+from training.devices import choose_device
+from training.devices.base import Device
+from training.distributed.world import World
+from training.engine.engine import Engine
+
+
+def small_model(dropout=0.0):
+    """It has wide and tall matrices, two of one shape, a batch norm and biases."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 6, 3, bias=False),
+        nn.BatchNorm2d(6),
+        nn.ReLU(),
+        nn.Conv2d(6, 6, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(6, 6, 3),
+        nn.ReLU(),
+        nn.Conv2d(6, 10, 1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(10, 5),
+    )
+    return model.to(memory_format=torch.channels_last)
+
+
+def small_engine(world=None, dropout=0.0, **settings):
+    world = world or World(choose_device("cpu", 0))
+    return Engine(small_model(dropout), TrainConfig(**{"precision": "fp32"} | settings), world, 9)
+
+
+def batch(seed, device="cpu"):
+    random = torch.Generator().manual_seed(seed)
+    images = torch.randn(8, 9, 9, 3, generator=random).permute(0, 3, 1, 2)
+    return images.to(device), torch.randint(5, (8,), generator=random).to(device)
+
+
+def flat_state(engine):
+    """Copies every tensor that a checkpoint would hold, under one name each."""
+
+    def walk(prefix, value):
+        if isinstance(value, dict):
+            return {k: v for key in value for k, v in walk(f"{prefix}/{key}", value[key]).items()}
+        return {prefix: value.clone()} if isinstance(value, torch.Tensor) else {}
+
+    return walk("", engine.state(resumable=True))
+
+
+class ReplayingDevice(Device):
+    """Reads static inputs and overwrites static outputs. `fault` names what it gets wrong."""
+
+    can_capture = True
+
+    def __init__(self, fault=None):
+        super().__init__(torch.device("cpu"))
+        self.fault = fault
+        self.replays = 0
+        self._replayed = False
+
+    def capture(self, function):
+        if self.fault == "fails":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        outputs = [output.clone() for output in function()]
+
+        def replay():
+            self.replays += 1
+            self._replayed = True
+            if self.fault != "stale":
+                torch._foreach_copy_(outputs, function())
+            if self.fault == "one gradient":
+                outputs[-1].mul_(1.1)
+            return outputs
+
+        return replay
+
+    def synchronize(self):
+        """Makes one kind of pass plainly the slower, however busy the machine is."""
+        if self._replayed == (self.fault == "slow"):
+            time.sleep(0.1)
+        self._replayed = False

@@ -1,0 +1,76 @@
+"""The CUDA graph's check. On a CPU, a device that replays a function stands in for the graph."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests.support.cli import read_events
+from tests.support.engines import ReplayingDevice, batch, flat_state, small_engine
+from tests.support.trainer import assert_identical, train_here, weights
+from training.devices import choose_device
+from training.distributed.world import World
+
+# Each epoch ends in a short batch, which no graph takes.
+PHASES = "[{ep: 0, sz: 17, bs: 16}, {ep: 1, sz: 20, bs: 16}, {ep: [0, 2], lr: 0.01}]"
+FLAGS = ["--phases", PHASES, "--arch", "shufflenet_v2_x0_5", "--micro-batch", 8, "--mixup", 1]
+
+
+def train_on(device, data, logdir, *flags):
+    with patch("training.build.choose_device", lambda *_: device):
+        train_here(data, *FLAGS, "--logdir", logdir, *flags)
+    return weights(logdir / "final.pt")
+
+
+@pytest.fixture(scope="module")
+def eager(tmp_path_factory, colours):
+    return train_on(choose_device("cpu", 0), colours, tmp_path_factory.mktemp("eager"))
+
+
+def test_a_sound_graph_is_used_in_each_phase_and_changes_no_result(tmp_path, colours, eager):
+    device = ReplayingDevice()
+    assert_identical(eager, train_on(device, colours, tmp_path, "--cuda-graphs"))
+    graphs = [(e["size"], e["batch"], e["used"]) for e in read_events(tmp_path, "graph")]
+    assert graphs == [(17, 8, True), (20, 8, True)]
+    assert device.replays == 2 * (9 + 4)  # for each phase, the check's and two steps of two passes
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("fails", "it failed with RuntimeError: operation not permitted"),
+        ("stale", "gradients differ"),
+        ("one gradient", "differ from an eager pass's, in 1 of"),
+        ("slow", "it is slower"),
+    ],
+)
+def test_a_bad_graph_falls_back_with_a_warning(tmp_path, colours, eager, fault, cause):
+    assert_identical(eager, train_on(ReplayingDevice(fault), colours, tmp_path, "--cuda-graphs"))
+    assert [event["used"] for event in read_events(tmp_path, "graph")] == [False, False]
+    assert sum(cause in event["message"] for event in read_events(tmp_path, "warning")) == 2
+
+
+def test_on_a_cpu_the_flag_is_noted_and_ignored(tmp_path, colours, eager):
+    assert_identical(eager, train_on(choose_device("cpu", 0), colours, tmp_path, "--cuda-graphs"))
+    assert "need a GPU" in read_events(tmp_path, "note")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("device", "compiled"),
+    [("cpu", False), *(pytest.param("cuda", on, marks=pytest.mark.gpu) for on in (False, True))],
+)
+def test_the_check_leaves_the_training_state_untouched(device, compiled):
+    world = World(ReplayingDevice() if device == "cpu" else choose_device(device, 0))
+    engine = small_engine(world, 0.5, precision="fp16", optimizer="muon", ema=0.9, compile=compiled)
+    engine.forward_backward(*batch(0, device), weight=1, reduce=True)
+    engine.step(0.01)
+    before, scaler = flat_state(engine), engine.state(resumable=True)["scaler"]
+    check = engine.capture_graph(8, 9)
+    assert check.problem == ""
+    assert_identical(before, flat_state(engine))
+    assert engine.state(resumable=True)["scaler"] == scaler
+    assert all(parameter.grad is None for parameter in engine.model.parameters())
+
+    engine.forward_backward(*batch(1, device), weight=1, reduce=True)
+    engine.step(0.01)
+    assert not torch.equal(before["/model/0.weight"], flat_state(engine)["/model/0.weight"])

@@ -1,0 +1,150 @@
+import shutil
+import sys
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from imagenet18.errors import UsageError
+from imagenet18.recipe.architectures import listed
+from tests.support.cli import ROOT, Cli, read_events
+from tests.support.trainer import assert_identical, train_here, weights
+from training.models import build_model
+from training.tools.check_model import check_model
+from training.tools.evaluate import evaluate
+from training.tools.export import export
+
+PHASES = "[{ep: 0, sz: 32, bs: 9}, {ep: [0, 1], lr: 0.0001}]"
+SOME = (
+    "alexnet",
+    "convnext_tiny",
+    "googlenet",
+    "resnet10t",
+    "resnet50",
+    "squeezenet1_1",
+    "vit_b_32",
+)
+
+
+def test_the_table_names_every_torchvision_classifier():
+    assert listed().keys() >= set(torchvision.models.list_models(torchvision.models))
+
+
+def test_the_table_agrees_with_the_models(pytestconfig):
+    """--thorough tries them all."""
+    for row in map(listed().get, listed() if pytestconfig.option.thorough else SOME):
+        with torch.device("cpu" if "regnet" in row.name else "meta"):
+            model = build_model(row.name, 1000, blurpool=True).to("meta")
+        blurred = any(hasattr(module, "blur") for module in model.modules())
+        assert ("blurpool" in row.settings) == blurred
+        assert ("init_bn0" in row.settings) == isinstance(model, torchvision.models.ResNet)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        assert parameters / 1e6 == pytest.approx(row.million_parameters, abs=0.051)
+        for module in model.modules():
+            module._forward_pre_hooks.clear()
+        with FlopCounterMode(display=False) as counter:
+            model(torch.empty(2, 3, 224, 224, device="meta"))
+        assert counter.get_total_flops() / 4e9 == pytest.approx(row.gmacs, abs=0.006), row.name
+        assert takes(model, row.min_size)
+        assert row.min_size == 8 or not takes(model, row.min_size - 1)
+        assert takes(model, 256) != row.fixed_size
+
+
+def takes(model, size):
+    try:
+        return model(torch.empty(2, 3, size, size, device="meta")).shape == (2, 1000)
+    except (RuntimeError, AssertionError):
+        return False
+
+
+def test_resnet10t_is_timms():
+    ours, theirs = build_model("resnet10t", 7).eval(), timm.create_model("resnet10t", num_classes=7)
+    theirs.load_state_dict(ours.state_dict())
+    images = torch.randn(2, 3, 40, 56)
+    torch.testing.assert_close(ours(images), theirs.eval()(images))
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "create"),
+    [
+        ("convnext_tiny", ["--no-bn-wd"], torchvision.models.convnext_tiny),
+        (
+            "timm:test_convnext",
+            ["--optimizer", "muon", "--ema", 0.5],
+            lambda num_classes: timm.create_model("test_convnext", num_classes=num_classes),
+        ),
+    ],
+)
+def test_a_model_without_batch_norm_trains_resumes_scores_and_exports(
+    tmp_path, colours, arch, flags, create
+):
+    common = [colours, "--phases", PHASES, "--arch", arch, *flags, "--logdir"]
+    train_here(*common, tmp_path / "whole")
+    assert train_here(*common, tmp_path, stop_at_poll=1) == "stopped"
+    assert 0 < torch.load(tmp_path / "last.pt")["position"]["images_done"] < 36
+    train_here(*common, tmp_path, "--auto-resume")
+    assert_identical(weights(tmp_path / "whole/final.pt"), weights(tmp_path / "final.pt"))
+
+    export(str(tmp_path / "best.pt"), str(tmp_path / "model.pth"))
+    model = create(num_classes=3)
+    model.load_state_dict(torch.load(tmp_path / "model.pth"))
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    scores = evaluate(str(tmp_path / "model.pth"), str(colours), None, None, None)
+    assert scores["top1_hits"] == read_events(tmp_path, "epoch")[-1]["top1_hits"]
+    shutil.rmtree(tmp_path)  # over a gigabyte
+
+
+def test_with_ema_validation_best_and_export_use_the_average(tmp_path, colours):
+    common = [colours, "--phases", PHASES.replace("0.0001", "0.05"), "--arch", "shufflenet_v2_x0_5"]
+    train_here(*common, "--logdir", tmp_path / "raw")
+    train_here(*common, "--logdir", tmp_path, "--ema", 0.9)
+    last = torch.load(tmp_path / "last.pt")
+    assert_identical(last["training_model"], weights(tmp_path / "raw/final.pt"))
+    assert not torch.equal(last["model"]["fc.weight"], last["training_model"]["fc.weight"])
+    export(str(tmp_path / "best.pt"), str(tmp_path / "model.pth"))
+    assert_identical(torch.load(tmp_path / "model.pth"), last["model"])
+
+    train_here(
+        *common, "--logdir", tmp_path / "e", "--evaluate", "--resume", tmp_path / "model.pth"
+    )
+    raw, averaged, exported = (
+        read_events(tmp_path / f, "epoch")[0]["loss"] for f in ("raw", "", "e")
+    )
+    assert exported == averaged != raw
+    with pytest.raises(UsageError, match="other optimizer: sgd, not adamw"):
+        train_here(*common, "--logdir", tmp_path / "raw", "--auto-resume", "--optimizer", "adamw")
+
+
+def test_an_unlisted_model_is_tried_on_every_shape():
+    phase = {"start": 0, "size": 224, "batch": 8, "val_batch": 8}
+    check_model("timm:vit_tiny_patch16_224", [phase])
+    for wrong in ({"size": 128}, {"rect_val": True}, {"val_size": 192}):
+        with pytest.raises(UsageError, match="224 cannot take"):
+            check_model("timm:vit_tiny_patch16_224", [phase | wrong])
+
+
+def test_a_misspelt_timm_model_is_refused_before_anything_is_rented(cli):
+    error = cli.error("launch", "--dry-run", "--", "--arch", "timm:convnext_attto")
+    assert "did you mean 'convnext_atto'" in error
+
+
+def test_another_model_and_another_optimizer_are_one_file_each(tmp_path):
+    for folder in ("imagenet18", "training", "schedules", "setup_scripts"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "training/models/linear.py").write_text(
+        "from torch import nn\n"
+        "def build(classes):\n"
+        "    return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, classes))\n"
+    )
+    (tmp_path / "training/optimizers/adagrad.py").write_text(
+        "import torch\n"
+        "def build(model, config, world):\n"
+        "    return [torch.optim.Adagrad(model.parameters())]\n"
+    )
+    flags = ["--phases", PHASES, "--arch", "linear", "--optimizer", "adagrad", "--short-epoch"]
+    Cli(tmp_path, (sys.executable, "-m", "training"))("demo", *flags, "--fp16", "-j", 0)
+    state = torch.load(tmp_path / "results/last.pt")["optimizer_state"]
+    assert state["2.weight"]["sum"].min() > 0

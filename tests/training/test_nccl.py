@@ -1,0 +1,93 @@
+"""NCCL's log and the NUMA layout, from files. Then, with a GPU, DDP over NCCL on one rank."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from imagenet18.recipe.settings import COMPRESSIONS
+from tests.support.engines import batch, flat_state, small_engine
+from training.devices import choose_device
+from training.devices.numa import cores_to_bind
+from training.distributed.transport import log_nccl_to, read_transport, slow_transport_warning
+from training.distributed.world import World
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def test_nccl_logs_to_a_file_unless_the_user_has_set_its_level(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"NCCL_DEBUG": "WARN"})
+    log_nccl_to(tmp_path / "nccl-0.log")
+    assert os.environ == {"NCCL_DEBUG": "WARN"}
+    os.environ["NCCL_DEBUG"] = "VERSION"
+    log_nccl_to(log := tmp_path / "results/nccl-0.log")
+    assert (os.environ["NCCL_DEBUG"], os.environ["NCCL_DEBUG_FILE"]) == ("INFO", str(log))
+    assert read_transport(log) is None
+    write(
+        log,
+        "a:1:1 [0] NCCL INFO NET/IB : No device found.\na:1:1 [0] NCCL INFO Using network Socket\n",
+    )
+    assert read_transport(log) == "Socket"
+
+
+def test_sockets_are_warned_of_only_on_a_fast_network(tmp_path):
+    for name, speed in (("eth0", "25000"), ("eth1", "-1"), ("veth0", "200000")):
+        write(tmp_path / "net" / name / "speed", speed)
+    for name in ("eth0", "eth1"):
+        (tmp_path / "net" / name / "device").mkdir()
+    assert slow_transport_warning("Socket", tmp_path) is None
+    write(tmp_path / "net/eth1/speed", "100000\n")
+    assert "100 Gbit/s" in slow_transport_warning("Socket", tmp_path)
+    (tmp_path / "infiniband/mlx5_0").mkdir(parents=True)
+    assert "mlx5_0" in slow_transport_warning("Socket", tmp_path)
+    assert slow_transport_warning("IB", tmp_path) is None
+
+
+def test_a_rank_is_bound_to_its_gpus_cores_unless_that_starves_it(tmp_path):
+    for bus, mask in zip(
+        "abcd", ["0,000000ff", "0,000000ff", "ff,00000000", "ff,00000000"], strict=True
+    ):
+        write(tmp_path / bus / "local_cpus", mask + "\n")
+    first, second = set(range(8)), set(range(32, 40))
+    assert cores_to_bind(list("abcd"), 1, first | second, tmp_path) == first
+    assert cores_to_bind(list("abcd"), 2, first | second, tmp_path) == second
+    assert cores_to_bind(list("ab"), 0, first | second, tmp_path) == first | second
+    assert cores_to_bind(list("abcd"), 3, first, tmp_path) == first
+    assert cores_to_bind(["hidden"], 0, first, tmp_path) == first
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def one_rank(request, tmp_path_factory):
+    device, folder = choose_device(request.param, 0), tmp_path_factory.mktemp("group")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            patch.setenv(name, "lo")
+        bound = device.target if device.is_gpu else None
+        store = f"file://{folder}/store"
+        dist.init_process_group(device.backend, store, rank=0, world_size=1, device_id=bound)
+        device.bind_to_numa_node(1)
+        yield World(device, distributed=True)
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("compress", COMPRESSIONS)
+def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, compress):
+    def trained(world):
+        engine = small_engine(world, compress=compress, optimizer="sgd")
+        if world.distributed and world.device.can_capture:
+            assert "differ" not in (problem := engine.capture_graph(8, 9).problem)
+            assert "failed" not in problem
+        for number in range(4):
+            engine.forward_backward(*batch(number, world.device.target), 0.5, number % 2 == 1)
+            if number % 2:
+                engine.step(0.1)
+        return world.device.snapshot(flat_state(engine))()
+
+    ours, alone = trained(one_rank), trained(World(one_rank.device))
+    torch.testing.assert_close(ours, alone, atol=2e-3, rtol=0)
+    assert not torch.equal(ours["/model/0.weight"], flat_state(small_engine())["/model/0.weight"])
+    assert one_rank.broadcast(b"text") == b"text"
