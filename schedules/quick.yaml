@@ -11,9 +11,9 @@ trainer:
   label_smoothing: 0.1
   val_every: 5
 phases:
-  - {ep: 0, sz: 64, bs: 64, min_scale: 0.6, trndir: -sz/160}
-  - {ep: 1, sz: 96, bs: 64, min_scale: 0.6, trndir: -sz/160}
-  - {ep: 3, sz: 128, bs: 64, min_scale: 0.6, trndir: -sz/160}
+  - {ep: 0, sz: 96, bs: 64, min_scale: 0.5, trndir: -sz/160}
+  - {ep: 3, sz: 128, bs: 64, min_scale: 0.5, trndir: -sz/160}
 
-  - {ep: [0, 1], lr: [0.0, 0.012]}
-  - {ep: [1, 5], lr: [0.012, 0.0]}
+  - {ep: [0, 1], lr: [0.0, 0.01]}
+  - {ep: [1, 2], lr: 0.01}
+  - {ep: [2, 5], lr: [0.01, 0.0]}

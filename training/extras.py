@@ -24,7 +24,7 @@ def needing(extra: str) -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """What an import makes is never garbage, and searching torch's for some takes a second."""
+    """Pauses the garbage collector during imports, which saves a second for torch."""
     gc.disable()
     try:
         yield

@@ -24,7 +24,7 @@ def export(
     last: Annotated[bool, Option("--last", help="The final weights, and not the best.")] = False,
     json: Json = False,
 ) -> None:
-    """Write a run's best weights under torchvision's names, with a FILE.json beside them.
+    """Write a run's best weights as a plain state dict, with a FILE.json beside them.
 
     \b
     Example: imagenet18 export imagenet-16 -o model.safetensors
@@ -37,7 +37,7 @@ def export(
     observe(found)
     about = call_local_tool("export", checkpoint=str(weights_of(found, last)), output=absolute(out))
     if about["blurpool"]:
-        warn("Warning: it needs BlurPool, which stock torchvision lacks; see docs/schedules.md.")
+        warn("Warning: it needs BlurPool, which stock torchvision lacks; see docs/training.md.")
     if json:
         print_json(about)
     else:

@@ -130,3 +130,23 @@ def test_bad_usage_exits_2(cli, arguments, expected):
 def test_a_start_past_the_end_is_refused_before_anything_is_rented(cli):
     refused = cli("launch", "--dry-run", "--", "--start-epoch", 99, status=2)
     assert "past the schedule's last epoch" in refused.stderr
+
+
+def test_the_compile_cache_is_outside_the_runs_folder(cli):
+    def cache(*options):
+        plan = cli.json("launch", "--dry-run", *options, "--", "--compile")
+        return plan["nodes"][0]["env"]["TORCHINDUCTOR_CACHE_DIR"]
+
+    cli.env.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    assert cache("--provider", "local") == str(cli.home / "compile-cache")
+    assert cache() == "/opt/imagenet18/compile-cache"
+
+
+def test_another_model_gets_an_estimate_and_a_note_of_what_is_left_out(cli):
+    usual, other = (
+        cli.json("launch", "--dry-run", "--", "--arch", arch) for arch in ("resnet50", "vgg19")
+    )
+    assert other["estimate"]["seconds"] > usual["estimate"]["seconds"]
+    assert "--init-bn0" not in other["nodes"][0]["argv"]
+    assert any("init_bn0 is left out" in note for note in other["notes"])
+    assert any("can miss it" in note for note in usual["notes"])

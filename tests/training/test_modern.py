@@ -1,14 +1,18 @@
 """What the classic recipes leave off."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from imagenet18.recipe.catalog import load_schedule
 from tests.support.cli import read_events
 from tests.support.trainer import train_here, weights
+from training.devices import choose_device
 from training.models import build_model
 from training.tools.evaluate import evaluate
 from training.tools.export import export
+from training.validation import validate
 
 MODERN = """
 trainer: {arch: resnet18, blurpool: true, nesterov: true, label_smoothing: 0.5, val_flip: true,
@@ -78,11 +82,39 @@ def test_the_classic_recipes_have_none_of_it():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [["--fp16"], ["--precision", "bf16", "--compile"]])
+@pytest.mark.parametrize(
+    "flags", [["--fp16"], ["--fp16", "--cuda-graphs"], ["--precision", "bf16", "--compile"]]
+)
 def test_a_gpu_learns(tmp_path, flags):
     from training.devices.cuda import try_every_gpu
 
     try_every_gpu(1)
-    train_here("demo", "--logdir", tmp_path, *flags, device="cuda")
+    if "bf16" in flags and not torch.cuda.is_bf16_supported(including_emulation=False):
+        flags = ["--fp16", "--compile"]
+    phases = "[{ep: 0, sz: 32, bs: 64, min_scale: 0.6}, {ep: [0, 4], lr: [0.05, 0.0]}]"
+    common = ["demo", "--phases", phases, "--arch", "resnet10t", "--init-bn0", "--logdir", tmp_path]
+    train_here(*common, *flags, device="cuda")
     assert read_events(tmp_path, "epoch")[-1]["top1"] > 50
     assert read_events(tmp_path, "step")[-1]["max_allocated_gb"] > 0
+
+
+def test_bench_step_draws_labels_from_the_datas_own_classes(tmp_path, colours):
+    flags = ["--phases", "[{ep: 0, sz: 8, bs: 8}, {ep: [0, 1], lr: 0.01}]", "--short-epoch"]
+    train_here(colours, *flags, "--arch", "resnet10t", "--bench", "step", "--logdir", tmp_path)
+    assert read_events(tmp_path, "speed")[0]["plain_images_per_second"] > 0
+
+
+def test_square_validation_keeps_autotuning_on_and_rectangles_turn_it_off(tmp_path, colours, tiny):
+    device, seen = choose_device("cpu", 0), []
+    device.autotune = lambda enabled: setattr(device, "autotuning", enabled)
+
+    def validate_and_note(*arguments):
+        seen.append(device.autotuning)
+        return validate(*arguments)
+
+    with (
+        patch("training.build.choose_device", lambda *_: device),
+        patch("training.trainer.validate", validate_and_note),
+    ):
+        train_here(colours, "--schedule", tiny, "--logdir", tmp_path)
+    assert seen == [True, False]

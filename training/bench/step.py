@@ -26,8 +26,9 @@ def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) ->
     config = trainer.config
     classes = len(dataset.classes)
     plain = _PlainLoop(trainer, classes)
+    passes = (20 if world.device.is_gpu else 4) // (2 if config.short_epoch else 1)
     for epoch in phase_starts(epochs):
-        steps = max(1, (20 if world.device.is_gpu else 4) // epoch.passes)
+        steps = max(1, passes // epoch.passes)
         # Epochs of just these steps: shuffling a million images for so few would swamp them.
         trainer.train_images = steps * epoch.global_batch
         dataset = open_synthetic(dataset.parts, trainer.train_images, classes)

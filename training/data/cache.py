@@ -16,7 +16,7 @@ _LEAST_USES = 2
 
 
 def keep_decoded(dataset: Dataset, epochs: tuple[Epoch, ...], wish: str, world: World) -> list[str]:
-    """Returns what it has done, in words. The pixels of a batch are the same either way."""
+    """Sets up the cache, and returns notes on it. A batch's pixels are the same either way."""
     uses = Counter(dataset.parts["train", epoch.data.trndir] for epoch in epochs if dataset.packed)
     if wish == "off" or not uses or sys.platform != "linux":
         return []

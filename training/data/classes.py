@@ -15,14 +15,14 @@ Listing = dict[str, list[str]]  # each class's images, relative to the split's f
 def find_split(tree: Tree, root: str, split: str) -> str | None:
     spellings = names.SPLIT_NAMES[split]
     found = [join(root, name) for name in tree.entries(root).folders if name.lower() in spellings]
-    if len({os.path.realpath(tree.where(path)) for path in found}) > 1:  # a link to it is no rival
+    if len({os.path.realpath(tree.where(path)) for path in found}) > 1:  # not just a link
         rivals = " and ".join(map(tree.where, found))
         raise UsageError(f"{rivals} could each be the {split} set", "rename one")
     return found[0] if found else None
 
 
 def list_classes(tree: Tree, folder: str) -> Listing:
-    """A folder with no images in it is not a class."""
+    """Lists each class's images. A folder with no images is not a class."""
     entries = tree.entries(folder)
     listing = {
         names.class_name(name): files

@@ -12,7 +12,7 @@ DRAWS = 2 * _ATTEMPTS + 3
 
 
 def draws(seed: int, epoch: int, indices: Integers) -> NDArray[np.float64]:
-    """Uniform numbers for each image, a function of the arguments alone (SplitMix64)."""
+    """Returns uniform numbers for each image, from the arguments alone (SplitMix64)."""
     key = _mix(np.array([seed << 32 | epoch], dtype=np.uint64))
     counters = indices.astype(np.uint64)[:, None] * DRAWS + np.arange(DRAWS, dtype=np.uint64)
     bits = _mix(np.add(key, counters * np.uint64(0x9E3779B97F4A7C15), dtype=np.uint64))
@@ -38,7 +38,7 @@ def random_boxes(sizes: Integers, min_scale: float, drawn: NDArray[np.float64]) 
 def training_crops(
     sizes: Integers, drawn: NDArray[np.float64], min_scale: float | None, flip: bool
 ) -> Crops:
-    """Without a `min_scale`, each crop is the image's central square."""
+    """Chooses boxes and flips. Without a `min_scale`, each box is the central square."""
     flips = (drawn[:, -1] < 0.5) & flip
     if min_scale is not None:
         return Crops(random_boxes(sizes, min_scale, drawn), flips)
@@ -57,7 +57,7 @@ def centre_crops(sizes: Integers, short_side: int, height: int, width: int) -> C
 
 
 def rectangular_groups(sizes: Integers, size: int, batch: int) -> list[tuple[Integers, int, int]]:
-    """Images of like shape together, tallest first, each group with its height and width."""
+    """Groups images by aspect ratio, tallest first. Each group has a height and a width."""
     ratios = [round(width / height, 5) for width, height in sizes.tolist()]
     order = np.argsort(ratios, kind="stable")
     groups = []

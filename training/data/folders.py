@@ -85,7 +85,7 @@ def _split_folder(root: Path, split: Split) -> Path:
 
 
 def _check_copies(copies: dict[Path, Listing]) -> None:
-    """A resized copy that stopped half-way must not pass for the dataset."""
+    """Raises if resized copies differ in their counts, as when one was left half made."""
     (first, expected), *others = copies.items()
     for other, listing in others:
         classes = expected.keys() | listing.keys()

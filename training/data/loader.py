@@ -34,7 +34,7 @@ _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 def load(
     parts: Mapping[Part, Images], specs: Iterable[BatchSpec], workers: int, usual: int, largest: int
 ) -> Generator[Batch, None, None]:
-    """A batch's pixels last until the next is asked for. `usual` and `largest` are in bytes."""
+    """Yields batches, each valid until the next. `usual` and `largest` are sizes in bytes."""
     if not workers:
         buffer = np.empty(largest, np.uint8)
         for spec in specs:
@@ -78,7 +78,7 @@ class WorkerPool:
             path.unlink()  # everyone has it mapped, and now no crash can leave it behind
 
     def submit(self, spec: BatchSpec) -> bool:
-        """False while there is enough in hand, or no room in the ring."""
+        """Queues a batch. Returns False if enough are pending, or the ring is full."""
         size = batch_bytes(spec)
         offset = self._head if self._head + size <= len(self._ring) else 0
         if len(self.pending) > _AHEAD * len(self._workers) or any(

@@ -1,4 +1,4 @@
-"""What a dataset's names mean: which are images, which are litter, and the order of classes."""
+"""Tells images from system files by their names, and orders classes."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ def is_image(name: str) -> bool:
 
 
 def class_name(folder: str) -> str:
-    """macOS and Linux spell an accented letter differently."""
+    """Normalises a name, since macOS and Linux encode accented letters differently."""
     return unicodedata.normalize("NFC", folder)
 
 

@@ -57,6 +57,6 @@ def paint(pictures: Iterable[Image.Image], crops: Crops, out: Pixels) -> None:
 
 
 def stretch(picture: Image.Image, box: Any, flip: bool, canvas: Pixels) -> None:
-    """`box` may fall between pixels."""
+    """Resizes `box` onto the canvas. Its edges may fall between pixels."""
     crop = picture.resize((canvas.shape[1], canvas.shape[0]), _BILINEAR, box)
     canvas[:] = np.asarray(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else crop)

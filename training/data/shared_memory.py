@@ -20,7 +20,7 @@ def exhausted(detail: str) -> Error:
 
 
 def reserve(size: int) -> Path:
-    """A file whose pages are all set aside now. Later, a shortage would be a bare SIGBUS."""
+    """Creates a file and allocates its pages now. A later shortage would be a SIGBUS."""
     descriptor, name = tempfile.mkstemp(prefix="imagenet18-", dir=FOLDER)
     try:
         os.ftruncate(descriptor, size)
@@ -38,7 +38,7 @@ def reserve(size: int) -> Path:
 
 
 def room() -> int:
-    """The bytes that could be put there without pushing anything else out of memory."""
+    """Returns the bytes that fit in /dev/shm without evicting anything from memory."""
     limits = [shutil.disk_usage(FOLDER).free]
     with suppress(OSError, StopIteration):
         lines = Path("/proc/meminfo").read_text().splitlines()

@@ -45,7 +45,7 @@ def jpeg_of(record: memoryview, width: int, height: int) -> memoryview:
 def decode(
     record: memoryview, width: int, height: int, box: list[int], scratch: Pixels, shrink: int = 1
 ) -> tuple[Pixels, int, int]:
-    """The tiles under `box`, and where their corner is in the image. `shrink` is 1, 2, 4 or 8."""
+    """Decodes the tiles under `box`; also returns their corner. `shrink` is 1, 2, 4 or 8."""
     columns = _count(width)
     rows = _count(height)
     # A pixel's colour is blended with its neighbour's. With that neighbour decoded too, every
@@ -83,5 +83,5 @@ def _count(length: int) -> int:
 
 @cache
 def _restarts(bits: int) -> Pixels:
-    """Restart markers must count up, from 0 to 7 and round again."""
+    """Numbers the restart markers, which must count from 0 to 7 and wrap around."""
     return (_FIRST_RESTART + np.arange(1 << bits) % 8).astype(np.uint8)

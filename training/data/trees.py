@@ -19,7 +19,7 @@ _S3_READ_BYTES = 8 << 20
 
 
 class Entries(NamedTuple):
-    """Sorted, and without litter."""
+    """A folder's entries, sorted, without hidden and system files."""
 
     folders: list[str]
     files: list[str]
@@ -33,10 +33,10 @@ class Tree(Protocol):
     def open(self, path: str) -> IO[bytes]: ...
 
     def stamp(self, path: str) -> tuple[int, int]:
-        """A file's size, and a number that changes when it does."""
+        """Returns a file's size, and a number that changes when it does."""
 
     def where(self, path: str) -> str:
-        """For messages."""
+        """Returns the full location of a path, for messages."""
 
 
 def join(*parts: str) -> str:
@@ -125,7 +125,7 @@ class Zip(_Listed):
 
 
 def _zipped_name(member: zipfile.ZipInfo) -> str:
-    """Info-ZIP and macOS write UTF-8 without saying so, and zipfile then reads it as cp437."""
+    """Decodes a name. Info-ZIP and macOS write unflagged UTF-8, which zipfile reads as cp437."""
     name = member.filename.replace("\\", "/")
     try:
         return name if member.flag_bits & _ZIP_UTF8_FLAG else name.encode("cp437").decode()
@@ -139,7 +139,7 @@ def s3_store(url: str, profile: str | None) -> S3Store:
 
 @cache
 def _client(profile: str | None, process: int) -> Any:
-    """One for each process, since a fork must not share its parent's connections."""
+    """Returns this process's client. A fork must not share its parent's connections."""
     import boto3
 
     return s3_client(boto3.Session(profile_name=profile))

@@ -1,4 +1,4 @@
-"""How gradients cross the network: in fewer bits, and along several rings at once."""
+"""DDP's communication hook: compresses gradients, and stripes them over several rings."""
 
 import inspect
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def cannot_stripe() -> UsageError:
 
 
 def ring_groups(world: World) -> Groups:
-    """NCCL visits machines in the order of a group's ranks, so each ring needs a group."""
+    """Creates a process group for each ring. NCCL visits a group's ranks in order."""
     if "sort_ranks" not in inspect.signature(dist.new_group).parameters:
         raise cannot_stripe()
     orders = rings(world.machines, world.size // world.machines)
@@ -51,7 +51,7 @@ class Reducer:
         self._proposed: dict[int, torch.Tensor] = {}
 
     def hook(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
-        """DDP checks this signature, down to the name `bucket`."""
+        """Reduces one bucket. DDP checks this signature, down to the name `bucket`."""
         return self.reduce(bucket.buffer(), bucket.index())
 
     def reduce(self, gradients: torch.Tensor, index: int) -> torch.futures.Future[torch.Tensor]:
@@ -77,7 +77,7 @@ class Reducer:
         return finished
 
     def commit(self, skipped: torch.Tensor) -> None:
-        """A skipped step sent nothing that counts, so it leaves the residual as it was."""
+        """Keeps the step's new residuals, unless an overflow skipped the step."""
         for index, proposed in self._proposed.items():
             before = self.residuals.get(index, 0.0)
             self.residuals[index] = torch.where(skipped > 0, before, proposed)

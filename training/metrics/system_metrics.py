@@ -1,4 +1,4 @@
-"""This node's network traffic and this rank's GPU memory, for the log."""
+"""Reads this node's network traffic and this rank's GPU memory, for the log."""
 
 import time
 from pathlib import Path
@@ -14,7 +14,7 @@ class SystemMetrics:
         self._last = time.monotonic(), *_traffic()
 
     def read(self) -> dict[str, float]:
-        """Traffic is the mean since the last reading. EFA's bypasses these counters."""
+        """Returns memory, and mean traffic since the last call. EFA's traffic is not counted."""
         before = self._last
         self._last = (time.monotonic(), *_traffic())
         seconds, received, sent = (new - old for new, old in zip(self._last, before, strict=True))

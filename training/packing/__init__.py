@@ -1,1 +1,1 @@
-"""Turns whatever form of a dataset people have into a pack. It needs no torch."""
+"""Packs a dataset from any of the supported layouts. Needs no torch."""

@@ -66,7 +66,7 @@ def workers(tree: Tree) -> Iterator[ProcessPoolExecutor]:
 def encode_all(
     pool: ProcessPoolExecutor, samples: Iterable[Sample], split: str, recipe: Recipe
 ) -> Iterator[Encoded]:
-    """Reads only a little ahead of whoever takes the results."""
+    """Yields the encoded images in order, reading only a little ahead."""
     loaded = (
         (sample._replace(read=None), sample.read() if sample.read else None) for sample in samples
     )
@@ -87,7 +87,7 @@ def encode(raw: bytes, name: str, split: str, recipe: Recipe) -> list[Record]:
     sizes = [_size_at(picture.size, each, recipe.max_side) for each in recipe.resolutions]
     for size in set(sizes):
         if split == "validation" and size == picture.size and not turn:
-            records[size] = Record(raw, ORIGINAL, *size)  # so that a score is the true one
+            records[size] = Record(raw, ORIGINAL, *size)  # validation reads the original
             continue
         resized = picture.resize(size, Image.Resampling.BILINEAR)
         if size[0] * size[1] <= _RAW_PIXELS:
@@ -98,7 +98,7 @@ def encode(raw: bytes, name: str, split: str, recipe: Recipe) -> list[Record]:
 
 
 def _size_at(size: tuple[int, int], resolution: str, max_side: int | None) -> tuple[int, int]:
-    """The short side comes down to `resolution`, and the long one to `max_side`. Nothing grows."""
+    """Shrinks the short side to `resolution` and the long one to `max_side`. Never enlarges."""
     limits = [(1, 1), (max_side or _LONGEST_JPEG_SIDE, max(size))]
     if resolution != FULL:
         limits.append((int(resolution), min(size)))

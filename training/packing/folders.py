@@ -19,7 +19,7 @@ _LIKE_SPLITS = ("training", "valid", "testing")
 def class_folders(
     tree: Tree, root: str, val_fraction: float | None, solution: str | None
 ) -> Layout:
-    """`solution` is the path of Kaggle's labels, for a validation folder that is flat."""
+    """Reads class folders. `solution` is Kaggle's label file, for a flat validation folder."""
     val_folder = find_split(tree, root, "validation")
     train_folder = find_split(tree, root, "train")
     if val_folder and train_folder is None:
@@ -33,7 +33,7 @@ def class_folders(
     if not val_folder:
         _check_split_names(tree, root)
     if val_fraction and train_folder and not tree.entries(train_folder).folders:
-        train_folder = None  # it is a class: the vehicle
+        train_folder = None  # here `train` is a class's name, not a split
     train_folder = train_folder or root
     train = list_classes(tree, train_folder)
     kind = "class folders"
@@ -68,7 +68,7 @@ def class_folders(
 
 
 def read_solution(raw: bytes, images: list[str], origin: str) -> dict[str, str]:
-    """Each image's WordNet id. Cells are known by what they hold, which no spreadsheet changes."""
+    """Reads each image's WordNet id. Columns are found by content, not by heading."""
     by_stem = {posixpath.splitext(image)[0].lower(): image for image in images}
     labels: dict[str, str] = {}
     for number, line in enumerate(decode_text(raw).lower().split("\n"), 1):
@@ -108,7 +108,7 @@ def _by_solution(tree: Tree, folder: str, solution: str) -> Listing:
 
 
 def _hold_out(listing: Listing, fraction: float) -> tuple[Listing, Listing]:
-    """By a hash of the name, so it is the same anywhere. Each class keeps one to train on."""
+    """Splits by a hash of the name, so it is repeatable. Each class keeps a training image."""
     train, validation = {}, {}
     for key, files in listing.items():
         count = min(max(1, round(len(files) * fraction)), len(files) - 1)

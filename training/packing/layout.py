@@ -1,4 +1,4 @@
-"""What every form of a dataset comes down to."""
+"""The interface that every dataset layout implements."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Tells which form of a dataset SOURCE is."""
+"""Detects a dataset's layout."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ from training.packing.layout import Layout
 from training.packing.shards import check_whole, several_datasets
 
 _DEPTH = 4  # Kaggle's ILSVRC/Data/CLS-LOC, and a folder around it
-_CROWDED = 20  # a folder with more folders than this holds classes, and no landmarks
+_CROWDED = 20  # a folder with more folders than this holds classes, so it is not searched
 _ARCHIVES = (".zip", ".tar", ".gz", ".parquet")
 _VAL = "(val|validation)"
 
@@ -73,7 +73,7 @@ def recognise(source: str, val_fraction: float | None, profile: str | None) -> L
 
 
 def _open(source: str, profile: str | None) -> Tree:
-    """An archive other than a zip stands for its folder, where its companions are."""
+    """Opens SOURCE. For an archive other than a zip, opens its folder, with the other parts."""
     remote = source.startswith("s3://")
     if not remote and not Path(source).exists():
         raise UsageError(f"there is no {source}", "give a folder, a zip, or s3://BUCKET/PREFIX")
@@ -88,7 +88,7 @@ def _open(source: str, profile: str | None) -> Tree:
 
 
 def _landmarks(tree: Tree, folder: str, depth: int) -> Iterator[tuple[str, list[str]]]:
-    """Folders near the top, each with the files in it that are not images."""
+    """Lists folders near the top, each with the files in it that are not images."""
     entries = tree.entries(folder)
     yield folder, [join(folder, name) for name in entries.files if not names.is_image(name)]
     if depth < _DEPTH and len(entries.folders) <= _CROWDED:
@@ -109,6 +109,6 @@ def _first_files(tree: Tree, folder: str, depth: int = 0) -> Iterator[str]:
 
 
 def _unwrapped(tree: Tree) -> str:
-    """An archive often holds one folder, with the classes inside that."""
+    """Descends through the single top folder that an archive often has."""
     inside = tree.entries("").folders
     return inside[0] if len(inside) == 1 and len(tree.entries(inside[0]).folders) > 1 else ""

@@ -1,4 +1,4 @@
-"""Tells a whole download of shards from part of one, or from several."""
+"""Checks that a folder of shards is one complete download."""
 
 import json
 import posixpath
@@ -13,7 +13,7 @@ _INFO = "_info.json"  # timm's WebDataset downloads list their shards in it
 
 
 def check_whole(tree: Tree, shards: list[str]) -> None:
-    """`shards` are those of one split."""
+    """Raises unless one split's `shards` are a complete set."""
     folder, *others = sorted({posixpath.dirname(shard) for shard in shards})
     if others:
         raise several_datasets(tree, [folder, *others])

@@ -32,7 +32,7 @@ def official(tree: Tree, train: str, validation: str, devkit: str) -> Layout:
     labels = _devkit_labels(tree, devkit)
 
     def training() -> Iterator[Sample]:
-        """The archive holds a tar for each class."""
+        """Yields the training images. The archive holds a tar for each class."""
         for inner in _members(tree, train):
             if inner.name.endswith(".tar") and (key := WORDNET_ID.search(inner.name)):
                 members = _members_of(inner.open(), f"{tree.where(train)}/{inner.name}")
@@ -40,7 +40,7 @@ def official(tree: Tree, train: str, validation: str, devkit: str) -> Layout:
                     yield image.sample(f"{train}/{inner.name}", key[0])
 
     def validating() -> Iterator[Sample]:
-        """The archive is in no order, so an image's number comes from its name."""
+        """Yields the validation images. The archive is unordered, so names give the numbers."""
         for image in _images(_members(tree, validation)):
             number = re.search(r"_(\d+)\.\w+$", image.name)
             if not number or not 1 <= int(number[1]) <= len(labels):
@@ -74,7 +74,7 @@ def webdataset(tree: Tree, shards: dict[str, list[str]]) -> Layout:
 
 
 def suffixed(tree: Tree, archives: dict[str, list[str]]) -> Layout:
-    """Each image's name ends with its class, as in ILSVRC2012_val_00033334_n02106550.JPEG."""
+    """Reads tars where a name ends in its class: ILSVRC2012_val_00033334_n02106550.JPEG."""
 
     def samples(split: str) -> Iterator[Sample]:
         for archive in archives[split]:
@@ -89,7 +89,7 @@ def suffixed(tree: Tree, archives: dict[str, list[str]]) -> Layout:
 
 
 def _records(tree: Tree, shard: str) -> Iterator[tuple[str, dict[str, bytes]]]:
-    """In a WebDataset, neighbours with one stem make a record. Its parts go by their suffixes."""
+    """Groups a WebDataset's neighbouring files with one stem into a record, by suffix."""
     for stem, members in groupby(_members(tree, shard), lambda m: posixpath.splitext(m.name)[0]):
         yield stem, {m.name.rpartition(".")[2].lower(): _read(m.open) for m in members}
 
@@ -105,7 +105,7 @@ def _layout(
 
 
 def _devkit_labels(tree: Tree, devkit: str) -> list[str]:
-    """The devkit's own ids start at 1 and are not in label order, so they go through meta.mat."""
+    """Reads the devkit's labels. Its ids are not in label order, so meta.mat maps them."""
     from scipy.io import loadmat
 
     wanted = ("meta.mat", "ILSVRC2012_validation_ground_truth.txt")

@@ -86,7 +86,7 @@ class Destination:
     def write_volume(
         self, split: str, number: int, resolutions: list[str], images: Iterable[Encoded]
     ) -> Volume:
-        """It is stored in the background, while the next one is made."""
+        """Stores a volume in the background, while the next one is made."""
         volume = Volume()
         rows = []
         names = []

@@ -1,4 +1,4 @@
-"""How many images the loader delivers for each second of CPU time, its workers' included."""
+"""Measures the images that the loader delivers a CPU-second, its workers included."""
 
 import os
 import resource
@@ -76,6 +76,6 @@ def images_per_cpu_second(dataset: Dataset, epoch: Epoch, workers: int, seconds:
 
 
 def _cpu_seconds() -> float:
-    """A child's time is counted once it has ended."""
+    """Returns the CPU time of this process and of its children that have ended."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)

@@ -1,4 +1,4 @@
-"""What packing a dataset would come to, judged from a few of its images."""
+"""Estimates a pack's size from a few of its images."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ def forecast(source: str, resolutions: list[str], max_side: int | None) -> dict[
 
 
 def expected_size(layout: Layout, recipe: Recipe) -> tuple[int, int]:
-    """Images and bytes, roughly."""
+    """Estimates the number of images and bytes."""
     count = 0
     weight = 0.0
     size = 0
@@ -47,7 +47,7 @@ def expected_size(layout: Layout, recipe: Recipe) -> tuple[int, int]:
 
 
 def fingerprint(layout: Layout, recipe: Recipe, val_fraction: float | None) -> str:
-    """Changes if the pack would: with any file's name, size or date, or with an option."""
+    """Returns a hash of the options and of each file's name, size and date."""
     digest = hashlib.sha256(json.dumps([pack.VERSION, asdict(recipe), val_fraction]).encode())
     for path in layout.files():
         digest.update(ascii((path, layout.tree.stamp(path))).encode())

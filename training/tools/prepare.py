@@ -26,7 +26,7 @@ from training.packing.writer import Destination, Volume, writing_to
 from training.tools.forecast import expected_size, fingerprint
 
 SHARD_IMAGES = 16_384  # about 1 GB at full size
-_SPLITS = ("validation", "train")  # the small one first, since its labels are the likelier trouble
+_SPLITS = ("validation", "train")  # the small one first, since its labels are likelier to be wrong
 _MOST_NAMED = 100
 
 Volumes = dict[str, list[Volume]]
@@ -89,7 +89,7 @@ def damage_error(damaged: list[str], source: str, fix: str) -> UsageError:
 
 
 def class_names(layout: Layout, keys: dict[str, set[str]], source: str) -> dict[str, str]:
-    """Each class's key and name, in label order."""
+    """Returns each class's key and name, in label order."""
 
     def named(split: str) -> list[str]:
         return [layout.class_names.get(key, key) for key in keys[split]]
@@ -102,7 +102,7 @@ def class_names(layout: Layout, keys: dict[str, set[str]], source: str) -> dict[
 
 
 def _finished_pack(target: Destination, mark: str) -> Manifest | None:
-    """Raises if the pack that is there is not the one that was asked for, whole."""
+    """Raises if the existing pack is incomplete, or differs from the one asked for."""
     if not (manifest := Manifest.decode(target.store.read(pack.FILE), target.place)):
         return None
     if manifest.made_from["fingerprint"] != mark:
@@ -116,7 +116,7 @@ def _finished_pack(target: Destination, mark: str) -> Manifest | None:
 def _write_volumes(
     target: Destination, layout: Layout, recipe: Recipe, pool: ProcessPoolExecutor, each: int
 ) -> Volumes:
-    """Of `each` images, going on from those that are already stored."""
+    """Writes volumes of `each` images, continuing after those already stored."""
     volumes = {split: target.stored_volumes(split) for split in _SPLITS}
     done = sum(volume.weight for split in _SPLITS for volume in volumes[split])
     warn(f"Packing {layout.kind}" + (f", from {done / layout.weight:.0%} on" if done else ""))
@@ -164,7 +164,7 @@ def _write_indexes(
     damaged: list[str],
     made_from: dict[str, Any],
 ) -> Manifest:
-    """Sorted by class and name, as class folders are, so that every layout trains alike."""
+    """Writes the indexes, sorted by class and name so that every layout trains alike."""
     keys = {split: {key for volume in volumes[split] for key in volume.keys} for split in _SPLITS}
     classes = class_names(layout, keys, made_from["source"])
     label_of = {key: label for label, key in enumerate(classes)}
