@@ -1,11 +1,13 @@
 # From scratch on 1,000 to 100,000 images: 5 epochs of a small ResNet with Muon, up to 128 px.
-# Searched on Imagenette; docs/benchmarks.md has the figures.
+# Tuned on Imagenette; docs/benchmarks.md has the figures. Muon needs no warm-up here, and one
+# falling ramp keeps its shape at any --epochs.
 machines: 1
 gpus_per_machine: 1
 trainer:
   arch: resnet10t
   precision: auto
   optimizer: muon
+  momentum: 0.85
   weight_decay: 0.1
   no_bn_wd: true
   label_smoothing: 0.1
@@ -13,7 +15,4 @@ trainer:
 phases:
   - {ep: 0, sz: 96, bs: 64, min_scale: 0.5, trndir: -sz/160}
   - {ep: 3, sz: 128, bs: 64, min_scale: 0.5, trndir: -sz/160}
-
-  - {ep: [0, 1], lr: [0.0, 0.01]}
-  - {ep: [1, 2], lr: 0.01}
-  - {ep: [2, 5], lr: [0.01, 0.0]}
+  - {ep: [0, 5], lr: [0.012, 0.0]}
