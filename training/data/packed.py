@@ -120,7 +120,7 @@ class PackedImages:
         if kind == RAW:
             pixels = np.frombuffer(self._record(row), np.uint8).reshape(height, width, 3)
         elif ratio >= _VAST_RATIO:
-            self._draw_from_vast(row, box, ratio, flip, canvas)
+            self._draw_from_vast(row, box, ratio, flip, canvas, smooth)
             return
         elif self._decoded:
             pixels = self._cached(index, row, *self._decoded)
@@ -142,9 +142,11 @@ class PackedImages:
         return pixels.reshape(height, width, 3)
 
     def _draw_from_vast(
-        self, row: Any, box: list[int], ratio: float, flip: bool, canvas: Pixels
+        self, row: Any, box: list[int], ratio: float, flip: bool, canvas: Pixels, smooth: bool
     ) -> None:
-        shrink = next(factor for factor in (8, 4, 2) if ratio / factor >= _VAST_RATIO / 2)
+        # The decoder's shrinking adds blur, so to match Pillow more is left for Pillow to do.
+        remaining = _VAST_RATIO if smooth else _VAST_RATIO / 2
+        shrink = next(factor for factor in (8, 4, 2, 1) if ratio / factor >= remaining)
         pixels, x, y = tiles.decode(self._record(row), row[2], row[3], box, self._scratch, shrink)
         within = (np.array(box) - [x, y, x, y]) / shrink
         pictures.stretch(Image.fromarray(pixels), within.tolist(), flip, canvas)
