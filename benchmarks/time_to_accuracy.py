@@ -1,26 +1,32 @@
 """Time to a plain loop's final top-1 on Imagenette: that loop, then `launch --schedule quick`.
 
-    python -m benchmarks.time_to_accuracy IMAGENETTE [--precision bf16] [--epochs N] [--size PX]
+    python -m benchmarks.time_to_accuracy IMAGENETTE [--precision P] [--epochs N] [--size PX]
 
-Both train ResNet-18 from class folders in one precision, and each is timed as a whole process.
+Both train ResNet-18 from class folders in one precision, by default this machine's fastest. Each
+is timed as a whole process.
 It fails unless ours reaches the plain loop's top-1 in at most a third of the time.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 from benchmarks.common import ROOT, imagenet18
 
 LARGEST_SHARE = 1 / 3
+# Our trainer makes glibc reuse freed memory, which saves a fifth of a step. So may the plain loop.
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
 def plain(data, precision):
     argv = [sys.executable, "-m", "benchmarks.plain_loop", data, precision]
-    return float(subprocess.check_output(argv, cwd=ROOT))
+    return float(subprocess.check_output(argv, cwd=ROOT, env=os.environ | REUSE_MEMORY))
 
 
 def ours(data, precision, epochs, size):
@@ -42,7 +48,9 @@ def timed(train, *arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=lambda path: Path(path).resolve())
-    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16")
+    on_cpu = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    fastest = "fp16" if torch.cuda.is_available() else on_cpu
+    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default=fastest)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--size", type=int, default=64)
     given = parser.parse_args()

@@ -22,7 +22,6 @@ from torchvision import transforms
 from imagenet18.formats.events import read_events
 from imagenet18.formats.record import Attempt, Record
 from imagenet18.recipe.catalog import load_schedule
-from imagenet18.recipe.settings import ARCHITECTURES
 from imagenet18.text import clean
 from imagenet18.views.board import Board
 from imagenet18.views.history import of_kind, unfinished_epoch, without_repeats
@@ -107,7 +106,7 @@ def check_tensorboard(cli):
     ]
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", ["resnet18", "resnet34", "resnet50", "resnet101"])
 def test_stock_torchvision_loads_an_export_and_predicts_as_eval_does(tmp_path, colours, arch):
     torch.manual_seed(0)
     protocol = {"size": 32, "short_side": 36, "rect": False, "batch": 128}

@@ -41,7 +41,7 @@ class BackgroundWriter:
 
 def write_checkpoint(content: dict[str, Any], folder: Path, names: Sequence[str]) -> None:
     """Writes one checkpoint under several names. last.pt is last, so a resume finds them all."""
-    if content["optimizer"] == "sgd" and "optimizer_state" in content:
+    if "optimizer_state" in content and content["optimizer"] == "sgd":
         states = content["optimizer_state"].items()  # the same tensors, so they are stored once
         content = content | {"momentum": {name: state["momentum_buffer"] for name, state in states}}
     staged = folder / ".new.pt"
