@@ -20,6 +20,8 @@ def build(classes: int) -> nn.Module:
         nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
         stem += [conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
     model.conv1 = nn.Sequential(*stem[:-2])  # ResNet has the last batch norm and ReLU already
+    # Max pooling and ReLU commute, and after the pooling the ReLU has a quarter of the pixels.
+    model.relu, model.maxpool = model.maxpool, model.relu
     for (block,) in (model.layer2, model.layer3, model.layer4):
         conv, norm = block.downsample
         conv.stride = (1, 1)
