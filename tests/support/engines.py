@@ -77,6 +77,8 @@ class ReplayingDevice(Device):
                 torch._foreach_copy_(outputs, function())
             if self.fault == "one gradient":
                 outputs[-1].mul_(1.1)
+            if self.fault == "zero gradient":
+                outputs[1].zero_()
             return outputs
 
         return replay

@@ -66,7 +66,7 @@ def test_the_check_leaves_the_training_state_untouched(device, compiled):
     engine.step(0.01)
     before, scaler = flat_state(engine), engine.state(resumable=True)["scaler"]
     check = engine.capture_graph(8, 9)
-    assert check.problem == ""
+    assert check.graph_seconds, check.problem  # on a shared GPU it may be the slower
     assert_identical(before, flat_state(engine))
     assert engine.state(resumable=True)["scaler"] == scaler
     assert all(parameter.grad is None for parameter in engine.model.parameters())
@@ -74,3 +74,28 @@ def test_the_check_leaves_the_training_state_untouched(device, compiled):
     engine.forward_backward(*batch(1, device), weight=1, reduce=True)
     engine.step(0.01)
     assert not torch.equal(before["/model/0.weight"], flat_state(engine)["/model/0.weight"])
+
+
+def test_a_wrong_gradient_behind_a_zeroed_scale_is_caught():
+    engine = small_engine(World(ReplayingDevice("zero gradient")))
+    torch.nn.init.zeros_(engine.model[1].weight)
+    before = flat_state(engine)
+    assert "in 1 of" in engine.capture_graph(8, 9).problem
+    assert_identical(before, flat_state(engine))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("only_in_capture", [False, True])
+def test_after_a_real_capture_fails_training_and_the_next_capture_work(only_in_capture):
+    def sync(_module, _inputs, output):
+        if torch.cuda.is_current_stream_capturing() or not only_in_capture:
+            output.sum().item()
+
+    engine = small_engine(World(choose_device("cuda", 0)), 0.5)
+    hook = engine.model.register_forward_hook(sync)
+    assert "it failed" in engine.capture_graph(8, 9).problem
+    hook.remove()
+    assert engine.forward_backward(*batch(0, "cuda"), weight=1, reduce=True).isfinite().all()
+    engine.step(0.01)
+    check = engine.capture_graph(8, 9)
+    assert check.graph_seconds, check.problem

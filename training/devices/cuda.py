@@ -1,7 +1,9 @@
 """The device interface on a GPU. All code that needs CUDA is here, in stock PyTorch calls."""
 
 import os
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,8 +14,8 @@ from imagenet18.errors import UsageError
 from training.devices.base import Device, map_tensors
 from training.devices.numa import cores_to_bind
 
+_CAPTURE_MODE = "thread_local"  # NCCL's watchdog and the checkpoint writer still use events
 _ALIGNMENT = 64  # bytes; a view needs at least its element's size
-_CAPTURE_WARM_UPS = 2
 
 
 class CudaDevice(Device):
@@ -53,17 +55,21 @@ class CudaDevice(Device):
         torch.cuda.synchronize()
 
     def capture(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-        graph = torch.cuda.CUDAGraph()
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream(self.target)  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # blocks cached for one stream are of no use to another
         # A failed capture does not restore the current stream, so this outer block does.
         with torch.cuda.stream(stream):
-            for _ in range(_CAPTURE_WARM_UPS):  # cuDNN and cuBLAS set up each stream lazily
+            function()  # cuDNN and cuBLAS set up each stream lazily
+            with _refusing_host_syncs():  # here a sync fails cleanly, and in a capture it does not
                 function()
-            # Thread-local, since NCCL's watchdog and the checkpoint writer still use events.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                outputs = function()
+            try:
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode=_CAPTURE_MODE):
+                    outputs = function()
+            except RuntimeError:
+                self._end_failed_capture(pool)
+                raise
         torch.cuda.synchronize()
 
         def replay() -> list[Tensor]:
@@ -71,6 +77,14 @@ class CudaDevice(Device):
             return outputs
 
         return replay
+
+    def _end_failed_capture(self, pool: Any) -> None:
+        """Takes the allocator and the generator out of capture mode (pytorch/pytorch#180395)."""
+        with suppress(RuntimeError):  # newer versions of torch have done this already
+            torch._C._cuda_endAllocateToPool(self.target.index, pool)
+        # Only the end of a sound capture resets the generator.
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode=_CAPTURE_MODE):
+            self._mean.add_(0)
 
     def memory(self) -> dict[str, float]:
         return {
@@ -133,6 +147,16 @@ class CudaDevice(Device):
             return map_tensors(Tensor.clone, pinned)  # torch.save would write the whole buffer
 
         return collect
+
+
+@contextmanager
+def _refusing_host_syncs() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # that the feature is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def try_every_gpu(count: int) -> None:

@@ -16,7 +16,7 @@ from training.distributed.world import World
 from training.engine.bn_stats import BatchNormStats
 from training.engine.compiling import call_model, compile_call, splits_graph
 from training.engine.ema import Ema
-from training.engine.graphs import GraphCheck, GraphedPass, capture_and_check
+from training.engine.graphs import GraphCheck, GraphedPass, capture_and_check, nonzero_weights
 from training.engine.loss import PassInputs, score, training_loss
 from training.engine.mixing import mix
 from training.engine.optimizer import CombinedOptimizer
@@ -113,10 +113,8 @@ class Engine:
         self._graph = None  # frees the last phase's memory
         self.model.train()
         inputs = self._random_inputs(batch, size, seed=2)
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        check = capture_and_check(capture, run_pass, inputs, self._world)
-        for buffer, before in buffers:
-            buffer.copy_(before)
+        with nonzero_weights(self.model):
+            check = capture_and_check(capture, run_pass, inputs, self._world)
         self._graph = check.graph
         return check
 

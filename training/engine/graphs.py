@@ -6,7 +6,8 @@ change at every step, and captured collectives need a particular NCCL.
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
 
@@ -23,6 +24,7 @@ Forward = Callable[[nn.Module, PassInputs], tuple[Tensor, Tensor]]
 # cuDNN's backward kernels add in no fixed order, so two eager passes differ slightly too.
 _TOLERANCE = 0.02  # of a tensor's norm
 _FLOOR = 1e-4  # of the whole gradient's norm, for tensors whose gradient is nearly zero
+_NEARLY_ZERO = 1e-3
 _SLOWER = 1.02
 _WARM_UPS, _TIMINGS = 2, 5
 
@@ -58,6 +60,20 @@ class GraphCheck:
     problem: str = ""
     eager_seconds: float | None = None
     graph_seconds: float | None = None
+
+
+@contextmanager
+def nonzero_weights(model: nn.Module) -> Iterator[None]:
+    """Adds noise to parameters that are nearly zero, and afterwards restores the whole model.
+
+    Behind a zeroed residual scale every gradient is zero, and would agree with a wrong graph's.
+    """
+    saved = [(t.detach(), t.detach().clone()) for t in (*model.parameters(), *model.buffers())]
+    for weight in (parameter.detach() for parameter in model.parameters()):
+        weight.add_(torch.rand_like(weight) * (weight.abs().max() < _NEARLY_ZERO), alpha=0.1)
+    yield
+    for tensor, before in saved:
+        tensor.copy_(before)
 
 
 def capture_and_check(
