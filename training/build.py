@@ -13,7 +13,7 @@ import torch
 from imagenet18 import __version__
 from imagenet18.errors import UsageError
 from imagenet18.formats.heartbeat import HeartbeatWriter
-from imagenet18.formats.job import SPARE_FOLDER
+from imagenet18.formats.job import SPARE_FOLDER, nccl_log_name
 from imagenet18.recipe.rings import STRIPING_ENV
 from imagenet18.recipe.settings import TrainConfig, combine, override_notes
 from training.args import TrainArgs
@@ -66,14 +66,15 @@ def _join(device: Device, config: TrainConfig) -> World:
     elif config.bench == "network":  # its plain rows must be what plain training gets
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if device.is_gpu and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        log_nccl_to(_nccl_log(config, int(os.environ["RANK"])))
+        log_nccl_to(_nccl_log(config))
     if (local_size := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
         device.bind_to_numa_node(local_size)
     return World.join(device, config.dist_backend, config.dist_url)
 
 
-def _nccl_log(config: TrainConfig, rank: int) -> Path:
-    return Path(config.logdir).expanduser() / f"nccl-{rank}.log"
+def _nccl_log(config: TrainConfig) -> Path:
+    node, local_rank = (int(os.environ.get(name, 0)) for name in ("GROUP_RANK", "LOCAL_RANK"))
+    return Path(config.logdir).expanduser() / nccl_log_name(node, local_rank)
 
 
 def build_trainer(
@@ -178,7 +179,7 @@ def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
     config = trainer.config
     world = trainer.world
     between_gpus = world.device.is_gpu and world.machines > 1
-    transport = read_transport(_nccl_log(config, world.rank)) if between_gpus else None
+    transport = read_transport(_nccl_log(config)) if between_gpus else None
     trainer.events.record(
         "start",
         name=config.name,

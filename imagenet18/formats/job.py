@@ -28,6 +28,10 @@ def task_name(node: int) -> str:
     return f"task-{node}.cmd"
 
 
+def nccl_log_name(node: int, local_rank: int) -> str:
+    return f"nccl-{node}-{local_rank}.log"
+
+
 def stop_name(attempt: int) -> str:
     return f".stop-{attempt}"
 
@@ -36,6 +40,8 @@ def belongs_to(name: str, node: int) -> bool:
     """All nodes' results share one flat folder in the end, and the trainer's come from node 0."""
     if name.startswith(("node-", "task-")):
         return name in (log_name(node), state_name(node), task_name(node))
+    if name.startswith("nccl-"):
+        return name.startswith(f"nccl-{node}-")
     return node == 0 and (name.endswith(".pt") or name.startswith(("event", "bench")))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from imagenet18.formats.job import belongs_to, nccl_log_name
 from imagenet18.recipe.settings import COMPRESSIONS
 from tests.support.engines import batch, flat_state, small_engine
 from training.devices import choose_device
@@ -91,3 +92,7 @@ def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, compress):
     torch.testing.assert_close(ours, alone, atol=2e-3, rtol=0)
     assert not torch.equal(ours["/model/0.weight"], flat_state(small_engine())["/model/0.weight"])
     assert one_rank.broadcast(b"text") == b"text"
+
+
+def test_each_node_publishes_its_own_nccl_logs():
+    assert [node for node in range(12) if belongs_to(nccl_log_name(1, 7), node)] == [1]

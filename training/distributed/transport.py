@@ -39,5 +39,5 @@ def slow_transport_warning(transport: str | None, sys_class: Path = _SYS_CLASS) 
         return None
     return (
         f"NCCL is using plain TCP sockets, although this node has {fast[0]}. "
-        "Check its InfiniBand or EFA libraries; nccl-0.log in its results says what NCCL tried"
+        "Check its InfiniBand or EFA libraries; nccl-0-0.log in the results says what NCCL tried"
     )
