@@ -22,6 +22,7 @@ MODES = {
     "Compiled and graphed": ["--cuda-graphs", "--compile"],
 }
 TINY_PHASES = [{"ep": 0, "sz": 24, "bs": 8}, {"ep": [0, 1], "lr": 0.01}]
+FULL_BATCH_GIGABYTES = 40
 DDP_TEST = "test_one_rank_with_each_hook"
 
 
@@ -31,6 +32,8 @@ class CheckError(Exception):
 
 class GpuCheck:
     def __init__(self, scratch, seconds):
+        import torch
+
         from imagenet18.recipe.catalog import load_schedule
         from imagenet18.recipe.parser import parse_schedule
         from training.devices import choose_device
@@ -43,7 +46,10 @@ class GpuCheck:
         # `fast` on one GPU: its batch for each GPU, and not its global batch.
         fast = load_schedule("fast")
         written = {"trainer": fast.trainer, "phases": fast.written["phases"]}
-        if not self.on_gpu:
+        if self.on_gpu:
+            gigabytes = torch.cuda.get_device_properties(0).total_memory / 1e9
+            written["phases"] = fit_batches(written["phases"], gigabytes)
+        else:
             written = {"trainer": {"arch": "resnet10t"}, "phases": TINY_PHASES}
         self.schedule_file = scratch / "schedule.json"
         self.schedule_file.write_text(json.dumps(written))
@@ -185,11 +191,17 @@ class GpuCheck:
         return "\n".join([*lines, *table(["px", "Batch", *self.speeds], rows), ""])
 
 
+def fit_batches(phases, gigabytes):
+    """Shrinks the batches for a GPU too small to hold a graph and an eager pass side by side."""
+    share = min(1, gigabytes / FULL_BATCH_GIGABYTES)
+    return [p | {"bs": max(8, int(p["bs"] * share) // 8 * 8)} if "bs" in p else p for p in phases]
+
+
 def attempt(check, *arguments):
     try:
         outcome = check(*arguments)
-    except (CheckError, RuntimeError) as error:
-        outcome = f"FAILED: {str(error).splitlines()[0]}"
+    except Exception as error:  # the other checks' figures are still wanted
+        outcome = f"FAILED: {(str(error) or repr(error)).splitlines()[0]}"
     print(f"{check.__name__}: {outcome}", file=sys.stderr, flush=True)
     return outcome
 

@@ -1,6 +1,13 @@
 import sys
 
+from benchmarks.gpu_check import fit_batches
 from tests.support.cli import ROOT, Cli
+
+
+def test_batches_shrink_only_on_a_small_gpu():
+    phases = [{"ep": 0, "bs": 256}, {"ep": [0, 1], "lr": 1}]
+    assert fit_batches(phases, 85) == phases
+    assert fit_batches(phases, 16) == [{"ep": 0, "bs": 96}, phases[1]]
 
 
 def test_the_tiny_version_passes_on_a_cpu_and_writes_its_table(tmp_path):
