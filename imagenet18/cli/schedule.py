@@ -4,8 +4,10 @@ import typer
 from typer import Argument, Option
 
 from imagenet18.cli.options import Epochs, GpusPerMachine, Json, Machines
+from imagenet18.recipe.architectures import check_sizes
 from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, resolve, stretch
+from imagenet18.recipe.settings import combine
 from imagenet18.text import print_json, print_table, say, warn
 from imagenet18.views.schedule import epoch_row, print_phases, print_rate_curve
 
@@ -73,6 +75,7 @@ def check(schedule: Name) -> None:
     Example: imagenet18 schedule check mine.yaml
     """
     loaded = load_schedule(schedule)
+    check_sizes(combine(loaded.trainer, {}, on_gpu=True).arch, loaded.data)
     for warning in loaded.warnings:
         warn(f"Warning: {warning}")
     say(f"{loaded.name} is sound: {loaded.epochs} epochs, {len(loaded.data)} data phases.")

@@ -146,6 +146,8 @@ def _stops_at_a_published_target(schedule: Schedule, settings: TrainConfig) -> b
     """Nobody knows when a higher one would be reached. A lower one comes no later."""
     if settings.no_early_stop or not schedule.target_top5:
         return False
+    if settings.optimizer != schedule.trainer.get("optimizer", TrainConfig.optimizer):
+        return False
     return (settings.target_top5 or 0) <= schedule.target_top5
 
 
@@ -158,8 +160,9 @@ def _notes(
     if options.rings == "recipe" and fleet.machines > 1:
         notes.append("Only NCCL 2.4 and older read NCCL_RINGS; --rings striped works on any.")
     if schedule.tuned_world not in (None, fleet.world):
+        processes = "process" if schedule.tuned_world == 1 else "processes"
         notes.append(
-            f"The schedule was tuned for {schedule.tuned_world} processes; "
+            f"The schedule was tuned for {schedule.tuned_world} {processes}; "
             f"its global batch is kept on {fleet.world}."
         )
     notes += [

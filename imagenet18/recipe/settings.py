@@ -179,7 +179,7 @@ def override_notes(tuned: dict[str, Any], flags: dict[str, Any]) -> list[str]:
     if tuned and flags.get("optimizer", theirs) != theirs:
         notes.append(
             f"The schedule's learning rate and weight decay were tuned for {theirs}, "
-            f"and may not suit {flags['optimizer']}."
+            f"and with {flags['optimizer']} the run may diverge. Give a schedule written for it."
         )
     return notes
 

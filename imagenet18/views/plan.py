@@ -8,6 +8,7 @@ from imagenet18.plan.commands import NodeCommand, master_address, node_commands
 from imagenet18.plan.fleet import DATA_PLACEHOLDER, MASTER_PLACEHOLDER, Finding
 from imagenet18.plan.plan import Plan
 from imagenet18.text import duration, say
+from imagenet18.units import plural
 from imagenet18.views.estimate import estimate_document, headline
 from imagenet18.views.schedule import print_phases
 
@@ -41,8 +42,8 @@ def print_summary(plan: Plan) -> None:
         "Run": f"{plan.run}, attempt {plan.attempt}" if plan.attempt > 1 else plan.run,
         "Fleet": fleet.summary,
         "Data": plan.options.data or fleet.data,
-        "Schedule": f"{plan.schedule.name}: {len(plan.epochs)} epochs "
-        f"of {settings.arch} in {settings.precision}",
+        "Schedule": f"{plan.schedule.name}: {plural(len(plan.epochs), 'epoch')} of {settings.arch}"
+        + ("" if settings.precision == "auto" else f" in {settings.precision}"),
     } | fleet.details
     if forecast and not settings.bench:
         goal = "to the target" if forecast.seconds_to_target else "in all"

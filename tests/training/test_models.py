@@ -102,6 +102,8 @@ def test_a_model_without_batch_norm_trains_resumes_scores_and_exports(
     assert not any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     scores = evaluate(str(tmp_path / "model.pth"), str(colours), None, None, None)
     assert scores["top1_hits"] == read_events(tmp_path, "epoch")[-1]["top1_hits"]
+    with pytest.raises(UsageError, match="cannot take 16 x 16 px"):
+        evaluate(str(tmp_path / "model.pth"), str(colours), 16, None, None)
     shutil.rmtree(tmp_path)  # over a gigabyte
 
 
@@ -132,6 +134,31 @@ def test_an_unlisted_model_is_tried_on_every_shape():
     for wrong in ({"size": 128}, {"rect_val": True}, {"val_size": 192}):
         with pytest.raises(UsageError, match="224 cannot take"):
             check_model("timm:vit_tiny_patch16_224", [phase | wrong])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("nosuch", "names them all$"), ("resnet18.bogus", "use timm:resnet18$")]
+)
+def test_an_unknown_timm_name_gets_a_short_fix(name, expected):
+    with pytest.raises(UsageError, match=expected):
+        build_model(f"timm:{name}", 2)
+
+
+@pytest.mark.parametrize(
+    ("size", "setting", "expected"),
+    [(16, "ema: 0.9", "at least 32 px"), (32, "init_bn0: true", "init_bn0 cannot be used")],
+)
+def test_schedule_check_refuses_what_a_launch_would(cli, size, setting, expected):
+    phases = f"[{{ep: 0, sz: {size}, bs: 8}}, {{ep: [0, 1], lr: 0.1}}]"
+    text = f"trainer: {{arch: convnext_tiny, {setting}}}\nphases: {phases}"
+    (cli.folder / "s.yaml").write_text(text)
+    assert expected in cli.error("schedule", "check", "s.yaml")
+
+
+def test_no_time_to_the_target_is_quoted_for_another_optimizer(cli):
+    launch = ["launch", "--dry-run", "--schedule", 1, "--", "--optimizer"]
+    assert "to the target" in cli(*launch, "sgd").stdout
+    assert "to the target" not in cli(*launch, "adamw").stdout
 
 
 def test_a_misspelt_timm_model_is_refused_before_anything_is_rented(cli):

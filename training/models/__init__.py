@@ -4,6 +4,7 @@ To add a model, add NAME.py here with a function `build(classes) -> nn.Module`.
 """
 
 import importlib
+from difflib import get_close_matches
 
 import torch
 import torchvision
@@ -11,7 +12,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from imagenet18 import bundle
-from imagenet18.errors import UsageError, suggest
+from imagenet18.errors import UsageError
 from imagenet18.recipe.architectures import TIMM_PREFIX
 from training.extras import needing
 from training.models._blurpool import add_blurpool
@@ -53,7 +54,12 @@ def _from_timm(name: str, classes: int) -> nn.Module:
         import timm
 
     if not timm.is_model(name):
-        raise UsageError(f"timm has no model {name!r}", suggest(name, timm.list_models()))
+        near = get_close_matches(name, timm.list_models(), n=1)
+        fix = f"did you mean {near[0]!r}?" if near else "timm.list_models() names them all"
+        raise UsageError(f"timm has no model {name!r}", fix)
+    base, _, tag = name.partition(".")
+    if tag and name not in timm.list_pretrained(base):
+        raise UsageError(f"timm's {base} has no tag {tag!r}", f"use {TIMM_PREFIX}{base}")
     return timm.create_model(name, num_classes=classes)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.schedule import MIN_BATCH, DataPhase
@@ -17,17 +18,25 @@ def check_model(arch: str, phases: list[dict[str, Any]]) -> dict[str, Any]:
         side = phase.val_size or phase.size
         shapes = [(phase.size, phase.size, True), (side, side + 8 * phase.rect_val, False)]
         for height, width, training in shapes:
-            images = torch.empty(MIN_BATCH, 3, height, width, device="meta")
-            try:
-                logits = model.train(training)(images)
-            except NotImplementedError:  # an operator with no meta kernel says nothing of sizes
-                continue
-            except (RuntimeError, AssertionError, ValueError) as error:
+            if problem := shape_problem(model.train(training), height, width):
                 raise UsageError(
                     f"{arch} cannot take the {height} x {width} px images of epoch "
-                    f"{phase.start}: {str(error).partition(chr(10))[0]}",
+                    f"{phase.start}: {problem}",
                     "add the trainer flag --size with a size that it takes",
-                ) from error
-            if not isinstance(logits, torch.Tensor):
-                raise UsageError(f"{arch} returns more than logits", "choose another model")
+                )
     return {}
+
+
+@torch.no_grad()
+def shape_problem(model: nn.Module, height: int, width: int) -> str:
+    """Returns why the model cannot take images of this shape, or "" if it can."""
+    images = next(model.parameters()).new_zeros(MIN_BATCH, 3, height, width)
+    try:
+        logits = model(images)
+    except NotImplementedError:  # an operator with no meta kernel says nothing of sizes
+        return ""
+    except (RuntimeError, AssertionError, ValueError) as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    if not isinstance(logits, torch.Tensor):
+        raise UsageError("the model returns more than logits", "choose another model")
+    return ""

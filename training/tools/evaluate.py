@@ -20,6 +20,7 @@ from training.data.loader import Batch, batch_bytes, load
 from training.data.wordnet import imagenet_classes
 from training.devices import choose_device
 from training.distributed.world import World
+from training.tools.check_model import shape_problem
 from training.tools.export import read_sidecar
 from training.validation import all_sizes, validate
 
@@ -37,6 +38,12 @@ def evaluate(
         warn(f"Warning: {warning}")
     labels = np.array(output_of_each_class(dataset.classes, saved.get("classes"), outputs))
     eval_config = _eval_config(saved.get("validation"), size, rect, batch)
+    height, width = eval_config.size, eval_config.size + 8 * eval_config.rect
+    if problem := shape_problem(model.eval(), height, width):
+        raise UsageError(
+            f"the model cannot take {height} x {width} px images: {problem}",
+            "leave out --size, or add --square",
+        )
 
     world = World(choose_device(None, local_rank=0))
     on_gpu = world.device.is_gpu
