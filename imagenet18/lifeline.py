@@ -20,6 +20,14 @@ def die_with_parent() -> None:
         threading.Thread(target=_watch, args=(parent,), daemon=True).start()
 
 
+def die_if_gone(pid: int) -> None:
+    """For a parent that may have died before `die_with_parent` could see it."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _watch(parent: int) -> None:
     while True:
         time.sleep(0.5)

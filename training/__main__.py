@@ -17,8 +17,8 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import HeartbeatWriter
-from imagenet18.formats.job import WORKERS_FOLDER_VARIABLE, Report
-from imagenet18.lifeline import die_with_parent
+from imagenet18.formats.job import LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE, Report
+from imagenet18.lifeline import die_if_gone, die_with_parent
 from training.args import parse_args
 from training.errors import failure_of
 from training.extras import importing, needing
@@ -38,6 +38,9 @@ def main() -> int:
         reserve.write_bytes(bytes(1 << 16))
         heartbeat = HeartbeatWriter(Path(folder, f"{rank}.beat"))
         locks.hold(Path(folder, f"{rank}.lock"))
+    # After the lock: if the launcher dies later than this, the agent will find this rank.
+    if launcher := os.environ.get(LAUNCHER_PID_VARIABLE):
+        die_if_gone(int(launcher))
 
     status, outcome = _attempt(rank, stop, heartbeat)
     if folder:

@@ -18,7 +18,14 @@ from pathlib import Path
 from imagenet18.agent.nccl_log import watchdog_abort
 from imagenet18.formats import locks
 from imagenet18.formats.heartbeat import Heartbeat
-from imagenet18.formats.job import BEHIND, WORKERS_FOLDER_VARIABLE, Failure, Report, root_cause
+from imagenet18.formats.job import (
+    BEHIND,
+    LAUNCHER_PID_VARIABLE,
+    WORKERS_FOLDER_VARIABLE,
+    Failure,
+    Report,
+    root_cause,
+)
 from imagenet18.lifeline import die_with_parent
 
 FOLDER = Path("workers")
@@ -38,7 +45,7 @@ class Workers:
         for leftover in FOLDER.iterdir():
             leftover.unlink()
         self._launcher = subprocess.Popen(
-            ["sh", script],
+            ["sh", "-c", f'export {LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', script],
             env=_QUIET | os.environ | {WORKERS_FOLDER_VARIABLE: str(FOLDER.resolve())},
             start_new_session=True,
             preexec_fn=die_with_parent if sys.platform == "linux" else None,

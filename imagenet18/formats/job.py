@@ -10,6 +10,7 @@ VERSION = 1
 FINAL_STATES = ("succeeded", "failed", "stopped", "lost")
 # Set by the agent: the folder for each worker's lock, heartbeat and outcome.
 WORKERS_FOLDER_VARIABLE = "IMAGENET18_WORKERS"
+LAUNCHER_PID_VARIABLE = "IMAGENET18_LAUNCHER_PID"
 # What a run continues from: the newest checkpoint, then the one before it.
 RESUME_FILES = ("last.pt", "previous.pt")
 SPARE_FOLDER = "spare"  # in node 1's results: a copy of node 0's, in case that node is lost

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -132,6 +133,15 @@ def test_bad_input_starts_nothing(cli, tiny, trainer_flags, expected):
     data = make_dataset(cli.folder / "data", val_name="test")
     assert expected in cli.error(*local(data, tiny), "--", *trainer_flags)
     assert cli.json("ls") == {"runs": []}
+
+
+@pytest.mark.parametrize(("alive", "status"), [(True, 2), (False, -signal.SIGKILL)])
+def test_a_rank_that_starts_after_its_launcher_died_ends_itself(alive, status):
+    with subprocess.Popen(["true"]) as ended:
+        pid = os.getpid() if alive else ended.pid
+    env = os.environ | {"IMAGENET18_LAUNCHER_PID": str(pid)}
+    argv = [sys.executable, "-m", "training", "--no-such-flag"]
+    assert subprocess.run(argv, env=env, capture_output=True).returncode == status
 
 
 def test_a_killed_agent_takes_its_workers_with_it(cli, colours, tiny):
