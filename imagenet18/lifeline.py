@@ -21,7 +21,7 @@ def die_with_parent() -> None:
 
 
 def die_if_gone(pid: int) -> None:
-    """For a parent that may have died before `die_with_parent` could see it."""
+    """Kills this process if `pid` has ended, which `die_with_parent` misses if that came first."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:

@@ -45,18 +45,18 @@ class HeartbeatWriter:
     def __init__(self, path: Path | None = None) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644) if path else None
         self._round = self._moves = self._step = 0
-        self._patient = True
+        self._warming_up = True
         self.beat(Stage.STARTING)
 
     def next_round(self, step: int, warming_up: bool) -> None:
         self._round = self._round + 1
         self._moves = 0
         self._step = step
-        self._patient = warming_up
+        self._warming_up = warming_up
 
     def beat(self, stage: Stage) -> None:
         # Ranks may validate different numbers of batches, and must still agree once they wait.
         self._moves = _MOVES_PER_ROUND - 1 if stage == Stage.WAITING else self._moves + 1
         if self._file is not None:
             tick = (self._round * _MOVES_PER_ROUND + self._moves) * len(Stage) + stage
-            os.pwrite(self._file, _LAYOUT.pack(tick, self._step, self._patient), 0)
+            os.pwrite(self._file, _LAYOUT.pack(tick, self._step, self._warming_up), 0)

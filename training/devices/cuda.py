@@ -82,7 +82,7 @@ class CudaDevice(Device):
         """Takes the allocator and the generator out of capture mode (pytorch/pytorch#180395)."""
         with suppress(RuntimeError):  # newer versions of torch have done this already
             torch._C._cuda_endAllocateToPool(self.target.index, pool)
-        # Only the end of a sound capture resets the generator.
+        # Only the end of a successful capture resets the generator.
         with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode=_CAPTURE_MODE):
             self._mean.add_(0)
 
