@@ -14,15 +14,17 @@ import statistics
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.common import ROOT, imagenet18
-from imagenet18.formats.record import Machine
+from imagenet18.formats.record import Attempt, Node
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import Options
-from imagenet18.providers import get_provider
-from imagenet18.runs.planning import plan_launch
-from imagenet18.runs.prepare import upload_code
+from imagenet18.providers import get_provider, load_options
+from imagenet18.providers.base import Job
+from imagenet18.providers.deploy import Deployment
+from imagenet18.runs.planning import Planner
 from imagenet18.runs.start import new_run
 from tests.rig.hosts import Hosts
 from tests.rig.sandbox import LOGIN, PYTHON, free_port
@@ -71,20 +73,17 @@ def relay(ports):
 
 def ours(options):
     provider = get_provider(options)
-    plan = plan_launch(provider)
+    plan = Planner(options).plan(provider)
     run, names = new_run(provider, plan), Path(options.hosts).read_text().split()
+    nodes = [Node(n, name, PYTHON, WORKDIR, f"{WORKDIR}/node", "") for n, name in enumerate(names)]
+    run.record = replace(run.record, nodes=nodes, attempts=[Attempt(0, HOSTS)])
+    connect = partial(provider.connect, run)
     began = time.monotonic()
-    run.note(
-        nodes=[
-            Machine(n, name, PYTHON, WORKDIR, f"{WORKDIR}/node", "") for n, name in enumerate(names)
-        ]
-    )
-    upload_code(run, plan)
-    in_parallel(lambda machine: run.node(machine).run(["sh", "-c", START]), run.record.nodes)
+    Deployment(Job(plan, "", None, False, {}), run, connect, provider.add_hooks).upload_code()
+    in_parallel(lambda node: connect(node).run(["sh", "-c", START]), nodes)
     seconds = time.monotonic() - began
-    for machine in run.record.nodes:
-        run.node(machine).close()
-    shutil.rmtree(run.folder)
+    for node in nodes:
+        connect(node).close()
     return seconds
 
 
@@ -112,7 +111,7 @@ def main(scratch, hosts):
             file.write(f"[127.0.0.1]:{front} {host.public_key}\n")
     multiprocessing.Process(target=relay, args=(ports,), daemon=True).start()
     flags = hosts.options(*(f"{LOGIN}@127.0.0.1:{port}" for port in ports))
-    options = Options(provider="ssh", hosts=str(flags[3]), python=PYTHON, data="demo")
+    options = load_options({"hosts": str(flags[3]), "python": PYTHON, "data": "demo"})
 
     def cold(measure, *arguments):
         for host in hosts.sandboxes:

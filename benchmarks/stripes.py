@@ -17,7 +17,7 @@ from itertools import combinations, permutations
 from pathlib import Path
 
 from benchmarks.common import ROOT
-from imagenet18.formats.events import read_events
+from imagenet18.formats.event_types import read_events
 from imagenet18.recipe.rings import links, machine_orders
 
 HOSTS = range(4)

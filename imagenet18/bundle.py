@@ -1,4 +1,4 @@
-"""The code and schedules that travel to every node, as one archive."""
+"""Packs our code and schedules into the archive that every node gets."""
 
 import io
 from pathlib import Path
@@ -16,7 +16,7 @@ def module_names(package: str) -> list[str]:
 
 
 def archive() -> bytes:
-    """A tar.gz that depends only on the files' names and contents, so its hash names the code."""
+    """Returns a tar.gz that depends only on the files' names and contents."""
     import gzip
     import tarfile
 

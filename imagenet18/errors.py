@@ -1,4 +1,4 @@
-"""Errors that a user is meant to read: what is wrong, where, and the fix."""
+"""Errors for the user: what is wrong, where, and the fix."""
 
 from collections.abc import Iterable
 
@@ -28,7 +28,7 @@ class UnreachableError(Error):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The fix for an unknown word: the nearest known one, or else all of them."""
+    """Returns the fix for an unknown word: the nearest known one, or else all of them."""
     import difflib
 
     choices = list(known)

@@ -1,7 +1,8 @@
-"""The same call for many nodes, regions or files at once."""
+"""Runs one function on many nodes, regions or files at once."""
 
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -10,9 +11,9 @@ R = TypeVar("R")
 
 
 def in_parallel(action: Callable[[T], R], items: Iterable[T], width: int = 64) -> list[R]:
-    """Results in the items' order. The first error, or Ctrl-C, is raised at once.
+    """Returns the results in the items' order. The first error, or Ctrl-C, is raised at once.
 
-    Unlike an executor's, these threads never keep the process waiting for a silent host.
+    It uses daemon threads, since an executor's would block the exit while a host hangs.
     """
     waiting: SimpleQueue[tuple[int, T]] = SimpleQueue()
     finished: SimpleQueue[tuple[int, Any, BaseException | None]] = SimpleQueue()
@@ -34,7 +35,7 @@ def in_parallel(action: Callable[[T], R], items: Iterable[T], width: int = 64) -
     results: list[Any] = [None] * waiting.qsize()
     try:
         for _ in range(min(width, len(results))):
-            threading.Thread(target=work, daemon=True).start()
+            threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
         for _ in results:
             index, results[index], error = finished.get()
             if error:

@@ -1,10 +1,12 @@
-"""Writing to a terminal, and the small formats that every view shares."""
+"""Writes to the terminal, and formats times, sizes and counts."""
 
 import json
 import re
 import shlex
+import signal
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,17 +17,18 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def clean(text: object) -> str:
-    """Text that cannot move the cursor, retitle the window or set the clipboard."""
+    """Removes control codes, which could move the cursor or set the clipboard."""
     return _CONTROL.sub("\ufffd", _COLOUR_CODE.sub("", str(text)))
 
 
 def say(text: str = "") -> None:
-    """Never wrapped, so that a command or a path can be pasted."""
+    """Prints a line unwrapped, so that a command or a path can be pasted."""
     print(clean(text), flush=True)
 
 
 def warn(text: str) -> None:
-    print(clean(text), file=sys.stderr, flush=True)
+    with suppress(OSError):  # a closed terminal must not stop a teardown
+        print(clean(text), file=sys.stderr, flush=True)
 
 
 def print_json(document: Any) -> None:
@@ -36,12 +39,12 @@ def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() else 200  # a pipe has no edge to fold at
+    width = None if stream.isatty() else 200  # a pipe needs no wrapping
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with '>' is set to the right. Rich's tables are slow to import."""
+    """Prints aligned columns; a '>' before a heading aligns right. Rich's are slow to import."""
     from rich.cells import cell_len
 
     lines = [[heading.lstrip(">") for heading in headings]]
@@ -63,6 +66,25 @@ def duration(seconds: float) -> str:
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}%"
+
+
+def amount(count: float) -> str:
+    unit, scale = next((u for u in (("GB", 1e9), ("MB", 1e6)) if count >= u[1]), ("kB", 1e3))
+    return f"{count / scale:,.1f} {unit}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
+def shell_command(env: dict[str, str], argv: list[str]) -> str:
+    return " ".join([*(f"{name}={shlex.quote(v)}" for name, v in env.items()), shlex.join(argv)])
 
 
 def command(verb: str, run: str) -> str:

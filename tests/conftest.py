@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves fill the cores
 os.environ["GLIBC_TUNABLES"] = MALLOC_TUNING
 os.environ["PYTHONPATH"] = str(GUARD)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import the same code
+# A background job inherits SIGINT as ignored, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 runpy.run_path(str(GUARD / "sitecustomize.py"))
 
 

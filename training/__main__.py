@@ -17,8 +17,9 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import HeartbeatWriter
-from imagenet18.formats.job import LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE, Report
-from imagenet18.lifeline import die_if_gone, die_with_parent
+from imagenet18.formats.job import LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE
+from imagenet18.formats.states import NodeStatus, State
+from imagenet18.pdeathsig import die_if_gone, die_with_parent
 from training.args import parse_args
 from training.errors import failure_of
 from training.extras import importing, needing
@@ -48,25 +49,27 @@ def main() -> int:
             reserve.unlink()
             atomic_write(Path(folder, f"{rank}.json"), outcome.encode())
     # Under the agent a stop is an orderly end, which the launcher must not take for a crash.
-    return 0 if folder and outcome.state == "stopped" else status
+    return 0 if folder and outcome.state == State.STOPPED else status
 
 
-def _attempt(rank: int, stop: threading.Event, heartbeat: HeartbeatWriter) -> tuple[int, Report]:
+def _attempt(
+    rank: int, stop: threading.Event, heartbeat: HeartbeatWriter
+) -> tuple[int, NodeStatus]:
     try:
         args = parse_args(sys.argv[1:], int(os.environ.get("WORLD_SIZE", 1)))
         with needing("train"), importing():
             from training.build import train
         if train(args, stop.is_set, heartbeat) == "stopped":
-            return 130, Report("stopped", time.time())
-        return 0, Report("succeeded", time.time())
+            return 130, NodeStatus(State.STOPPED, time.time())
+        return 0, NodeStatus(State.SUCCEEDED, time.time())
     except Exception as error:
         failure = failure_of(error, rank)
         with suppress(OSError):
-            if not (failure.echo or isinstance(error, Error)):
+            if not (failure.secondary or isinstance(error, Error)):
                 traceback.print_exc()
             print(f"Error on rank {rank}: {failure.message}", file=sys.stderr)
         status = error.exit_status if isinstance(error, Error) else 1
-        return status, Report("failed", time.time(), failure)
+        return status, NodeStatus(State.FAILED, time.time(), failure)
 
 
 if __name__ == "__main__":

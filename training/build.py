@@ -13,9 +13,9 @@ import torch
 from imagenet18 import __version__
 from imagenet18.errors import UsageError
 from imagenet18.formats.heartbeat import HeartbeatWriter
-from imagenet18.formats.job import SPARE_FOLDER, nccl_log_name
+from imagenet18.formats.job import REPLICA_FOLDER, nccl_log_name
 from imagenet18.recipe.rings import STRIPING_ENV
-from imagenet18.recipe.settings import TrainConfig, combine, override_notes
+from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine, override_notes
 from training.args import TrainArgs
 from training.checkpoint.checkpointer import Checkpointer, TrainState
 from training.data.cache import keep_decoded
@@ -23,7 +23,7 @@ from training.data.datasets import open_for_training
 from training.data.sampler import load_batches, plan_epochs
 from training.data.source import Dataset
 from training.devices import choose_device
-from training.devices.base import SMALLEST_CPU_BF16_SIZE, Device
+from training.devices.base import Device
 from training.distributed.transport import log_nccl_to, read_transport, slow_transport_warning
 from training.distributed.world import World
 from training.engine.compiling import precompiling
@@ -88,7 +88,7 @@ def build_trainer(
     logdir = Path(config.logdir).expanduser()
     writers = {0: logdir}
     if config.spare:
-        writers[world.local_size] = logdir / SPARE_FOLDER  # node 1's first rank
+        writers[world.local_size] = logdir / REPLICA_FOLDER  # node 1's first rank
     folder = writers.get(world.rank)
     events = EventWriter(folder, prints=world.local_rank == 0)
     torch.manual_seed(config.seed)

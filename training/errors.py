@@ -5,13 +5,9 @@ import re
 import time
 
 from imagenet18.errors import Error
-from imagenet18.formats.job import Failure
+from imagenet18.formats.job import SECONDARY_ERROR
+from imagenet18.formats.states import Failure
 
-# How gloo, NCCL and the rendezvous store say that another rank has gone.
-_SECONDARY = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|communicator was aborted"
-    r"|Timed out waiting|DistNetworkError|DistStoreError|gloo/transport"
-)
 _OUT_OF_MEMORY = re.compile(
     r"OutOfMemoryError|CUDA (error: )?out of memory|ALLOC_FAILED|Cuda failure (2 )?'out of memory'"
 )
@@ -42,6 +38,6 @@ def explain(error: Exception) -> Error | None:
 
 def failure_of(error: Exception, rank: int) -> Failure:
     if known := explain(error):
-        return Failure(str(known), time.time(), rank, lasting=True)
+        return Failure(str(known), time.time(), rank, non_retryable=True)
     message = f"{type(error).__name__}: {error}".strip()
-    return Failure(message, time.time(), rank, echo=bool(_SECONDARY.search(message)))
+    return Failure(message, time.time(), rank, secondary=bool(SECONDARY_ERROR.search(message)))

@@ -1,1 +1,1 @@
-"""Runs on each node, detached from the laptop, and answers for that node's workers."""
+"""Runs on each node, independent of the launcher, and supervises that node's workers."""

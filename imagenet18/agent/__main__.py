@@ -1,16 +1,19 @@
 """The agent's commands, which are run in a node's folder.
 
-start   reads a job from standard input, detaches, and answers in JSON
-probe   if the agent has died or hangs, ends what it left and records the node as lost
-kill    ends the agent and its workers at once
-hold    keeps a rented node for a few more minutes, for a restart
-fetch   copies the job's data from S3
+start     reads a job from standard input, detaches, and answers in JSON
+run       the same in the foreground, for a scheduler; it first checks the node
+probe     if the agent has died or hangs, ends what it left and records the node as lost
+kill      ends the agent and its workers at once
+hold      extends a rented node's lease, for a restart
+download  copies the job's data from its store
 """
 
 import json
 import os
 import resource
 import signal
+import socket
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -18,111 +21,118 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from imagenet18.agent import delivery, peers, publisher, tenancy
-from imagenet18.agent.supervisor import Supervisor, report
-from imagenet18.agent.workers import kill_leftovers
+from imagenet18.agent import downloader, lease, outputs, peers, uploader
+from imagenet18.agent.supervisor import JOIN_SECONDS, Supervisor, write_status
+from imagenet18.agent.workers import kill_leftovers, write_task
 from imagenet18.errors import Error
+from imagenet18.formats import job as names
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import Job, Report, log_name, state_name, task_name
+from imagenet18.formats.job import NodeJob
+from imagenet18.formats.states import Failure, NodeStatus, State
+from imagenet18.polling import poll
 
-JOB_FILE = Path("job.json")
-LOCK_FILE = Path("agent.lock")
+JOB_FILE, LOCK_FILE = Path(names.JOB_FILE), Path(names.AGENT_LOCK)
 _HUNG_SECONDS = 60
 
 
-def start(job: Job) -> dict[str, Any]:
-    earlier = _last_report(job)
+def start(job: NodeJob) -> dict[str, Any]:
+    """Returns the rendezvous port, or why the job is refused."""
+    earlier = _last_status(job)
     if earlier and earlier.run_id != job.run_id:
         return {"refused": f"{job.results} holds another run's results"}
-    if earlier and earlier.attempt == job.attempt:
-        return {"started": True}  # the first answer was lost on its way
-    _kill_all()  # whatever is left of an earlier attempt
-    try:
-        listener = peers.listen(job) if job.node == 0 else None
-    except OSError:
-        return {"free_port": _next_free_port(job)}
-
-    if job.rental and job.attempt > 1:
-        publisher.restore(job, tenancy.vault(job.rental))
-    atomic_write(JOB_FILE, job.encode(), mode=0o600)
-    atomic_write(Path(job.results, task_name(job.node)), os.fsencode(job.script), mode=0o777)
-    ready_to_read, ready_to_write = os.pipe()
+    if earlier and earlier.attempt == job.attempt:  # a repeated request, whose answer was lost
+        return {"port": NodeJob.decode(JOB_FILE.read_bytes()).master_port}
+    if taken := [path.name for glob in job.protected for path in Path(job.results).glob(glob)]:
+        return {"refused": f"{job.results} holds {taken[0]}, which this run would replace"}
+    job, listener = _set_up(job)
+    readable, writable = os.pipe()
     if os.fork():
-        os.close(ready_to_write)
-        return {"started": bool(os.read(ready_to_read, 1))}
-
-    locks.hold(LOCK_FILE)
-    report(job, Report("preparing", time.time()))
-    _detach(Path(job.results, log_name(job.node)))
-    os.write(ready_to_write, b"!")
+        os.close(writable)
+        return {"port": job.master_port} if os.read(readable, 1) else {}
+    os.setsid()
+    _take_over(job)
+    os.write(writable, b"!")
     Supervisor(job, peers.Peers(job, listener)).run()
     os._exit(0)
 
 
-def probe(job: Job) -> None:
+def run(job: NodeJob) -> None:
+    """Without a master's address, the nodes find node 0 through their shared results folder."""
+    if job.check and (check := subprocess.run(job.check, capture_output=True)).returncode:
+        why = (check.stdout or check.stderr).decode(errors="replace").strip()
+        failure = Failure(f"its check failed: {why}", time.time(), non_retryable=True)
+        write_status(job, NodeStatus(State.FAILED, time.time(), failure))
+        sys.exit(why)
+    master = Path(job.results, f".master-{job.attempt}")
+    if job.master_addr == names.MASTER_PLACEHOLDER and job.node == 0:
+        job = job.with_master(socket.gethostname(), job.master_port)
+    elif job.master_addr == names.MASTER_PLACEHOLDER:
+        if not any(master.exists() for _ in poll(JOIN_SECONDS)):
+            sys.exit(f"node 0 did not write {master} within {JOIN_SECONDS} s")
+        job = job.with_master(*json.loads(master.read_bytes()))
+    job, listener = _set_up(job)
+    if job.node == 0:
+        atomic_write(master, json.dumps([job.master_addr, job.master_port]).encode())
+    _take_over(job)
+    os._exit(Supervisor(job, peers.Peers(job, listener)).run().state != State.SUCCEEDED)
+
+
+def probe(job: NodeJob) -> None:
     alive = locks.holder(LOCK_FILE)
-    last = _last_report(job)
+    last = _last_status(job)
     if last and last.final:
         return
     if alive:
         if not last or time.time() - last.time < _HUNG_SECONDS:
             return
         time.sleep(3)  # the whole machine may just have woken from sleep
-        if _last_report(job) != last:
+        if _last_status(job) != last:
             return
-    _kill_all()
+    _kill_all(job)
     why = "its agent hung" if alive else "its agent was killed, or the machine restarted"
-    report(job, Report.lost(why, last.time if last else time.time()))
+    write_status(job, NodeStatus.lost(why, last.time if last else time.time()))
 
 
-def kill(job: Job) -> None:
-    _kill_all()
-    if not ((last := _last_report(job)) and last.final):
-        report(job, Report("stopped", time.time()))
+def kill(job: NodeJob) -> None:
+    _kill_all(job)
+    if not ((last := _last_status(job)) and last.final):
+        write_status(job, NodeStatus(State.STOPPED, time.time()))
 
 
-def hold(job: Job) -> None:
-    if job.rental:
-        _kill_all()  # or it might shorten the lease again on its way out
-        tenancy.set_lease(job.rental, tenancy.LEASE_SECONDS)
+def hold(job: NodeJob) -> None:
+    _kill_all(job)  # or the agent might shorten the lease as it exits
+    lease.extend(job, lease.RENEWAL_SECONDS)
 
 
-def fetch(job: Job) -> None:
+def download(job: NodeJob) -> None:
     try:
-        if job.delivery and job.delivery.source:
-            delivery.fetch(job, job.delivery, job.delivery.source)
+        downloader.download(job)
     except (Error, OSError) as error:
         print(error)
         sys.exit(1)
 
 
-def _kill_all() -> None:
-    while agent := locks.holder(LOCK_FILE):
-        with suppress(ProcessLookupError):
-            os.kill(agent, signal.SIGKILL)
-        time.sleep(0.01)
-    kill_leftovers()
+def _set_up(job: NodeJob) -> tuple[NodeJob, socket.socket | None]:
+    """Ends any earlier attempt, and saves the job. Node 0 also chooses the ports."""
+    if JOB_FILE.exists():
+        _kill_all(NodeJob.decode(JOB_FILE.read_bytes()))
+    job, listener = peers.listen(job) if job.node == 0 else (job, None)
+    if job.upload_to and job.attempt > 1:
+        uploader.restore(job, job.upload_to)
+    atomic_write(JOB_FILE, replace(job, secrets={}).encode(), mode=0o600)
+    write_task(job)
+    return job, listener
 
 
-def _last_report(job: Job) -> Report | None:
-    path = Path(job.results, state_name(job.node))
-    return Report.decode(path.read_bytes()) if path.exists() else None
-
-
-def _next_free_port(job: Job) -> int:
-    for port in range(job.master_port + 2, job.master_port + 1000, 2):
-        with suppress(OSError), peers.listen(replace(job, master_port=port)):
-            return port
-    sys.exit(f"no two neighbouring ports are free from {job.master_port} up")
-
-
-def _detach(log: Path) -> None:
-    os.setsid()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def _take_over(job: NodeJob) -> None:
+    """Makes this process the node's agent, with its output in the node's log."""
+    locks.hold(LOCK_FILE)
+    write_status(job, NodeStatus(State.PREPARING, time.time()))
+    log = Path(job.results, names.log_name(job.node))
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
+        os.dup2(source, target)
     # Loaders and rings open many files and EFA pins memory, but a login's soft limits are low.
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
         hard = resource.getrlimit(limit)[1]
@@ -132,11 +142,29 @@ def _detach(log: Path) -> None:
                 break
 
 
+def _kill_all(job: NodeJob) -> None:
+    while agent := locks.holder(LOCK_FILE):
+        with suppress(ProcessLookupError):
+            os.kill(agent, signal.SIGKILL)
+        time.sleep(0.01)
+    kill_leftovers()
+    outputs.scan(job)
+
+
+def _last_status(job: NodeJob) -> NodeStatus | None:
+    path = Path(job.results, names.state_name(job.node))
+    return NodeStatus.decode(path.read_bytes()) if path.exists() else None
+
+
 if __name__ == "__main__":
-    commands = {"probe": probe, "kill": kill, "hold": hold, "fetch": fetch}
-    if sys.argv[1:] == ["start"]:
-        print(json.dumps(start(Job.decode(sys.stdin.buffer.read()))))
-    elif len(sys.argv) != 2 or sys.argv[1] not in commands:
-        sys.exit(__doc__)
-    elif JOB_FILE.exists():
-        commands[sys.argv[1]](Job.decode(JOB_FILE.read_bytes()))
+    commands = {"probe": probe, "kill": kill, "hold": hold, "download": download}
+    match sys.argv[1:]:
+        case ["start"]:
+            print(json.dumps(start(NodeJob.decode(sys.stdin.buffer.read()))))
+        case ["run"]:
+            run(NodeJob.decode(sys.stdin.buffer.read()))
+        case [name] if name in commands:
+            if JOB_FILE.exists():
+                commands[name](NodeJob.decode(JOB_FILE.read_bytes()))
+        case _:
+            sys.exit(__doc__)

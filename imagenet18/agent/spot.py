@@ -11,7 +11,7 @@ _POLL_SECONDS = 2
 
 
 def watch_for_notice() -> threading.Event:
-    """Asks the address that boto3 would, and like boto3, not at all if that is switched off."""
+    """Polls the metadata service in a thread. It honours the same variables as boto3."""
     noticed = threading.Event()
     address = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
     if not address and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true":

@@ -1,6 +1,8 @@
-"""One node's part in a run, from waiting for the others to recording how it ended."""
+"""Supervises one node: waits for the other nodes, starts the workers, and records the outcome."""
 
+import math
 import signal
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -8,160 +10,169 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from imagenet18.agent.delivery import Courier
+from imagenet18.agent import lease, outputs, spot
+from imagenet18.agent.downloader import DataDownloader
 from imagenet18.agent.peers import Peers
-from imagenet18.agent.tenancy import Tenancy
+from imagenet18.agent.uploader import ResultUploader
 from imagenet18.agent.workers import Workers
-from imagenet18.formats.job import Failure, Job, Report, log_name, state_name, stop_name, task_name
-from imagenet18.store.folder import FolderStore
+from imagenet18.formats.files import atomic_write
+from imagenet18.formats.job import NodeJob, save_seconds, state_name, stop_margin, stop_name
+from imagenet18.formats.states import Failure, NodeStatus, State
 
 JOIN_SECONDS = 120
-STOP_SECONDS = 100  # inside a spot notice's two minutes
-# At start-up and at a change of phase, the stall allowance is multiplied, and has a floor.
-_PATIENCE, _LEAST_PATIENT_SECONDS = 4, 120
 _TICK_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1
-_BALLAST = ".ballast"  # removed at the end, so that even a full disk has room for the outcome
 
 
 class Supervisor:
-    def __init__(self, job: Job, peers: Peers) -> None:
+    def __init__(self, job: NodeJob, peers: Peers) -> None:
         self._job = job
         self._peers = peers
-        self._results = Path(job.results)
-        self._tenancy: Tenancy | None = None
-        self._courier: Courier | None = None
+        # Removed at the end, so that even a full disk has room for the outcome.
+        self._reserve = Path(job.results, f".reserve-{job.node}")
+        self._uploader: ResultUploader | None = None
+        self._downloader: DataDownloader | None = None
         self._workers: Workers | None = None
-        self._signalled = False
-        self._born = time.monotonic()
+        self._signalled = threading.Event()
+        self._spot_notice = spot.watch_for_notice() if job.spot_notices else threading.Event()
+        self._started = time.monotonic()
         self._stopping_since: float | None = None
+        left = job.deadline - time.time() if job.deadline else math.inf
+        self._stop_at = time.time() + left - stop_margin(left)
+        self._save_seconds = save_seconds(left if job.lease else math.inf)
 
-    def run(self) -> None:
-        signal.signal(signal.SIGTERM, self._on_signal)
+    def run(self) -> NodeStatus:
+        job = self._job
+        signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())
         try:
-            outcome = self._explain(self._watch())
+            outcome = self._with_cause(self._watch())
         except Exception as error:
             outcome = _failed(f"the agent failed: {error}")
             with suppress(OSError):
                 traceback.print_exc()
-        if outcome.state == "failed":
-            self._peers.tell("failed")
+        if outcome.state == State.FAILED:
+            self._peers.broadcast("failed")
         self._peers.close()
         if self._workers:
             self._workers.kill()
-        if self._courier:
-            self._courier.cancel()
-        (self._results / f"{_BALLAST}-{self._job.node}").unlink(missing_ok=True)
-        if self._tenancy:
-            self._tenancy.leave(outcome, partial(report, self._job), self._stop_was_requested())
-        else:
-            report(self._job, outcome)
+        if self._downloader:
+            self._downloader.cancel()
+        self._reserve.unlink(missing_ok=True)
+        progress = outputs.scan(job)
+        if job.script and outcome.failure:  # a script counts no steps
+            outcome = replace(outcome, failure=replace(outcome.failure, step=progress))
+        keep = job.lease.keep_seconds if job.lease and not self._stop_was_requested() else 0
+        if not self._uploader:
+            write_status(job, outcome)
+        elif not self._uploader.finish(outcome, partial(write_status, job)):
+            return outcome
+        restartable = outcome.state == State.FAILED and job.followed
+        lease.extend(job, max(keep, lease.LINGER_SECONDS * restartable))
+        return outcome
 
-    def _watch(self) -> Report:
-        job, beat = self._job, 0.0
-        self._tenancy = Tenancy(job, job.rental) if job.rental else None
-        self._courier = Courier(job.delivery) if job.delivery else None
-        (self._results / f"{_BALLAST}-{job.node}").write_bytes(bytes(1 << 16))
-        checks = (self._own_news, self._stall, self._bad_news, self._stop, self._start)
+    def _watch(self) -> NodeStatus:
+        job, last_heartbeat = self._job, 0.0
+        self._uploader = ResultUploader(job, job.upload_to) if job.upload_to else None
+        self._downloader = DataDownloader(job.data) if job.data else None
+        tracker = outputs.OutputTracker(job) if job.script else None
+        inputs = [each for each in (self._downloader, tracker) if each]
+        self._reserve.write_bytes(bytes(1 << 16))
+        # Our own workers come first, since a peer's failure may be a result of theirs.
+        checks = (self._check_workers, self._check_peers, self._check_stop, self._start_workers)
         while True:
-            self._peers.ready = not self._courier or self._courier.ready
+            self._peers.ready = all(each.ready for each in inputs)
             self._peers.exchange(_TICK_SECONDS)
-            # Our own workers first: a peer's failure may be only the echo of theirs.
+            if problem := next(filter(None, (each.problem() for each in inputs)), None):
+                return _failed(problem)
             if outcome := next(filter(None, (check() for check in checks)), None):
                 return outcome
-            if time.monotonic() - beat > _HEARTBEAT_SECONDS:
-                beat = time.monotonic()
-                report(job, Report("running" if self._workers else "preparing", time.time()))
-                if self._tenancy:
-                    self._tenancy.renew()
+            if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
+                last_heartbeat = time.monotonic()
+                state = State.RUNNING if self._workers else State.PREPARING
+                write_status(job, NodeStatus(state, time.time()))
+                lease.extend(job, lease.RENEWAL_SECONDS)
 
-    def _own_news(self) -> Report | None:
-        if self._courier and (problem := self._courier.problem()):
-            return _failed(problem)
-        return self._workers.outcome() if self._workers else None
-
-    def _stall(self) -> Report | None:
-        if not self._workers:
+    def _check_workers(self) -> NodeStatus | None:
+        if not (workers := self._workers):
             return None
-        if self._courier and self._courier.busy:
-            self._workers.excuse()
-        allowance = self._job.stall_seconds
-        if self._workers.is_stalled(allowance, max(_PATIENCE * allowance, _LEAST_PATIENT_SECONDS)):
-            self._peers.tell("stalled")
-        if "stalled" not in self._peers.news:
+        if outcome := workers.outcome():
+            return outcome
+        if self._downloader and self._downloader.busy:
+            workers.reset_stall_timer()
+        if self._job.stall_seconds and workers.is_stalled(self._job.stall_seconds):
+            self._peers.broadcast("stalled")
+        if "stalled" not in self._peers.heard:
             return None
-        failure = self._workers.explain_stall()
-        time.sleep(1)  # killing ours now would wake the other nodes' ranks before they are asked
-        return Report("failed", time.time(), failure)
+        failure = workers.explain_stall()
+        time.sleep(1)  # killing ours now would wake the other nodes' ranks before their stack dump
+        return NodeStatus(State.FAILED, time.time(), failure)
 
-    def _bad_news(self) -> Report | None:
-        news = self._peers.news
-        if "failed" in news:
-            return _failed(f"node {news['failed']} failed", echo=True)
-        if "lost" in news:
-            return _failed(f"contact with node {news['lost']} was lost", echo=True)
+    def _check_peers(self) -> NodeStatus | None:
+        heard = self._peers.heard
+        if "failed" in heard:
+            return _failed(f"node {heard['failed']} failed", secondary=True)
+        if "lost" in heard:
+            return _failed(f"contact with node {heard['lost']} was lost", secondary=True)
         return None
 
-    def _stop(self) -> Report | None:
-        tenancy = self._tenancy
-        evicted = self._signalled or (tenancy and (tenancy.reclaimed or tenancy.out_of_time))
+    def _check_stop(self) -> NodeStatus | None:
+        evicted = self._signalled.is_set() or self._spot_notice.is_set() or self._is_out_of_time()
         if evicted or self._stop_was_requested():
-            self._peers.tell("stop")
-        if "stop" not in self._peers.news:
+            self._peers.broadcast("stop")
+        if "stop" not in self._peers.heard:
             return None
         if not self._workers:
-            return Report("stopped", time.time())
+            return NodeStatus(State.STOPPED, time.time())
         self._workers.ask_to_stop()
         self._stopping_since = self._stopping_since or time.monotonic()
-        if time.monotonic() - self._stopping_since > STOP_SECONDS:
-            note = f"the workers were killed after {STOP_SECONDS} s, without a new checkpoint"
-            return Report("stopped", time.time(), note=note)
+        waited = time.monotonic() - self._stopping_since
+        if waited > self._save_seconds:
+            note = f"the workers were killed {waited:.0f} s after SIGTERM, and may not have saved"
+            return NodeStatus(State.STOPPED, time.time(), note=note)
         return None
 
-    def _start(self) -> Report | None:
+    def _start_workers(self) -> NodeStatus | None:
         job = self._job
         if self._workers:
             return None
-        if "go" in self._peers.news:
-            script = self._results / task_name(job.node)
-            log = self._results / log_name(job.node)
-            self._workers = Workers(script, log)
-        elif self._peers.absent and time.monotonic() - self._born > JOIN_SECONDS:
-            absent = ", ".join(map(str, self._peers.absent))
+        if "go" in self._peers.heard:
+            self._workers = Workers(job)
+        elif self._peers.absent and time.monotonic() - self._started > JOIN_SECONDS:
             return _failed(
-                f"no word from node {absent} within {JOIN_SECONDS} s\nFix: let the nodes reach "
-                f"each other, and {job.master_addr} on ports {job.master_port} and "
-                f"{job.agent_port}; or give another --master-addr",
-                lasting=True,
+                f"no word from node {', '.join(map(str, self._peers.absent))} within "
+                f"{JOIN_SECONDS} s\nFix: let the nodes reach each other, and {job.master_addr} on "
+                f"ports {job.master_port} and {job.agent_port}; or give another --master-addr",
+                non_retryable=True,
             )
         return None
 
-    def _stop_was_requested(self) -> bool:
-        through_s3 = bool(self._tenancy and self._tenancy.stop_requested)
-        on_disk = (self._results / stop_name(self._job.attempt)).exists()
-        return through_s3 or on_disk
+    def _is_out_of_time(self) -> bool:
+        return time.time() >= self._stop_at
 
-    def _explain(self, outcome: Report) -> Report:
-        """To the workers every stop is alike. To whoever might resume the run, they are not."""
-        if outcome.state != "stopped" or self._stop_was_requested():
+    def _stop_was_requested(self) -> bool:
+        on_disk = Path(self._job.results, stop_name(self._job.attempt)).exists()
+        return on_disk or bool(self._uploader and self._uploader.stop_requested)
+
+    def _with_cause(self, outcome: NodeStatus) -> NodeStatus:
+        """Adds why the workers were stopped, which decides whether the run is restarted."""
+        if outcome.state != State.STOPPED or self._stop_was_requested():
             return outcome
-        if self._tenancy and self._tenancy.reclaimed:
-            return Report.lost("EC2 took this spot instance back", outcome.time)
-        if self._tenancy and self._tenancy.out_of_time:
-            return replace(outcome, note="it reached the limit set by --max-cost or --max-hours")
-        if self._signalled:
-            return Report.lost("its agent got SIGTERM, as when a machine shuts down", outcome.time)
+        if self._spot_notice.is_set():
+            return NodeStatus.lost("EC2 took this spot instance back", outcome.time)
+        if self._is_out_of_time():
+            notes = ["it reached the limit set by --max-cost or --max-hours", outcome.note]
+            return replace(outcome, note="; ".join(filter(None, notes)))
+        if self._signalled.is_set():
+            return NodeStatus.lost("its agent got SIGTERM, as in a shutdown", outcome.time)
         return outcome
 
-    def _on_signal(self, *_: object) -> None:
-        self._signalled = True
 
-
-def report(job: Job, state: Report) -> None:
-    stamped = replace(state, run_id=job.run_id, attempt=job.attempt)
+def write_status(job: NodeJob, status: NodeStatus) -> None:
+    stamped = replace(status, run_id=job.run_id, attempt=job.attempt)
     with suppress(OSError):  # a full disk is for the workers to report
-        FolderStore(Path(job.results)).write(state_name(job.node), stamped.encode())
+        atomic_write(Path(job.results, state_name(job.node)), stamped.encode())
 
 
-def _failed(message: str, *, echo: bool = False, lasting: bool = False) -> Report:
-    return Report("failed", time.time(), Failure(message, time.time(), echo=echo, lasting=lasting))
+def _failed(message: str, *, secondary: bool = False, non_retryable: bool = False) -> NodeStatus:
+    failure = Failure(message, time.time(), None, secondary, non_retryable)
+    return NodeStatus(State.FAILED, time.time(), failure)

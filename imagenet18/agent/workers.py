@@ -1,103 +1,129 @@
-"""The launcher and its workers on this node.
+"""Starts torch's launcher on this node, and watches its workers.
 
-The launcher cannot be trusted with them: it puts each in a process group of its own, leaves them
-running if it is killed, and can take 30 s to report a death. So each worker holds a lock and
-leaves its outcome in a folder, and the agent watches that folder.
+The launcher puts each worker in a process group of its own, leaves them running if it is killed,
+and can take 30 s to report a death. So each worker holds a lock and writes its outcome in a
+folder, and the agent watches that folder.
 """
 
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from imagenet18.agent.nccl_log import watchdog_abort
+from imagenet18.agent import rank as script_rank
+from imagenet18.agent import redaction
+from imagenet18.formats import job as names
 from imagenet18.formats import locks
+from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import Heartbeat
-from imagenet18.formats.job import (
-    BEHIND,
-    LAUNCHER_PID_VARIABLE,
-    WORKERS_FOLDER_VARIABLE,
-    Failure,
-    Report,
-    root_cause,
-)
-from imagenet18.lifeline import die_with_parent
+from imagenet18.formats.job import NodeJob
+from imagenet18.formats.states import Failure, NodeStatus, State, root_cause
+from imagenet18.pdeathsig import die_with_parent
+from imagenet18.text import describe_exit, shell_command
 
 FOLDER = Path("workers")
-_LAUNCHER_VERDICT_SECONDS = 1.0
-# Otherwise every log would open with nine lines about a choice that the plan has made.
+# At start-up and at a change of phase, the stall timeout is multiplied, and has a floor.
+_WARM_UP_FACTOR, _LEAST_WARM_UP_SECONDS = 4, 120
+_PATH_VARIABLES = ("PYTHONPATH", "IMAGENET18_RESULTS", "IMAGENET18_DATA")
+# Otherwise every log would open with nine lines about the plan's choice of launcher.
 _QUIET = {"PYTHONWARNINGS": "ignore:The module torch.distributed.launch is deprecated"}
+_WATCHDOG_ABORT = (
+    r"\[rank{rank}\]:.*?(?:watchdog thread terminated with exception: "
+    r"|(?=Watchdog caught collective operation timeout))(.+)"
+)
+
+
+def write_task(job: NodeJob) -> None:
+    """Saves the node's command as a shell script that replays it from any folder."""
+    folder, env = Path.cwd() / (names.CODE_FOLDER if job.script else ""), dict(job.env)
+    for name in env.keys() & _PATH_VARIABLES if job.script else ():  # it may change folder
+        paths = env[name].split(os.pathsep) if name == "PYTHONPATH" else [env[name]]
+        env[name] = os.pathsep.join(os.path.normpath(folder / Path(p).expanduser()) for p in paths)
+    command = shell_command(env, job.argv)
+    text = f"#!/bin/sh\ncd {shlex.quote(str(folder))} || exit\nexec env {command}\n"
+    atomic_write(Path(job.results, names.task_name(job.node)), os.fsencode(text), mode=0o777)
 
 
 class Workers:
-    def __init__(self, script: Path, log: Path) -> None:
-        self._log = log
-        self._log_start = log.stat().st_size
+    def __init__(self, job: NodeJob) -> None:
+        self._log = Path(job.results, names.log_name(job.node))
+        self._log_start = self._log.stat().st_size
         self._asked_to_stop: set[int] = set()
         self._last_ticks: dict[int, int] = {}
         self._moved = time.monotonic()
         FOLDER.mkdir(exist_ok=True)
         for leftover in FOLDER.iterdir():
             leftover.unlink()
+        env = (
+            _QUIET | os.environ | job.secrets | (script_rank.install(FOLDER) if job.script else {})
+        )
+        env[names.WORKERS_FOLDER_VARIABLE] = f"../{FOLDER}" if job.script else str(FOLDER)
+        env[redaction.NAMES_VARIABLE] = " ".join(job.secrets)
+        task = Path(job.results, names.task_name(job.node))
         self._launcher = subprocess.Popen(
-            ["sh", "-c", f'export {LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', script],
-            env=_QUIET | os.environ | {WORKERS_FOLDER_VARIABLE: str(FOLDER.resolve())},
+            ["sh", "-c", f'export {names.LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', task],
+            env=env,
+            stdout=subprocess.PIPE if job.secrets else None,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
             preexec_fn=die_with_parent if sys.platform == "linux" else None,
         )
+        self._redactor = None
+        if job.secrets:
+            arguments = self._launcher.stdout, 1, list(job.secrets.values())
+            self._redactor = threading.Thread(target=redaction.copy_redacted, args=arguments)
+            self._redactor.start()
 
     def ask_to_stop(self) -> None:
-        """Safe to repeat, which also reaches the workers that have started since."""
+        """Sends SIGTERM once to each worker. A repeat reaches those that have started since."""
         for pid in set(_alive().values()) - self._asked_to_stop:
             self._asked_to_stop.add(pid)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
 
-    def outcome(self) -> Report | None:
-        """None while all is well and there is work left."""
+    def outcome(self) -> NodeStatus | None:
+        """Returns None while the workers are running and none has failed."""
         # In this order, a process that is seen dead has already written all it ever will.
         status = self._launcher.poll()
-        started = {int(lock.stem) for lock in FOLDER.glob("*.lock")}
-        gone = started - _alive().keys()
-        reports = {int(f.stem): Report.decode(f.read_bytes()) for f in FOLDER.glob("*.json")}
+        gone = {int(lock.stem) for lock in FOLDER.glob("*.lock")} - _alive().keys()
+        ended = {int(f.stem): NodeStatus.decode(f.read_bytes()) for f in FOLDER.glob("*.json")}
 
-        failures = [report.failure for report in reports.values() if report.failure]
-        if (silent := gone - reports.keys()) and all(failure.echo for failure in failures):
+        failures = [each.failure for each in ended.values() if each.failure]
+        if (silent := gone - ended.keys()) and all(failure.secondary for failure in failures):
             failures += self._silent_deaths(silent)
-        if not failures and status is not None and (status != 0 or not reports):
+        if not failures and status is not None and (status != 0 or not ended):
             failures.append(self._launcher_failure(status))
         if failures:
-            cause = min(failures, key=lambda failure: failure.order)
-            return Report("failed", time.time(), self._stamped(cause))
+            return NodeStatus(State.FAILED, time.time(), self._root_cause(failures))
         if status is None:
             return None
-        stopped = any(report.state == "stopped" for report in reports.values())
-        return Report("stopped" if stopped else "succeeded", time.time())
+        stopped = any(each.state == State.STOPPED for each in ended.values())
+        return NodeStatus(State.STOPPED if stopped else State.SUCCEEDED, time.time())
 
-    def is_stalled(self, allowance: float, warm_up_allowance: float) -> bool:
-        """True once no worker here has moved for as long as its stage allows."""
-        beats = self._beats()
-        ticks = {rank: beat.tick for rank, beat in beats.items()}
-        if ticks != self._last_ticks:
+    def is_stalled(self, timeout: float) -> bool:
+        """True once no worker here has sent a new heartbeat for as long as its stage allows."""
+        beats = _heartbeats()
+        if (ticks := {rank: beat.tick for rank, beat in beats.items()}) != self._last_ticks:
             self._last_ticks = ticks
-            self._moved = time.monotonic()
-        warming_up = not beats or any(beat.warming_up for beat in beats.values())
-        return time.monotonic() - self._moved > (warm_up_allowance if warming_up else allowance)
+            self.reset_stall_timer()
+        if not beats or any(beat.warming_up for beat in beats.values()):
+            timeout = max(_WARM_UP_FACTOR * timeout, _LEAST_WARM_UP_SECONDS)
+        return time.monotonic() - self._moved > timeout
 
-    def excuse(self) -> None:
-        """The workers have good reason to be idle."""
+    def reset_stall_timer(self) -> None:
         self._moved = time.monotonic()
 
     def explain_stall(self) -> Failure:
         """Puts every worker's stack in the log, and names the one furthest behind, if any."""
-        alive = _alive()
-        beats = self._beats()
-        idle = time.monotonic() - self._moved
+        alive, beats = _alive(), _heartbeats()
+        message = f"no progress for {time.monotonic() - self._moved:.0f} s"
         for pid in alive.values():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
@@ -106,48 +132,43 @@ class Workers:
         for rank in sorted(alive.keys() & beats.keys()):
             stack = (FOLDER / f"{rank}.stack").read_text(errors="replace")
             print(f"Stack of rank {rank}:\n{stack or '(it does not answer)'}", flush=True)
-            doing = beats[rank].doing if stack else "frozen"
-            message = f"no progress for {idle:.0f} s, and {BEHIND} {doing}"
-            tick = beats[rank].tick if stack else -1
-            suspects.append(Failure(message, time.time(), rank, tick=tick))
-        return self._stamped(root_cause(suspects))
+            tick, doing = (beats[rank].tick, beats[rank].doing) if stack else (-1, "frozen")
+            suspects.append(Failure(message, time.time(), rank, tick=tick, doing=doing))
+        return self._root_cause(suspects)
 
     def kill(self) -> None:
         if self._launcher.poll() is None:
             kill_group(self._launcher.pid)
             self._launcher.wait()
         kill_leftovers()
+        if self._redactor:
+            self._redactor.join(2)
+
+    def _root_cause(self, failures: list[Failure]) -> Failure:
+        cause, tied = root_cause(failures)
+        step = max((beat.step for beat in _heartbeats().values()), default=0)
+        return replace(cause, step=step, rank=None if tied else cause.rank)
 
     def _silent_deaths(self, ranks: set[int]) -> list[Failure]:
-        """Explains the ranks that ended without leaving an outcome."""
+        """Explains the ranks that ended without writing an outcome."""
         log, now = self._log_tail(), time.time()
         aborts = [abort for rank in sorted(ranks) if (abort := watchdog_abort(log, rank, now))]
-        unexplained = [rank for rank in ranks if all(rank != abort.rank for abort in aborts)]
-        return [*aborts, self._silent_death(min(unexplained))] if unexplained else aborts
-
-    def _silent_death(self, rank: int) -> Failure:
-        noticed = time.time()
-        # Only the launcher, as its parent, learns which signal ended it.
-        with suppress(subprocess.TimeoutExpired):
-            if (status := self._launcher.wait(_LAUNCHER_VERDICT_SECONDS)) < 0:
-                return self._launcher_failure(status)
+        if not (unexplained := ranks - {abort.rank for abort in aborts}):
+            return aborts
+        with suppress(subprocess.TimeoutExpired):  # only the launcher learns which signal it was
+            if (status := self._launcher.wait(1)) < 0:
+                return [*aborts, self._launcher_failure(status)]
         found = re.search(r"failed \(exitcode: (-?\d+)\)", self._log_tail())
-        how = _describe(int(found[1])) if found else "ended"
-        message = f"it {how} without raising an error"
+        message = (
+            f"it {describe_exit(int(found[1])) if found else 'ended'} without raising an error"
+        )
         if not found or int(found[1]) == -signal.SIGKILL:
             message += ". If nobody killed it, the machine may have run out of memory"
-        return Failure(message, noticed, rank)
-
-    def _stamped(self, failure: Failure) -> Failure:
-        steps = [beat.step for beat in self._beats().values()]
-        return replace(failure, step=max(steps, default=0))
-
-    def _beats(self) -> dict[int, Heartbeat]:
-        return {int(file.stem): Heartbeat.read(file) for file in FOLDER.glob("*.beat")}
+        return [*aborts, Failure(message, now, min(unexplained))]
 
     def _launcher_failure(self, status: int) -> Failure:
-        last_words = self._log_tail().strip().splitlines()[-6:] if status >= 0 else []
-        return Failure("\n".join([f"the launcher {_describe(status)}", *last_words]), time.time())
+        lines = self._log_tail().strip().splitlines()[-6:] if status >= 0 else []
+        return Failure("\n".join([f"the launcher {describe_exit(status)}", *lines]), time.time())
 
     def _log_tail(self) -> str:
         with self._log.open("rb") as log:
@@ -155,18 +176,25 @@ class Workers:
             return log.read().decode(errors="replace")
 
 
-def kill_leftovers(patience: float = 30) -> None:
-    """Ends every worker with its loader processes, and waits until they are gone."""
-    deadline = time.monotonic() + patience
+def watchdog_abort(log: str, rank: int, time: float) -> Failure | None:
+    """Explains a rank that PyTorch's NCCL watchdog aborted, if the log shows that it did.
+
+    The watchdog ends every rank that waits for a lost or hung one, so an abort is a secondary
+    failure. The exception is a CUDA error, which is this rank's own.
+    """
+    if not (found := re.search(_WATCHDOG_ABORT.format(rank=rank), log)):
+        return None
+    cause = found[1].strip()[:300]
+    return Failure(f"NCCL's watchdog ended it: {cause}", time, rank, "CUDA error" not in cause)
+
+
+def kill_leftovers(timeout: float = 30) -> None:
+    """Ends every worker with its child processes, and waits until they are gone."""
+    deadline = time.monotonic() + timeout
     while (alive := _alive()) and time.monotonic() < deadline:
         for pid in alive.values():
             kill_group(pid)
         time.sleep(0.02)
-
-
-def _alive() -> dict[int, int]:
-    holders = {int(lock.stem): locks.holder(lock) for lock in FOLDER.glob("*.lock")}
-    return {rank: pid for rank, pid in holders.items() if pid}
 
 
 def kill_group(leader: int) -> None:
@@ -174,7 +202,10 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _describe(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+def _alive() -> dict[int, int]:
+    holders = {int(lock.stem): locks.holder(lock) for lock in FOLDER.glob("*.lock")}
+    return {rank: pid for rank, pid in holders.items() if pid}
+
+
+def _heartbeats() -> dict[int, Heartbeat]:
+    return {int(file.stem): Heartbeat.read(file) for file in FOLDER.glob("*.beat")}

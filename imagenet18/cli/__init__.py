@@ -1,1 +1,1 @@
-"""One file a command: parse, call, show."""
+"""The command line. Each command parses its arguments, calls `runs`, and shows the result."""

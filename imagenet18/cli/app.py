@@ -1,15 +1,17 @@
-"""The command line: its commands, and how errors and signals become exit statuses."""
+"""Lists the commands, and turns errors and signals into exit statuses."""
 
 import os
 import signal
 import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from imagenet18 import __version__
 from imagenet18.cli import config
+from imagenet18.debug import log
 from imagenet18.errors import Error
 from imagenet18.text import say, warn
 
@@ -40,7 +42,7 @@ COMMANDS = {
 
 
 def build_app(needed: set[str]) -> typer.Typer:
-    """The commands that are not `needed` are only listed."""
+    """Builds the command line. Commands that are not `needed` are listed but not imported."""
     app = typer.Typer(
         help='Train ResNet-50 on a GPU fleet with the "ImageNet in 18 minutes" recipe.',
         no_args_is_help=True,
@@ -82,17 +84,28 @@ def _before_any_command(
 ) -> None:
     try:
         context.default_map = config.load_defaults(context)
-    except Error as error:
+    except Exception as error:
         if context.invoked_subcommand not in ("stop", "down"):
             raise
-        warn(f"Warning: ignoring the config. {error.problem}")  # a typo must not cost money
+        # A typo must not cost money.
+        warn(f"Warning: ignoring the config, with any profile or region in it. {error}")
+
+
+def _join_pip_files(words: list[str]) -> list[str]:
+    """Makes one value of `--pip -r FILE`."""
+    for at in reversed(range(len(words) - 2)):
+        if words[at : at + 2] == ["--pip", "-r"]:
+            words[at + 1 : at + 3] = [f"-r {words[at + 2]}"]
+    return words
 
 
 def main() -> None:
     arguments = sys.argv[1:]
     ours = arguments.index("--") if "--" in arguments else len(arguments)
     debug = "--debug" in arguments[:ours]  # anywhere, since people add it at the end
-    arguments[:ours] = [argument for argument in arguments[:ours] if argument != "--debug"]
+    arguments[:ours] = _join_pip_files([word for word in arguments[:ours] if word != "--debug"])
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):  # any may be closed
+        setattr(sys, name, getattr(sys, name) or Path(os.devnull).open(mode))  # noqa: SIM115
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
@@ -103,6 +116,7 @@ def main() -> None:
     try:
         build_app(set(COMMANDS if everything else named))(arguments, prog_name="imagenet18")
     except Exception as error:
+        log.debug("the command failed", exc_info=True)
         if debug:
             import traceback
 

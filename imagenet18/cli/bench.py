@@ -1,19 +1,20 @@
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from imagenet18.cli.launch import show_dry_run
-from imagenet18.cli.options import LAUNCH, DryRun, Json, Yes, with_options
+from imagenet18.cli.options import DryRun, Json, Yes, with_options
 from imagenet18.cli.terminal import launch_run, raise_unless_well
-from imagenet18.formats.events import Event, read_events
+from imagenet18.formats.event_types import Event, read_events
 from imagenet18.paths import located
-from imagenet18.plan.options import Options
+from imagenet18.plan.fleet import Spec
+from imagenet18.plan.options import Options, Scope
 from imagenet18.providers import get_provider
 from imagenet18.recipe.catalog import builtin_names
-from imagenet18.runs.tools import call_local_tool
+from imagenet18.recipe.settings import parse_flags
+from imagenet18.remote.tools import call_tool
 from imagenet18.text import print_json, print_table
 from imagenet18.views import bench as views
 
@@ -36,7 +37,7 @@ def loader(
     Example: imagenet18 bench loader --data ~/imagenet-pack
     """
     schedule = schedule if schedule in builtin_names() else located(schedule)
-    found = call_local_tool(
+    found = call_tool(
         "bench_loader", data=located(data), schedule=schedule, workers=workers, seconds=seconds
     )
     rows = [(p["size"], p["mode"], f"{p['images_per_cpu_second']:,.0f}") for p in found["phases"]]
@@ -47,7 +48,7 @@ def loader(
 
 
 @app.command()
-@with_options(LAUNCH)
+@with_options(Scope.LAUNCH)
 def step(options: Options, dry_run: DryRun = False, yes: Yes = False, json: Json = False) -> None:
     """Images a second in each phase, on synthetic data, beside a plain PyTorch loop.
 
@@ -58,7 +59,7 @@ def step(options: Options, dry_run: DryRun = False, yes: Yes = False, json: Json
 
 
 @app.command()
-@with_options(LAUNCH)
+@with_options(Scope.LAUNCH)
 def network(
     options: Options, dry_run: DryRun = False, yes: Yes = False, json: Json = False
 ) -> None:
@@ -79,15 +80,17 @@ def _bench(
     summarise: Callable[[list[Event]], dict[str, Any]],
     show: Callable[[dict[str, Any]], None],
 ) -> None:
-    """An ordinary launch, with its money guards, of a trainer that measures and does not train."""
-    on_cpu = "cpu" in options.trainer_flags or not get_provider(options).describe(None, None).on_gpu
-    default_schedule = "demo" if on_cpu else None  # on a CPU, a recipe's step takes minutes
-    options = replace(
-        options,
+    """Launches the trainer, with the usual cost guards, to measure and not to train."""
+    options = options.changed(script=None)
+    fleet = get_provider(options).plan(
+        Spec(device=parse_flags(options.trainer_flags)[0].get("device"))
+    )
+    default_schedule = None if fleet.on_gpu else "demo"  # on a CPU, a recipe's step takes minutes
+    options = options.changed(
         name=f"bench-{kind}" if options.name == Options.name else options.name,
         data="synthetic",
         schedule=options.schedule or default_schedule,
-        max_hours=options.max_hours or _MAX_HOURS,
+        max_hours=options.max_hours or (_MAX_HOURS if fleet.billing else None),
         max_restarts=0,
         trainer_flags=(*options.trainer_flags, "--bench", kind),
     )

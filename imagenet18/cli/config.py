@@ -1,41 +1,41 @@
-"""imagenet18.yaml: defaults for options. The working folder's wins over the user's.
+"""Reads imagenet18.yaml: defaults for options. The working folder's wins over the user's.
 
 A top-level key serves every command that has the option; under a command's name, only that one.
 """
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from imagenet18.cli.options import CHANGEABLE
 from imagenet18.errors import UsageError
 from imagenet18.recipe import document
 from imagenet18.recipe.document import Table, Value
 from imagenet18.recipe.values import Reader, boolean, read_table, text
+from imagenet18.text import warn
 
 FILE = "imagenet18.yaml"
-
-# Meant for one command, these would do harm in another.
-_ONLY_IN_A_SECTION = {
-    *(("down", key) for key in ("all", "purge", "region")),
-    *(("resume", key) for key in CHANGEABLE),
-    ("ls", "region"),
-    ("eval", "data"),
-}
+# Meant for another command, these would do harm in this one, so they count only in its section.
+_ONLY_IN_A_SECTION = {"down": {"all", "purge", "region"}, "ls": {"region"}, "eval": {"data"}}
 
 
 def files() -> list[Path]:
-    """Those that exist, the weakest first."""
-    user_folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    places = (user_folder / FILE, user_folder / "imagenet18" / FILE, Path(FILE))
-    return [path for path in places if path.exists()]
+    """Returns the config files that exist, the weakest first."""
+    user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    paths = [folder / FILE for folder in (user, user / "imagenet18", Path())]
+    return [p for path in paths for p in (path.with_suffix(".yml"), path) if os.path.lexists(p)]
 
 
 def load_defaults(root: typer.Context) -> dict[str, Any]:
-    """In the nested form of click's `default_map`."""
+    """Returns the defaults in the nested form of click's `default_map`."""
+    for path in Path().glob("*[iI]mage[nN]et18*"):
+        if re.fullmatch(r"(?i)\.?imagenet18\.ya?ml(\.txt)?", path.name) and not any(
+            map(path.samefile, files())
+        ):
+            warn(f"Warning: {path} is not read. A config is named {FILE}.")
     defaults: dict[str, Any] = {}
     for path in files():
         if table := document.parse(document.read_text(path), str(path)):
@@ -46,24 +46,26 @@ def load_defaults(root: typer.Context) -> dict[str, Any]:
 
 
 def _apply(table: Table, root: typer.Context, origin: str, defaults: dict[str, Any]) -> None:
-    commands = list(_leaves(root.command, ()))
-    readers = {path: _readers(command, root) for path, command in commands}
-    groups = {path[0] for path, _ in commands}
+    from imagenet18.cli.options import declared
+    from imagenet18.plan.options import OnResume
+
+    readers = {path: _readers(command, root) for path, command in _leaves(root.command, ())}
+    groups = {path[0] for path in readers}
     sections = {k: v for k, v in table.items() if k in groups and isinstance(v, Table)}
     shared = _without(table, sections)
-
-    def check_keys(keys: Table, paths: list[tuple[str, ...]], place: str) -> None:
-        known: dict[str, Reader[Any]] = {key: repr for path in paths for key in readers[path]}
-        read_table(keys, known, place)
-
-    check_keys(shared, list(readers), origin)
-    for name, section in sections.items():
-        check_keys(section, [path for path in readers if path[0] == name], f"{origin}, {name}")
-
+    for name, keys in {"": shared, **sections}.items():
+        place = f"{origin}, {name}" if name else origin
+        known = [key for path, own in readers.items() if name in ("", path[0]) for key in own]
+        read_table(keys, dict.fromkeys(known, repr), place)
+        for key in (key for key in ("max_cost", "max_hours", "hosts") if keys.get(key, "") is None):
+            warn(f"Warning: {place}: {key} has no value, so it counts as left out.")
+    changeable = {
+        name for name, (_, each, _) in declared().items() if each.on_resume != OnResume.FIXED
+    }
     for path, own in readers.items():
-        mine = Table(table.line)
-        mine |= {k: v for k, v in shared.items() if (path[0], k) not in _ONLY_IN_A_SECTION}
-        mine |= sections.get(path[0], {})
+        barred = changeable if path == ("resume",) else _ONLY_IN_A_SECTION.get(path[0], ())
+        mine = _without(shared, barred)
+        mine |= {key: v for key, v in sections.get(path[0], Table(0)).items() if v is not None}
         target = defaults
         for name in path:
             target = target.setdefault(name, {})
@@ -85,7 +87,7 @@ def _leaves(command: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
 
 
 def _readers(command: Any, context: typer.Context) -> dict[str, Reader[tuple[str, Any]]]:
-    """For each spelling of each option, a reader that gives the parameter's name and value."""
+    """Returns a reader for each spelling of each option, which gives its name and its value."""
     return {
         flag[2:].replace("-", "_"): _reader(option, flag in option.secondary_opts, context)
         for option in command.params

@@ -7,9 +7,9 @@ from imagenet18.cli.options import Json, MaxSide, Profile
 from imagenet18.formats import pack
 from imagenet18.paths import absolute, located
 from imagenet18.recipe.catalog import load_schedule
-from imagenet18.runs.tools import call_local_tool
-from imagenet18.text import print_json, say
-from imagenet18.units import amount, plural
+from imagenet18.remote.tools import call_tool
+from imagenet18.store import is_url
+from imagenet18.text import amount, plural, print_json, say
 
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
 
@@ -34,7 +34,7 @@ def prepare(
     apply_exif: Annotated[
         bool, Option("--apply-exif", help="Turn images as their EXIF says.")
     ] = False,
-    shard_images: Annotated[int | None, Option(min=1, help="Left out, 16,384.")] = None,
+    shard_images: Annotated[int | None, Option(min=1, max=2**31, help="Left out, 16,384.")] = None,
     profile: Profile = None,
     json: Json = False,
 ) -> None:
@@ -44,11 +44,10 @@ def prepare(
     Example: imagenet18 data prepare ~/Downloads/imagenet s3://my-bucket/imagenet
     """
     variants = load_schedule(schedule).variants if schedule else _CLASSIC_VARIANTS
-    in_s3 = destination.startswith("s3://")
-    found = call_local_tool(
+    found = call_tool(
         "prepare",
         source=located(source),
-        destination=destination.rstrip("/") if in_s3 else absolute(destination),
+        destination=destination.rstrip("/") if is_url(destination) else absolute(destination),
         resolutions=pack.resolutions_for(variants),
         max_side=max_side,
         val_fraction=val_fraction,
@@ -77,8 +76,12 @@ def check(
     \b
     Example: imagenet18 data check ~/imagenet-pack --sheet crops.png
     """
-    options = {"val_fraction": val_fraction, "skip_bad": skip_bad, "profile": profile}
-    found = call_local_tool("check", path=located(path), sheet=sheet and absolute(sheet), **options)
+    options: dict[str, Any] = {
+        "val_fraction": val_fraction,
+        "skip_bad": skip_bad,
+        "profile": profile,
+    }
+    found = call_tool("check", path=located(path), sheet=sheet and absolute(sheet), **options)
     if json:
         print_json(found)
     else:

@@ -3,17 +3,18 @@ from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import LAUNCH, Json, with_options
+from imagenet18.cli.options import Json, with_options
 from imagenet18.errors import UsageError
-from imagenet18.plan.options import Options
-from imagenet18.providers.aws.policy import iam_policy
-from imagenet18.runs.planning import anchored, plan_launch
+from imagenet18.plan.options import Options, Scope
+from imagenet18.providers import providers_with
+from imagenet18.providers.base import Cloud
+from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import examine
 from imagenet18.text import print_json
 from imagenet18.views.plan import print_findings
 
 
-@with_options(LAUNCH)
+@with_options(Scope.LAUNCH)
 def doctor(
     options: Options,
     policy: Annotated[bool, Option("--iam-policy", help="Print the policy that you need.")] = False,
@@ -25,9 +26,9 @@ def doctor(
     Example: imagenet18 doctor --machines 4 --instance-type p4d.24xlarge --data demo
     """
     if policy:
-        print_json(iam_policy(options))
+        print_json(providers_with(Cloud, options)[0].permissions())
         return
-    _, _, findings = examine(anchored(options), plan_launch)
+    _, _, findings = examine(options, Planner(options))
     failures = sum(finding.level == "failure" for finding in findings)
     if json:
         print_json({"ok": not failures, "checks": [asdict(finding) for finding in findings]})

@@ -1,27 +1,25 @@
-from contextlib import suppress
 from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import WHERE, RunName, Yes, with_options
+from imagenet18.cli.options import RunName, Yes, with_options
 from imagenet18.cli.terminal import Terminal
+from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import Options
+from imagenet18.plan.options import Options, Scope
 from imagenet18.runs import registry, stop
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run
 from imagenet18.text import say, warn
 
 
-@with_options(WHERE)
+@with_options(Scope.FIND)
 def down(
     where: Options,
     run: RunName = None,
     every: Annotated[bool, Option("--all", help="All your runs, in every enabled region.")] = False,
-    purge: Annotated[
-        bool, Option("--purge", help="Delete the results too, here and in S3.")
-    ] = False,
+    purge: Annotated[bool, Option("--purge", help="Delete the results too, everywhere.")] = False,
     yes: Yes = False,
 ) -> None:
     """End a run at once, and remove all that was made for it.
@@ -31,19 +29,28 @@ def down(
     """
     if every and run:
         raise UsageError("--all and a run's name contradict each other", "keep one of them")
-    runs, problems = _all_runs(where, purge) if every else ([registry.find_run(run, where)], [])
-    risks = [risk for each in runs if (risk := _risk(each, purge))]
-    for risk in risks:
-        warn(f"Warning: {risk}")
-    if risks:
+    runs, problems = (
+        _all_runs(where, purge) if every else ([registry.find_run(run, where, True)], [])
+    )
+    if risks := list(filter(None, in_parallel(lambda each: _risk(each, purge), runs))):
+        warn("\n".join(f"Warning: {risk}" for risk in risks))
         Terminal(yes).confirm("Go on?")
 
     def take_down(each: Run) -> None:
+        run_folder.set(each.folder)
         try:
             stop.down(each, warn, purge)
-            say(f"{each.name} is down" + (", and its results are deleted" if purge else ""))
-        except Error as error:
-            problems.append(error)
+        except Exception as error:  # whatever went wrong, the other runs must still go down
+            known = isinstance(error, Error | OSError)
+            problems.append(
+                Error(f"{each.name} may not be down: {error if known else repr(error)}")
+            )
+            return
+        logdirs = {n.results for n in each.record.nodes if not n.results.startswith(f"{n.folder}/")}
+        left = f", but for those in its --logdir, {min(logdirs)}" if logdirs else ""
+        say(f"{each.name} is down" + (f", and its results are deleted{left}" if purge else ""))
+        if each.write_error and not purge:
+            warn(f"Warning: {each.name}'s record is not updated: {each.write_error}")
 
     in_parallel(take_down, runs)
     if problems:
@@ -53,15 +60,24 @@ def down(
 
 
 def _all_runs(where: Options, purge: bool) -> tuple[list[Run], list[Error]]:
-    problems = registry.learn_from_the_cloud(where)
-    runs, unreadable = registry.all_runs()
-    in_parallel(Run.sync, runs, width=8)
-    here = [run for run in runs if where.region in (None, run.record.cloud.get("region"))]
-    return [run for run in here if purge or not run.record.released], problems + unreadable
+    found, problems = registry.discover(where)
+    known, damaged = registry.all_runs()
+    for error in damaged.values():
+        warn(f"Warning: {error.problem}. Machines that only it names cannot be found.")
+    runs = {run.folder: run for run in (*map(registry.salvage, damaged), *known, *found)}.values()
+    region = where.values().get("region")
+    here = [run for run in runs if region in (None, run.handle.region)]
+    in_parallel(_sync, here, width=8)
+    return [run for run in here if purge or not run.record.released], problems
+
+
+def _sync(run: Run) -> None:
+    with ignoring(Exception):
+        run.sync()
 
 
 def _risk(run: Run, purge: bool) -> str | None:
-    with suppress(Error):  # not knowing must not stand in the way of ending it
+    with ignoring(Exception):  # not knowing must not stand in the way of ending it
         observe(run)
     if purge:
         return f"{run.name}'s checkpoints and logs will be deleted"

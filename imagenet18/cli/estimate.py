@@ -1,25 +1,24 @@
-from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
 
-from imagenet18.cli.options import SIZING, Json, with_options
-from imagenet18.errors import UsageError, suggest
+from imagenet18.cli.options import Json, with_options
+from imagenet18.errors import UsageError
 from imagenet18.parallel import in_parallel
+from imagenet18.plan.fleet import UnsuitableHardwareError
 from imagenet18.plan.forecast import Forecast
-from imagenet18.plan.instances import INSTANCE_TYPES
-from imagenet18.plan.options import Options
+from imagenet18.plan.options import Options, Scope
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
-from imagenet18.providers.base import Provider
-from imagenet18.runs.planning import anchored, plan_launch
+from imagenet18.providers.base import Cloud
+from imagenet18.runs.planning import Planner
 from imagenet18.text import print_json
 from imagenet18.views.estimate import estimate_document, print_comparison, print_estimate
 
 _COMPARED_SIZES = (1, 4, 8, 16)
 
 
-@with_options(SIZING)
+@with_options(Scope.ESTIMATE)
 def estimate(
     options: Options,
     compare: Annotated[bool, Option("--compare", help="Rank types and fleet sizes.")] = False,
@@ -30,60 +29,35 @@ def estimate(
     \b
     Example: imagenet18 estimate --machines 8 --instance-type p4d.24xlarge
     """
-    options = anchored(options)
-    if options.provider == "aws" and options.instance_type not in INSTANCE_TYPES:
+    provider, planner = get_provider(options), Planner(options)
+    if not compare:
+        plan = planner.plan(provider, provider.quote() if isinstance(provider, Cloud) else None)
+        if json:
+            return print_json(estimate_document(plan, _forecast(plan)))
+        return print_estimate(plan, _forecast(plan))
+    if not isinstance(provider, Cloud):
         raise UsageError(
-            f"{options.instance_type!r} is not in the table of types; `launch` takes any, and "
-            "shows its estimate before it asks",
-            suggest(options.instance_type, INSTANCE_TYPES),
+            "--compare ranks rented machines", f"leave out --provider {options.provider}"
         )
-    if compare:
-        _compare(options, json)
-        return
-    provider = get_provider(options)
-    provider.quote()
-    plan, forecast = _forecast(provider)
+    by_type = in_parallel(lambda each: _plan_sizes(each, planner), provider.alternatives())
+    pairs = [(plan, _forecast(plan)) for plans in by_type for plan in plans]
+    pairs.sort(key=lambda pair: pair[1].expected_seconds)
     if json:
-        print_json(estimate_document(plan, forecast))
-    else:
-        print_estimate(plan, forecast)
+        return print_json({"fleets": [estimate_document(*pair) for pair in pairs]})
+    return print_comparison(pairs)
 
 
-def _compare(options: Options, json: bool) -> None:
-    if options.provider != "aws":
-        raise UsageError("--compare ranks AWS's types", f"leave out --provider {options.provider}")
-    types = [
-        name
-        for name, instance in INSTANCE_TYPES.items()
-        if instance.gpus == 8 or name == options.instance_type
-    ]
-    by_type = in_parallel(lambda name: _sizes(options, name), types)
-    found = [document for documents in by_type for document in documents]
-    found.sort(key=lambda document: document["seconds"])
-    if json:
-        print_json({"fleets": found})
-    else:
-        print_comparison(found)
+def _plan_sizes(options: Options, planner: Planner) -> list[Plan]:
+    cloud: Any = get_provider(options)
+    prices, sizes = cloud.quote(), sorted({*_COMPARED_SIZES, options.machines or 1})
+    try:
+        return [planner.plan(get_provider(options.changed(machines=n)), prices) for n in sizes]
+    except UnsuitableHardwareError:
+        return []
 
 
-def _sizes(options: Options, instance_type: str) -> list[dict[str, Any]]:
-    provider = get_provider(replace(options, instance_type=instance_type))
-    provider.quote()
-    documents = []
-    for machines in sorted({*_COMPARED_SIZES, options.machines or 1}):
-        provider.options = replace(provider.options, machines=machines)
-        try:
-            documents.append(estimate_document(*_forecast(provider)))
-        except UsageError as error:
-            if instance_type not in error.problem:  # else it is only this type that will not do
-                raise
-    return documents
-
-
-def _forecast(provider: Provider) -> tuple[Plan, Forecast]:
-    if not (plan := plan_launch(provider)).forecast:
-        raise UsageError(
-            "nothing is known of how fast these machines are",
-            "run `imagenet18 bench step` with the same options first",
-        )
-    return plan, plan.forecast
+def _forecast(plan: Plan) -> Forecast:
+    if not plan.forecast:
+        fix = "run `imagenet18 bench step` with the same options first"
+        raise UsageError("nothing is known of how fast these machines are", fix)
+    return plan.forecast

@@ -5,11 +5,15 @@ from typer import Argument, Option
 
 from imagenet18.cli.options import Json
 from imagenet18.errors import UsageError
-from imagenet18.paths import absolute, located
+from imagenet18.paths import ON_NODE, absolute, located
+from imagenet18.recipe.settings import parse_flags
+from imagenet18.remote.tools import call_tool
 from imagenet18.runs.fetch import weights_of
 from imagenet18.runs.observe import observe
+from imagenet18.runs.planning import launched_code
 from imagenet18.runs.registry import find_run
-from imagenet18.runs.tools import call_local_tool
+from imagenet18.runs.workload_checks import unpacked
+from imagenet18.store import is_url
 from imagenet18.text import percent, print_json, say
 
 
@@ -25,6 +29,11 @@ def evaluate(
     ] = None,
     rect: Annotated[bool | None, Option("--rect/--square", help="The shape of the crops.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Images that share a rectangle.")] = None,
+    code: Annotated[str | None, Option(metavar="DIR", help="The folder that has --arch.")] = None,
+    arch: Annotated[
+        str | None,
+        Option(metavar="MODULE:FUNCTION", help="Builds a file's model, if it is your own."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Score a run's best model, or torchvision-named weights, on validation images.
@@ -32,20 +41,23 @@ def evaluate(
     \b
     Example: imagenet18 eval resnet50.safetensors --data ~/imagenet --size 288 --rect
     """
+    launched = None
     if source and _names_a_file(source):
         weights = absolute(source)
     else:
         observe(run := find_run(source))
         weights = str(weights_of(run))
         data = data or run.options.data or run.record.data
-    if not data or data.startswith(("s3://", "node:")):
+        arch = arch or parse_flags(run.record.trainer_flags)[0].get("arch")
+        launched = launched_code(run)
+    if not data or is_url(data) or data.startswith(ON_NODE):
         raise UsageError(
             "there is nothing on this computer to score the weights on", "give --data FOLDER"
         )
-    data = located(data)
-    scores = call_local_tool(
-        "evaluate", weights=weights, data=data, size=size, rect=rect, batch=batch
-    )
+    how = {"size": size, "rect": rect, "batch": batch, "arch": arch}
+    with unpacked(launched) as folder:
+        folder = folder or (code and absolute(code))
+        scores = call_tool("evaluate", folder, weights=weights, data=located(data), **how)
     if json:
         print_json(scores)
         return

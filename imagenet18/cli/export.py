@@ -3,24 +3,23 @@ from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import WHERE, Json, RunName, with_options
+from imagenet18.cli.options import Json, with_run
 from imagenet18.errors import UsageError
 from imagenet18.paths import absolute
-from imagenet18.plan.options import Options
+from imagenet18.remote.tools import call_tool
 from imagenet18.runs.fetch import weights_of
 from imagenet18.runs.observe import observe
-from imagenet18.runs.registry import find_run
-from imagenet18.runs.tools import call_local_tool
+from imagenet18.runs.run import Run
 from imagenet18.text import print_json, say, warn
 
 
-@with_options(WHERE)
+@with_run
 def export(
-    where: Options,
-    run: RunName = None,
+    run: Run,
     out: Annotated[
-        str, Option("--out", "-o", metavar="FILE", help=".pth or .safetensors")
-    ] = "model.pth",
+        str | None,
+        Option("--out", "-o", metavar="FILE", help=".pth or .safetensors. Left out, model.pth."),
+    ] = None,
     last: Annotated[bool, Option("--last", help="The final weights, and not the best.")] = False,
     json: Json = False,
 ) -> None:
@@ -29,13 +28,17 @@ def export(
     \b
     Example: imagenet18 export imagenet-16 -o model.safetensors
     """
-    if Path(out).suffix not in (".pth", ".pt", ".safetensors"):
+    path = Path(absolute(out or "model.pth"))
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder", "give -o a file's name, such as model.pth")
+    if path.suffix not in (".pth", ".pt", ".safetensors"):
         raise UsageError(f"the format of {out} cannot be told", "end it with .pth or .safetensors")
-    found = find_run(run, where)
-    if Path(out).resolve().parent == found.folder.resolve() and Path(out).suffix == ".pt":
+    if path.resolve().parent == run.folder.resolve() and path.suffix == ".pt":
         raise UsageError(f"{out} could replace one of the run's checkpoints", "write it elsewhere")
-    observe(found)
-    about = call_local_tool("export", checkpoint=str(weights_of(found, last)), output=absolute(out))
+    observe(run)
+    about = call_tool(
+        "export", checkpoint=str(weights_of(run, last)), output=str(path), named=bool(out)
+    )
     if about["blurpool"]:
         warn("Warning: it needs BlurPool, which stock torchvision lacks; see docs/training.md.")
     if json:

@@ -1,17 +1,18 @@
 from typing import Any
 
-from imagenet18.cli.options import WHERE, Json, with_options
+from imagenet18.cli.options import Json, with_options
+from imagenet18.debug import run_folder
 from imagenet18.errors import Error
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import Options
-from imagenet18.runs.registry import all_runs, learn_from_the_cloud
+from imagenet18.plan.options import Options, Scope
+from imagenet18.runs.registry import all_runs, discover
 from imagenet18.runs.run import Run
 from imagenet18.runs.status import status_of
 from imagenet18.text import print_json, say, warn
 from imagenet18.views.status import print_runs
 
 
-@with_options(WHERE)
+@with_options(Scope.FIND)
 def ls(where: Options, json: Json = False) -> None:
     """List your runs: those known here, and those in every enabled AWS region.
 
@@ -20,17 +21,18 @@ def ls(where: Options, json: Json = False) -> None:
     """
 
     def look(run: Run) -> dict[str, Any] | None:
+        run_folder.set(run.folder)
         try:
             run.sync()
             return status_of(run)
-        except Error as error:
-            problems.append(Error(f"{run.name}: {error.problem}", error.fix))
+        except Exception as error:  # one odd run must not hide the rest
+            problems.append(Error(f"{run.name}: {error}"))
             return None
 
-    problems = learn_from_the_cloud(where)
-    runs, unreadable = all_runs()
+    _, problems = discover(where)
+    runs, damaged = all_runs()
     statuses = list(filter(None, in_parallel(look, runs, width=8)))
-    for problem in problems + unreadable:
+    for problem in [*problems, *damaged.values()]:
         warn(f"Warning: {problem}")
     if json:
         print_json({"runs": statuses})

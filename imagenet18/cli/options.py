@@ -1,187 +1,163 @@
-"""Options that several commands share, declared once."""
+"""Turns the declared options into each command's flags."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from dataclasses import Field, fields
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
+from imagenet18.errors import UsageError
 from imagenet18.paths import runs_folder
-from imagenet18.plan.instances import INSTANCE_TYPES
-from imagenet18.plan.options import MACHINE_OPTIONS, Options
-from imagenet18.recipe.catalog import builtin_names
-from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
-from imagenet18.recipe.settings import MAX_EPOCHS
+from imagenet18.plan.options import Declaration, OnResume, Options, Scope, check_option, flag
+from imagenet18.providers import PROVIDERS, load_options, provider_class
+from imagenet18.runs.registry import find_run
+from imagenet18.text import warn
+
+Command = Callable[..., None]
 
 
 def _run_names() -> list[str]:
     return sorted(path.name for path in runs_folder().glob("*"))
 
 
-def _in_s3(value: str | None) -> str | None:
-    if value and not value.startswith("s3://"):
-        raise BadParameter("it takes s3://BUCKET/PREFIX. A file to write is named with -o.")
-    return value
-
-
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before spending or deleting.")]
-Detach = Annotated[bool, Option(help="Return once training can go on alone.")]
+Detach = Annotated[bool, Option(help="Return once the run can go on alone.")]
 DryRun = Annotated[bool, Option(help="Print the plan and each node's command.")]
 RunName = Annotated[
     str | None, Argument(metavar="RUN", help="Left out, the newest run.", autocompletion=_run_names)
 ]
 RunNames = Annotated[
-    list[str] | None,
-    Argument(metavar="RUN", help="Several are overlaid.", autocompletion=_run_names),
+    list[str] | None, Argument(metavar="RUN", help="One or several.", autocompletion=_run_names)
 ]
-TrainerFlags = Annotated[
-    list[str] | None, Argument(metavar="-- TRAINER FLAGS", help="Such as --arch or --precision.")
+Flags = Annotated[
+    list[str] | None, Argument(metavar="-- FLAGS", help="For the trainer, or for the script.")
 ]
-Machines = Annotated[int | None, Option(min=1, max=MAX_MACHINES, help="How many machines.")]
-GpusPerMachine = Annotated[
-    int | None, Option(min=1, max=MAX_GPUS_PER_MACHINE, help="On a CPU, processes.")
-]
-Epochs = Annotated[int | None, Option(min=1, max=MAX_EPOCHS, help="Stretch the schedule to this.")]
-MaxSide = Annotated[
-    int | None, Option(min=8, help="In a pack, shrink each image's long side to this.")
-]
-Profile = Annotated[str | None, Option(metavar="NAME", help="AWS: the credentials to use.")]
 
 
-def _text(metavar: str, about: str, **more: Any) -> Any:
-    return Annotated[str | None, Option(metavar=metavar, help=about, **more)]
+@cache
+def declared() -> dict[str, tuple[Field[Any], Declaration, list[str]]]:
+    """Returns every provider's options, each with the providers that take it."""
+    found: dict[str, tuple[Field[Any], Declaration, list[str]]] = {}
+    for name in PROVIDERS:
+        for field in fields(provider_class(name).options_type):
+            if declaration := field.metadata.get("option"):
+                found.setdefault(field.name, (field, declaration, []))[2].append(name)
+    return found
 
 
-def _texts(metavar: str, about: str) -> Any:
-    return Annotated[list[str] | None, Option(metavar=metavar, help=f"{about} May be repeated.")]
+def annotation_of(name: str) -> Any:
+    """Returns an option's annotation for typer."""
+    field, declaration, owners = declared()[name]
+    kind: Any = field.type
+    repeated = get_origin(kind) is tuple
+    group = "" if len(owners) == len(PROVIDERS) else f"[{', '.join(owners)}] "
+    text = group + declaration.help + (" May be repeated." if repeated else "")
+    option = Option(metavar=declaration.metavar, help=text, **declaration.typer)
+    return Annotated[list[str] | None if repeated else kind | None, option]
 
 
-def _switch(about: str) -> Any:
-    return Annotated[bool, Option(help=about)]
-
-
-# Each key is a field of `Options`, which holds its default.
-WHERE: dict[str, Any] = {
-    "profile": Profile,
-    "region": _text("NAME", "AWS: the region."),
-    "output": _text(
-        "s3://...", "AWS: where results go, in place of imagenet18's own bucket.", callback=_in_s3
-    ),
-}
-SIZING: dict[str, Any] = {
-    "provider": Annotated[Literal["aws", "ssh", "local"], Option(help="Where the nodes are.")],
-    "machines": Machines,
-    "gpus_per_machine": GpusPerMachine,
-    "schedule": _text(
-        "NAME|FILE",
-        "Left out, the recipe nearest to the fleet's size.",
-        autocompletion=builtin_names,
-    ),
-    "data": _text("DATA", "A folder, s3://PREFIX, node:PATH, demo or synthetic."),
-    "epochs": Epochs,
-    "target_top5": Annotated[
-        float | None, Option(min=0.001, max=100, help="End at this accuracy, on any data.")
-    ],
-    "early_stop": _switch("End when the target is reached."),
-    "hosts": _text("FILE", "SSH: [user@]host[:port] a line."),
-    "instance_type": _text(
-        "TYPE", "AWS: the machine to rent.", autocompletion=lambda: list(INSTANCE_TYPES)
-    ),
-    "spot": _switch("AWS: spare capacity, cheaper, and EC2's to take back."),
-    **WHERE,
-    "trainer_flags": TrainerFlags,
-}
-LAUNCH: dict[str, Any] = SIZING | {
-    "name": _text("TEXT", "The run is called NAME-MACHINES."),
-    "max_side": MaxSide,
-    "rings": Annotated[
-        Literal["recipe", "striped", "none"], Option(help="How gradients go round.")
-    ],
-    "launcher": Annotated[Literal["launch", "torchrun"], Option(help="Which of torch's.")],
-    "master_addr": _text("ADDRESS", "Node 0, as the other nodes reach it."),
-    "interface": _text("NAME", "The nodes' network interface for training."),
-    "max_restarts": Annotated[int, Option(min=0, max=100, help="After a crash or a lost machine.")],
-    "stall_timeout": _text("TIME", "End an attempt that makes no progress for this long."),
-    "max_cost": Annotated[
-        float | None, Option(min=0, max=1e7, metavar="USD", help="AWS: for all attempts together.")
-    ],
-    "max_hours": Annotated[
-        float | None, Option(min=0, max=1e4, help="AWS: for all attempts together.")
-    ],
-    "keep": _text("TIME", "AWS: keep the machines this long after the end."),
-    "zone": _text("NAME", "AWS: the only zone to try."),
-    "subnet": _texts("ID", "AWS: in place of the default VPC's."),
-    "security_group": _texts("ID", "AWS: in place of a group made for the run."),
-    "tag": _texts("KEY=VALUE", "AWS: put on all that is made for the run."),
-    "ami": _text("ID", "AWS: in place of the Deep Learning AMI."),
-    "disk_gb": Annotated[int | None, Option(min=8, max=65_536, help="AWS: the root disk.")],
-    "capacity_reservation": _text("ID", "AWS: a reservation or a Capacity Block."),
-    "instance_profile": _text("NAME", "AWS: in place of imagenet18's own."),
-    "ssh_cidr": _text("CIDR", "AWS: who may connect. Left out, this computer's address."),
-    "private_ips": _switch("AWS: no public addresses."),
-    "efa": Annotated[Literal["off", "one", "all"], Option(help="AWS: how many EFA interfaces.")],
-    "placement_group": _switch("AWS: put the machines close together."),
-    "ssh_key": _text("FILE", "SSH: the key to log in with."),
-    "known_hosts": _text("FILE", "SSH: in place of ~/.ssh/known_hosts."),
-    "jump": _text("HOST", "SSH and AWS: a jump host."),
-    "python": _text("PATH", "The nodes' Python, with torch installed."),
-    "workdir": _text("PATH", "SSH and AWS: the nodes' folder for code, caches and results."),
-    "wheelhouse": _text("FOLDER", "SSH and AWS: wheels for the packages that a node lacks."),
-}
-# What a later attempt may do differently, and still be the same run.
-CHANGEABLE: dict[str, Any] = {
-    name: LAUNCH[name]
-    for name in (
-        *("machines", "gpus_per_machine", "max_restarts", "stall_timeout", "max_cost", "max_hours"),
-        *MACHINE_OPTIONS,
-        *("hosts", "master_addr", "interface"),
+if TYPE_CHECKING:
+    Machines = int | None
+    GpusPerMachine = int | None
+    Epochs = int | None
+    MaxSide = int | None
+    Profile = str | None
+else:  # for the commands that take only one or two of them
+    Machines, GpusPerMachine, Epochs, MaxSide, Profile = map(
+        annotation_of, ("machines", "gpus_per_machine", "epochs", "max_side", "profile")
     )
-}
-
-_Command = Callable[..., None]
 
 
-def with_options(declared: dict[str, Any]) -> Callable[[_Command], _Command]:
-    """Shows typer the `declared` options, and hands them to the command as its first argument."""
-    defaults = {k: None if v == () else v for k, v in vars(Options()).items()}
-    return _gathering(declared, defaults, Options.of)
+def read_options(given: dict[str, Any], provider: str | None = None) -> dict[str, Any]:
+    """Checks and anchors the options. With a `provider`, it warns of those that are another's."""
+    values = dict(given)
+    for name in (name for name in given if name in declared() and given[name] is not None):
+        field, declaration, owners = declared()[name]
+        foreign = provider and provider not in owners and given[name] != field.default
+        ignored = f"Warning: {flag(name)} is for --provider {' or '.join(owners)}, not {provider}"
+        try:
+            check_option(name, declaration, given[name])
+        except UsageError as error:
+            if not foreign:
+                raise
+            ignored += f". Besides, {error.problem}: {error.fix}"
+        if foreign:
+            warn(f"{ignored}. It is ignored.")
+        elif declaration.anchor and given[name]:
+            values[name] = declaration.anchor(given[name])
+    return values
 
 
-def with_changes(declared: dict[str, Any]) -> Callable[[_Command], _Command]:
-    """The same, but the command gets a dictionary of only those that were given."""
+def with_options(scope: Scope) -> Callable[[Command], Command]:
+    """Gives a command a scope's flags, and passes them as its first argument, as Options."""
 
-    def given(values: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if value is not None}
+    def gather(given: dict[str, Any]) -> Options:
+        provider = load_options(given).provider if scope > Scope.FIND else None
+        everything = {name: field.default for name, (field, _, _) in declared().items()}
+        values = {name: v for name, v in read_options(given, provider).items() if v is not None}
+        return load_options(everything | values)
 
-    return _gathering(declared, dict.fromkeys(declared), given)
+    names = [name for name, (_, declaration, _) in declared().items() if declaration.scope <= scope]
+    defaults = {name: declared()[name][0].default for name in names}
+    extra = {name: (annotation_of(name), None if d == () else d) for name, d in defaults.items()}
+    if scope > Scope.FIND:
+        choices: Any = Literal[tuple(PROVIDERS)]
+        about = f"Where the nodes are. Left out, {next(iter(PROVIDERS))}; with --hosts, ssh."
+        extra = {"provider": (Annotated[choices | None, Option(help=about)], None)} | extra
+        extra["trainer_flags"] = Flags, None
+    return _adding(extra, gather)
 
 
-def _gathering(
-    declared: dict[str, Any], defaults: dict[str, Any], gather: Callable[[dict[str, Any]], Any]
-) -> Callable[[_Command], _Command]:
-    def decorate(command: _Command) -> _Command:
+def with_changes(command: Command) -> Command:
+    """Gives a command the flags that a resume may change, and passes those given as a dict."""
+    names = [
+        name
+        for name, (_, declaration, _) in declared().items()
+        if declaration.on_resume != OnResume.FIXED or declaration.scope == Scope.FIND
+    ]
+    extra = {name: (annotation_of(name), None) for name in names}
+    return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})(command)
+
+
+def with_run(command: Command) -> Command:
+    """Gives a command the RUN argument and the flags to find it, and passes it as a Run."""
+    extra: dict[str, tuple[Any, Any]] = {"run": (RunName, None)}
+    extra |= {
+        n: (annotation_of(n), None) for n, d in declared().items() if d[1].scope == Scope.FIND
+    }
+    return _adding(extra, lambda given: find_run(given["run"], load_options(read_options(given))))(
+        command
+    )
+
+
+def _adding(
+    extra: dict[str, tuple[Any, Any]], gather: Callable[[dict[str, Any]], Any]
+) -> Callable[[Command], Command]:
+    """Replaces a command's first parameter by `extra`, each an annotation and a default."""
+
+    def decorate(command: Command) -> Command:
         def wrapper(**given: Any) -> None:
-            command(gather({name: given.pop(name) for name in declared}), **given)
+            command(gather({name: given.pop(name) for name in extra}), **given)
 
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         _, *parameters = inspect.signature(command).parameters.values()
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters += [
-            inspect.Parameter(name, kind, default=defaults[name], annotation=annotation)
-            for name, annotation in declared.items()
+            inspect.Parameter(n, kind, annotation=a, default=d) for n, (a, d) in extra.items()
         ]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-        wrapper.__name__ = command.__name__
-        wrapper.__doc__ = command.__doc__
+        wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
         return wrapper
 
     return decorate
 
 
 def split_at_dashes(run: str | None, rest: list[str] | None) -> tuple[str | None, list[str]]:
-    """With RUN left out, the parser takes the first word after `--` for it."""
+    """Undoes the parser's taking the first word after `--` for RUN, when RUN is left out."""
     after = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     if run is not None and [run, *(rest or [])] == after:
         return None, after

@@ -3,44 +3,56 @@ from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import WHERE, RunNames, with_options
+from imagenet18.cli.options import RunNames, with_options
 from imagenet18.errors import UsageError
-from imagenet18.formats.events import read_events
+from imagenet18.formats.event_types import read_events
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import task_name
 from imagenet18.paths import absolute
-from imagenet18.plan.options import Options
+from imagenet18.plan.options import Options, Scope
 from imagenet18.runs.fetch import fetch_events
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.run import Run
-from imagenet18.text import say
+from imagenet18.text import say, warn
 from imagenet18.views import report as page
 from imagenet18.views.history import dawnbench_tsv, without_repeats
 
 
-@with_options(WHERE)
+@with_options(Scope.FIND)
 def report(
     where: Options,
     runs: RunNames = None,
-    out: Annotated[str, Option("--out", "-o", metavar="FILE", help="The page.")] = "report.html",
+    out: Annotated[
+        str | None, Option("--out", "-o", metavar="FILE", help="Left out, report.html.")
+    ] = None,
 ) -> None:
     """Write one HTML file that needs no network, and a DAWNBench TSV beside it.
 
     \b
     Example: imagenet18 report imagenet-8 imagenet-16 -o report.html
     """
-    path = Path(absolute(out))
+    path = Path(absolute(out or "report.html"))
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UsageError(f"{out} cannot be the page", "name a .html file; the TSV goes beside it")
+    ours = path.is_file() and page.MARK.encode() in path.read_bytes()
+    if path.exists() and not (out or ours):
+        raise UsageError(f"{path} is not a report of ours", "to replace it, name it with -o")
     subjects = [_subject(find_run(name or None, where)) for name in runs or [""]]
-    files = {path: page.report(subjects)}
+    atomic_write(path, page.report(subjects).encode())
+    say(f"Wrote {path}")
     for subject in subjects:
         which = f"-{subject.record.run}" if len(subjects) > 1 else ""
-        files[path.with_name(f"{path.stem}{which}.tsv")] = dawnbench_tsv(subject.story)
-    for file, text in files.items():
-        atomic_write(file, text.encode())
-        say(f"Wrote {file}")
+        table, text = (
+            path.with_name(f"{path.stem}{which}.tsv"),
+            dawnbench_tsv(subject.events).encode(),
+        )
+        old = table.read_bytes() if table.is_file() else b""
+        if text.startswith(old) or (ours and old.startswith(dawnbench_tsv([]).encode())):
+            atomic_write(table, text)
+            say(f"Wrote {table}")
+        else:
+            warn(f"Warning: {table} is not ours, and is left as it is. Give -o another name.")
 
 
 def _subject(run: Run) -> page.Subject:

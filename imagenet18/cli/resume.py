@@ -3,27 +3,34 @@ from typing import Annotated, Any
 from typer import Option
 
 from imagenet18.cli.options import (
-    CHANGEABLE,
-    WHERE,
     Detach,
+    Flags,
     Json,
     RunName,
-    TrainerFlags,
     Yes,
+    declared,
+    read_options,
     split_at_dashes,
     with_changes,
 )
-from imagenet18.cli.terminal import Terminal, carry_out, show_outcome
-from imagenet18.plan.options import Options
-from imagenet18.recipe.settings import MAX_EPOCHS, parse_flags
-from imagenet18.runs import recovery
-from imagenet18.runs.observe import observe
+from imagenet18.cli.terminal import (
+    Terminal,
+    raise_unless_well,
+    run_on_screen,
+    show_outcome,
+    show_status,
+)
+from imagenet18.errors import UsageError
+from imagenet18.plan.options import Scope
+from imagenet18.providers import load_options
+from imagenet18.recipe.settings import MAX_EPOCHS
+from imagenet18.runs import controller
+from imagenet18.runs.observe import observe_afresh
 from imagenet18.runs.registry import find_run
-from imagenet18.runs.status import status_of
-from imagenet18.text import print_json, say, warn
+from imagenet18.text import say, warn
 
 
-@with_changes(CHANGEABLE | WHERE)
+@with_changes
 def resume(
     given: dict[str, Any],
     run: RunName = None,
@@ -39,7 +46,7 @@ def resume(
     detach: Detach = False,
     yes: Yes = False,
     json: Json = False,
-    trainer_flags: TrainerFlags = None,
+    trainer_flags: Flags = None,
 ) -> None:
     """Continue a stopped, failed or lost run from its newest checkpoint.
 
@@ -49,21 +56,31 @@ def resume(
     \b
     Example: imagenet18 resume imagenet-16 --machines 8
     """
-    run, trainer_flags = split_at_dashes(run, trainer_flags)
-    if extra_epochs:
-        trainer_flags = [*trainer_flags, "--extra-epochs", str(extra_epochs)]
-    found = find_run(run, Options.of(given))
-    seen = observe(found)
-    if when_needed and not recovery.is_needed(found, seen.state):
-        if json:
-            print_json(status_of(found))
-        else:
-            say(f"Nothing to do: {found.name} is {seen.state}.")
-        return
-    recovery.check_resumable(found, seen, parse_flags(trainer_flags)[0])
-    if (region := found.record.cloud.get("region")) and given.get("region", region) != region:
+    run, flags = split_at_dashes(run, trainer_flags)
+    where = {
+        name: given.pop(name) for name in list(given) if declared()[name][1].scope == Scope.FIND
+    }
+    found = find_run(run, load_options(read_options(where)))
+    if extra_epochs and found.options.script:
+        raise UsageError(
+            "--extra-epochs is for the built-in trainer", "give the script's own flags"
+        )
+    flags += ["--extra-epochs", str(extra_epochs)] if extra_epochs else []
+    seen = observe_afresh(found)
+    if when_needed and not controller.needs_resuming(found, seen.state):
+        return (
+            show_status(found, json)
+            if json
+            else say(f"Nothing to do: {found.name} is {seen.state}.")
+        )
+    controller.check_resumable(found, seen, flags)
+    if (region := found.handle.region) and where.get("region", region) != region:
         warn(f"Warning: {found.name} stays in {region}; --region only says where to look for it.")
-    changes = {name: value for name, value in given.items() if name in CHANGEABLE}
-    plan = recovery.plan_next_attempt(found, changes, trainer_flags, Terminal(yes))
-    carry_out(found, plan, detach)
+    if "hosts" in given and "hosts" not in found.options.declarations():
+        raise UsageError(f"{found.name} is on {found.record.provider}, which takes no --hosts")
+    changes = given | read_options(
+        {k: v for k, v in given.items() if v != ""}, found.record.provider
+    )
+    run_on_screen(found, controller.plan_next_attempt(found, changes, flags, Terminal(yes)), detach)
     show_outcome(found, json)
+    return raise_unless_well(found)

@@ -9,7 +9,7 @@ from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, resolve, stretch
 from imagenet18.recipe.settings import combine
 from imagenet18.text import print_json, print_table, say, warn
-from imagenet18.views.schedule import epoch_row, print_phases, print_rate_curve
+from imagenet18.views.schedule import epoch_row, print_lr_curve, print_phases
 
 app = typer.Typer(help="List, show and check schedules.", no_args_is_help=True)
 
@@ -42,7 +42,7 @@ def show(
     images: Annotated[int, Option(min=1, help="Training images.")] = IMAGENET_TRAIN_IMAGES,
     json: Json = False,
 ) -> None:
-    """Show a schedule's phases and rate curve, on its own fleet or another.
+    """Show a schedule's phases and learning rate, on its own fleet or another.
 
     \b
     Example: imagenet18 schedule show 16 --machines 12
@@ -64,7 +64,7 @@ def show(
     say(f"{loaded.name}: {loaded.epochs} epochs of {images:,} images on {machines} x {gpus} GPUs\n")
     print_phases(resolved, images)
     say()
-    print_rate_curve(resolved)
+    print_lr_curve(resolved)
 
 
 @app.command()

@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from imagenet18.cli.options import WHERE, RunName, split_at_dashes, with_options
+from imagenet18.cli.options import RunName, split_at_dashes, with_options
 from imagenet18.errors import UsageError
-from imagenet18.plan.options import Options
-from imagenet18.remote.endpoint import openssh_command
+from imagenet18.plan.options import Options, Scope
+from imagenet18.providers.base import HasShell
 from imagenet18.runs.registry import find_run
 
 
-@with_options(WHERE)
+@with_options(Scope.FIND)
 def ssh(
     where: Options,
     run: RunName = None,
@@ -30,11 +30,10 @@ def ssh(
     found = find_run(run, where)
     if node >= len(found.record.nodes):
         raise UsageError(f"{found.name} has no node {node}; it has {len(found.record.nodes)}")
-    machine = found.record.nodes[node]
+    if not isinstance(found.provider, HasShell):
+        raise UsageError(f"{found.record.provider} opens no shell on its nodes")
     action = words[0] if len(words) == 1 else shlex.join(words) or 'exec "${SHELL:-sh}" -l'
-    argv = ["sh", "-c", f"cd {shlex.quote(machine.folder)}; {action}"]
-    if endpoint := found.provider.endpoint(found, machine):
-        argv = [*openssh_command(endpoint, terminal=not words), shlex.join(argv)]
+    argv = found.provider.shell_command(found, found.record.nodes[node], action, tty=not words)
     if not shutil.which(argv[0]):
         raise UsageError("there is no ssh on this computer", "install OpenSSH's client")
     os.execvp(argv[0], argv)

@@ -2,19 +2,15 @@ from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import WHERE, Json, RunName, with_options
-from imagenet18.plan.options import Options
-from imagenet18.runs.follow import follow_events
-from imagenet18.runs.registry import find_run
-from imagenet18.runs.status import status_of
-from imagenet18.text import print_json
-from imagenet18.views.status import print_status
+from imagenet18.cli.options import Json, with_run
+from imagenet18.cli.terminal import show_status
+from imagenet18.runs.follow import follow_run
+from imagenet18.runs.run import Run
 
 
-@with_options(WHERE)
+@with_run
 def status(
-    where: Options,
-    run: RunName = None,
+    run: Run,
     watch: Annotated[bool, Option("--watch", "-w", help="Show it live until it ends.")] = False,
     json: Json = False,
 ) -> None:
@@ -23,14 +19,9 @@ def status(
     \b
     Example: imagenet18 status imagenet-16 --watch
     """
-    found = find_run(run, where)
     if watch:
         from imagenet18.views.live import Screen
 
-        with (screen := Screen(lambda: found.record)).showing():
-            screen.watch(follow_events(found, through_restarts=True))
-    document = status_of(found)
-    if json:
-        print_json(document)
-    else:
-        print_status(document)
+        with (screen := Screen(lambda: run.record)).showing():
+            screen.watch(follow_run(run, through_restarts=True))
+    show_status(run, json)

@@ -8,9 +8,10 @@ from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import WHERE, RunNames, with_options
+from imagenet18.cli.options import RunNames, with_options
+from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError, UsageError
-from imagenet18.plan.options import Options
+from imagenet18.plan.options import Options, Scope
 from imagenet18.runs.fetch import fetch_events
 from imagenet18.runs.registry import find_run
 from imagenet18.views.tensorboard import write_tensorboard
@@ -18,7 +19,7 @@ from imagenet18.views.tensorboard import write_tensorboard
 _REFRESH_SECONDS = 10
 
 
-@with_options(WHERE)
+@with_options(Scope.FIND)
 def tensorboard(
     where: Options,
     runs: RunNames = None,
@@ -47,7 +48,7 @@ def tensorboard(
                 with suppress(subprocess.TimeoutExpired):
                     server.wait(_REFRESH_SECONDS)
                 for run in (run for run in found.values() if not run.record.fetched):
-                    with suppress(UnreachableError):
+                    with ignoring(UnreachableError):
                         fetch_events(run)
                         write_tensorboard(run.folder)
         finally:

@@ -1,1 +1,1 @@
-"""The files that the launcher, the agents and the trainer share. Standard library only."""
+"""The files that the launcher, the agents and the trainer share."""

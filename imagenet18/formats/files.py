@@ -1,15 +1,18 @@
-"""Files that are written whole or not at all, and that say which version of a format they hold."""
+"""Atomic writes, and JSON files that carry a format version."""
 
 import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import Error
+
+# Fields that version 1 of the formats stores under another key.
+_STORED_AS = {"secondary": "echo", "non_retryable": "lasting", "handle": "cloud"}
 
 
 class NewerFormatError(Error):
@@ -20,17 +23,17 @@ class NewerFormatError(Error):
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a hidden path to write, which takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
+    tmp = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
     try:
-        yield draft
-        draft.replace(path)
+        yield tmp
+        tmp.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        tmp.unlink(missing_ok=True)
 
 
 def atomic_write(path: Path, content: bytes, mode: int = 0o666) -> None:
-    with replacing(path) as draft:
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    with replacing(path) as tmp:
+        descriptor = os.open(tmp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
 
@@ -60,5 +63,10 @@ def check_version(content: object, newest: int, origin: object) -> None:
 
 
 def known_fields(kind: Any, content: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of `content` that a dataclass knows. New keys alone never need a new version."""
-    return {field.name: content[field.name] for field in fields(kind) if field.name in content}
+    """Picks a dataclass's fields from stored content, so that new keys need no new version."""
+    keys = {field.name: _STORED_AS.get(field.name, field.name) for field in fields(kind)}
+    return {name: content[key] for name, key in keys.items() if key in content}
+
+
+def stored_fields(instance: Any) -> dict[str, Any]:
+    return asdict(instance, dict_factory=lambda pairs: {_STORED_AS.get(k, k): v for k, v in pairs})

@@ -1,4 +1,4 @@
-"""A worker's pulse: a few bytes that it overwrites as it moves, and that its agent reads."""
+"""A worker's heartbeat: a few bytes that it overwrites as it works, and that its agent reads."""
 
 import os
 import struct
@@ -12,7 +12,7 @@ _MOVES_PER_ROUND = 1 << 20
 
 
 class Stage(IntEnum):
-    """In the order that a round passes through them. A round is a step or a validation."""
+    """The stages of a round, in order. A round is a step or a validation."""
 
     STARTING = 0
     LOADING = 1
@@ -25,7 +25,7 @@ _DOING = ("starting up", "waiting for data", "computing", "waiting for the other
 
 @dataclass(frozen=True)
 class Heartbeat:
-    tick: int = 0  # only grows, and in the same way on every rank, so the least is the laggard
+    tick: int = 0  # grows alike on every rank, so the rank with the least is furthest behind
     step: int = 0  # of the whole run
     warming_up: bool = True  # start-up and a new shape are slow by nature
 
@@ -40,7 +40,7 @@ class Heartbeat:
 
 
 class HeartbeatWriter:
-    """The writing end. Without a path it does nothing, as when there is no agent."""
+    """Writes heartbeats. Without a path it does nothing, as when there is no agent."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644) if path else None

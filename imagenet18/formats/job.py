@@ -1,20 +1,36 @@
-"""What the launcher tells an agent, and what agents and workers say back."""
+"""One node's part of a job, as its agent gets it, and the names of a run's files."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+import re
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
 
+from imagenet18.formats import events
 from imagenet18.formats.files import decode, encode, known_fields
 
 VERSION = 1
+MASTER_PLACEHOLDER = "<MASTER_ADDR>"
+DEFAULT_PORT = 29500
 
-FINAL_STATES = ("succeeded", "failed", "stopped", "lost")
 # Set by the agent: the folder for each worker's lock, heartbeat and outcome.
 WORKERS_FOLDER_VARIABLE = "IMAGENET18_WORKERS"
 LAUNCHER_PID_VARIABLE = "IMAGENET18_LAUNCHER_PID"
-# What a run continues from: the newest checkpoint, then the one before it.
-RESUME_FILES = ("last.pt", "previous.pt")
-SPARE_FOLDER = "spare"  # in node 1's results: a copy of node 0's, in case that node is lost
-BEHIND = "this rank is behind: it is"  # in a stall's message, before what the rank is doing
+
+# In a node's folder.
+JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
+DATA_LINK = "data"  # leads to the cache of this run's data
+CODE_FOLDER = "code"
+PIP_LINK = "pip"  # leads to what `--pip` installed
+
+# In a node's results.
+RESUME_FILES = ("last.pt", "previous.pt")  # the newest checkpoint, then the one before it
+HISTORY_FILES = (events.FILE, events.TEXT_FILE)
+REPLICA_FOLDER = "spare"  # on node 1: a copy of node 0's results, in case that node is lost
+
+# How gloo, NCCL and the rendezvous store say that another rank has gone.
+SECONDARY_ERROR = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|communicator was aborted"
+    r"|Timed out waiting|DistNetworkError|DistStoreError|gloo/transport"
+)
 
 
 def log_name(node: int) -> str:
@@ -37,8 +53,13 @@ def stop_name(attempt: int) -> str:
     return f".stop-{attempt}"
 
 
+def inherited_names(node: int) -> tuple[str, ...]:
+    """Lists the files that a node's next attempt continues from."""
+    return log_name(node), *((*HISTORY_FILES, "best.pt", *RESUME_FILES) if node == 0 else ())
+
+
 def belongs_to(name: str, node: int) -> bool:
-    """All nodes' results share one flat folder in the end, and the trainer's come from node 0."""
+    """Tells which node a result comes from. All nodes' results end up in one folder."""
     if name.startswith(("node-", "task-")):
         return name in (log_name(node), state_name(node), task_name(node))
     if name.startswith("nccl-"):
@@ -46,46 +67,70 @@ def belongs_to(name: str, node: int) -> bool:
     return node == 0 and (name.endswith(".pt") or name.startswith(("event", "bench")))
 
 
-@dataclass(frozen=True)
-class Rental:
-    """The duties of a node that is paid for by the second."""
+def stop_margin(seconds_left: float) -> float:
+    """Returns how long before the deadline the workers are asked to stop."""
+    return min(300, seconds_left / 3)
 
-    output: str
-    region: str
-    deadline: float
-    lease_file: str
+
+def save_seconds(seconds_left: float) -> float:
+    """Returns the time from SIGTERM to SIGKILL. The rest of a spot notice is for the upload."""
+    return min(100, stop_margin(seconds_left) / 2)
+
+
+@dataclass(frozen=True)
+class LeaseConfig:
+    file: str
     keep_seconds: float
-    spot: bool
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """Data on its way to `folder`: from S3, or with no `source`, from the launcher."""
+class DataSpec:
+    """Data on its way to a node: from `source`, or if that is None, from the launcher."""
 
     source: str | None
-    folder: str
-    variants: list[str]  # the schedule's trndir and valdir, in the order that it needs them
+    cache: str
+    name: str  # in DATA_LINK
+    variants: list[str] | None  # the schedule's, in order of need; None to copy every file
 
 
 @dataclass(frozen=True)
-class Job:
+class NodeJob:
+    """Relative paths are in the node's folder, so that a run survives a move of that folder."""
+
     run_id: str
     node: int
     machines: int
-    script: str  # saved as task-<node>.cmd, and run from there
     results: str
-    master_addr: str
-    master_port: int
-    token: str  # lets the agents of one run recognise each other
+    token: str  # lets the agents of one attempt recognise each other
+    argv: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    master_addr: str = MASTER_PLACEHOLDER
+    master_port: int = DEFAULT_PORT
     attempt: int = 1
-    stall_seconds: float = 300
+    script: bool = False  # the user's own, which runs in CODE_FOLDER and sends no heartbeats
+    stall_seconds: float | None = None
+    deadline: float | None = None
     followed: bool = False  # a command is watching, and may restart the run on these machines
-    rental: Rental | None = None
-    delivery: Delivery | None = None
+    protected: list[str] = field(default_factory=list)  # globs that `results` must not hold yet
+    check: list[str] = field(default_factory=list)  # a command that tests this node
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # never written to a file
+    # The hooks, each off unless it is given.
+    upload_to: str | None = None
+    region: str | None = None
+    lease: LeaseConfig | None = None
+    spot_notices: bool = False
+    data: DataSpec | None = None
 
     @property
     def agent_port(self) -> int:
         return self.master_port + 1
+
+    def with_master(self, address: str, port: int) -> Self:
+        """Returns the job with another rendezvous, in its command too."""
+        at = self.argv.index(f"--master_addr={self.master_addr}")
+        flags = [f"--master_addr={address}", f"--master_port={port}"]
+        argv = [*self.argv[:at], *flags, *self.argv[at + 2 :]]
+        return replace(self, argv=argv, master_addr=address, master_port=port)
 
     def encode(self) -> bytes:
         return encode(asdict(self), VERSION)
@@ -93,75 +138,6 @@ class Job:
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         content = known_fields(cls, decode(raw, VERSION, "the job"))
-        return cls(**content | _nested(content, rental=Rental, delivery=Delivery))
-
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    time: float
-    rank: int | None = None
-    echo: bool = False  # only the consequence of a failure elsewhere, such as a closed connection
-    lasting: bool = False  # starting again would only meet it again
-    step: int = 0
-    tick: int | None = None  # of a stalled rank; see `Heartbeat`
-
-    @property
-    def order(self) -> tuple[bool, float, float]:
-        """Sorts the root cause first."""
-        return self.echo, -2 if self.tick is None else self.tick, self.time
-
-
-def is_tied(failures: list[Failure]) -> bool:
-    """True if the likeliest cause is a stall, and another stalled at the same heartbeat.
-
-    A hung GPU stops every rank at the same point, so none of them can be blamed.
-    """
-    tick = min(failures, key=lambda failure: failure.order).tick
-    return tick is not None and tick >= 0 and sum(each.tick == tick for each in failures) > 1
-
-
-def root_cause(failures: list[Failure]) -> Failure:
-    """Returns the failure that caused the others. In a tie it names no rank."""
-    first = min(failures, key=lambda failure: failure.order)
-    if not is_tied(failures):
-        return first
-    message = first.message.replace(BEHIND, "no one rank is behind: each is")
-    return replace(first, message=message, rank=None)
-
-
-@dataclass(frozen=True)
-class Report:
-    """The state of one node or one worker, rewritten as its heartbeat."""
-
-    state: str
-    time: float
-    failure: Failure | None = None
-    run_id: str = ""
-    attempt: int = 1
-    note: str = ""
-    unsaved: bool = False  # its results have not reached S3, and will go when the node does
-
-    @classmethod
-    def lost(cls, why: str, time: float) -> Self:
-        return cls("lost", time, Failure(why, time))
-
-    @property
-    def final(self) -> bool:
-        return self.state in FINAL_STATES
-
-    def encode(self) -> bytes:
-        return encode(asdict(self), VERSION)
-
-    @classmethod
-    def decode(cls, raw: bytes) -> Self:
-        content = known_fields(cls, decode(raw, VERSION, "a node's state"))
-        return cls(**content | _nested(content, failure=Failure))
-
-
-def _nested(content: dict[str, Any], **kinds: Any) -> dict[str, Any]:
-    return {
-        key: kind(**known_fields(kind, content[key]))
-        for key, kind in kinds.items()
-        if content.get(key)
-    }
+        for key, kind in (("lease", LeaseConfig), ("data", DataSpec)):
+            content[key] = content.get(key) and kind(**content[key])
+        return cls(**content)

@@ -1,7 +1,7 @@
-"""A process shows that it is alive by locking a file that holds its id.
+"""File locks. A process shows that it is alive by locking a file that holds its id.
 
-Unlike a bare process id, a lock cannot outlive its owner or pass to a stranger. These are POSIX
-record locks: a forked child does not inherit one.
+Unlike a bare process id, a lock cannot outlive its owner or be reused by another process. These
+are POSIX record locks, which a forked child does not inherit.
 """
 
 import fcntl
@@ -16,21 +16,21 @@ _held: dict[Path, int] = {}
 
 
 def hold(path: Path) -> None:
-    """Locks `path` until `let_go`, or until this process ends."""
-    with replacing(path) as draft:  # so that nobody sees the file before it is locked
-        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT, 0o644)
+    """Locks `path` until `release`, or until this process ends."""
+    with replacing(path) as tmp:  # so that nobody sees the file before it is locked
+        descriptor = os.open(tmp, os.O_RDWR | os.O_CREAT, 0o644)
         fcntl.lockf(descriptor, fcntl.LOCK_EX)
         os.write(descriptor, str(os.getpid()).encode())
     _held[path] = descriptor
 
 
-def let_go(path: Path) -> None:
+def release(path: Path) -> None:
     path.unlink(missing_ok=True)
     os.close(_held.pop(path))
 
 
 def holder(path: Path) -> int | None:
-    """The id of the live process that holds `path`, if any."""
+    """Returns the id of the live process that holds `path`, if any."""
     if path in _held:
         return os.getpid()  # to open and close the file would release our own lock
     try:
@@ -39,15 +39,14 @@ def holder(path: Path) -> int | None:
                 fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 return int(file.read())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
     return None
 
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Waits for other processes to leave the same block."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Holds a mutex that works across processes and threads."""
     with path.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

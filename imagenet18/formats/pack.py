@@ -16,6 +16,7 @@ SPLITS = ("train", "validation")
 UNFINISHED = ".unfinished"  # says what is being packed here, until the manifest does
 # While a file with this prefix is in a pack's folder, a missing shard is on its way.
 ARRIVING = ".arriving-"
+REPAIR = "copy the pack again, or repeat the `data prepare` that made it"
 
 
 def index_name(split: str, resolution: str) -> str:
@@ -27,7 +28,7 @@ def shard_name(split: str, resolution: str, number: int) -> str:
 
 
 def resolution_of(variant: str) -> str:
-    """A schedule's `-sz/160` asks for a short side of 160, and anything else for full size."""
+    """Maps a schedule's `-sz/160` to a short side of 160, and anything else to full size."""
     found = re.fullmatch(r".*/([1-9]\d{0,3})/?", variant)
     return found[1] if found else FULL
 
@@ -48,7 +49,7 @@ class Manifest:
     format: str = FORMAT
 
     def nearest(self, variant: str) -> str:
-        """The smallest resolution that is at least what `variant` asks for."""
+        """Returns the smallest resolution that is at least what `variant` asks for."""
         wanted = resolution_of(variant)
         sides = [int(side) for side in self.resolutions if side != FULL]
         enough = [side for side in sides if wanted != FULL and side >= int(wanted)]
@@ -59,8 +60,8 @@ class Manifest:
     def shards(self, split: str, resolution: str) -> list[str]:
         return sorted(name for name in self.files if name.startswith(f"{split}-{resolution}-"))
 
-    def delivery_order(self, variants: Iterable[str]) -> tuple[list[str], list[str]]:
-        """The files that training needs before it starts, and those that can follow."""
+    def transfer_order(self, variants: Iterable[str]) -> tuple[list[str], list[str]]:
+        """Returns the files that training needs before it starts, and those that can follow."""
         first, *later = resolutions = list(dict.fromkeys(map(self.nearest, variants)))
         indexes = [index_name(split, each) for each in resolutions for split in SPLITS]
         return (
@@ -76,10 +77,15 @@ class Manifest:
 
     @classmethod
     def decode(cls, raw: bytes, origin: object) -> Self | None:
-        """None if there is no manifest, or if it is some other program's."""
+        """Returns None if there is no manifest, or if it is some other program's."""
         if FORMAT.encode() not in raw:
             return None
-        manifest = cls(**known_fields(cls, decode(raw, VERSION, origin)))
-        if not all(re.fullmatch(r"\w[\w.-]*", name) for name in (manifest.id, *manifest.files)):
+        try:
+            manifest = cls(**known_fields(cls, decode(raw, VERSION, origin)))
+            manifest.size(manifest.files) + sum(manifest.counts[split] for split in SPLITS)
+            safe = all(re.fullmatch(r"\w[\w.-]*", name) for name in (manifest.id, *manifest.files))
+        except (TypeError, KeyError) as error:
+            raise UsageError(f"{origin} has a damaged manifest: {error}", REPAIR) from error
+        if not safe:
             raise UsageError(f"{origin} names a file outside its own folder")
         return manifest

@@ -1,18 +1,22 @@
-"""run.json: what is known of a run. While it is live, its nodes and the cloud know better."""
+"""run.json: what is known of a run. While it is live, its nodes and its provider know better."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any, Self
 
-from imagenet18.formats.files import decode, encode, known_fields
-from imagenet18.formats.job import FINAL_STATES
+from pydantic import Field, TypeAdapter, ValidationError
+
+from imagenet18.errors import Error
+from imagenet18.formats.files import decode, encode, known_fields, stored_fields
+from imagenet18.formats.states import FINAL, State
 
 VERSION = 1
 FILE = "run.json"
 
 
 @dataclass(frozen=True)
-class Machine:
-    """Enough to find a node again."""
+class Node:
+    """Where a node is, and its folders."""
 
     rank: int
     host: str
@@ -24,8 +28,27 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Handle:
+    """What a provider needs to find its job again. Each provider may add fields."""
+
+    region: str | None = None
+    output: str | None = None  # the URL where the record and the results outlive the nodes
+
+
+@dataclass(frozen=True)
+class Speed:
+    """A throughput that a run or a benchmark measured."""
+
+    size: Annotated[int, Field(gt=0)]
+    batch: Annotated[int, Field(gt=0)]
+    machines: Annotated[int, Field(gt=0)]
+    world: Annotated[int, Field(gt=0)]
+    images_per_second: Annotated[float, Field(gt=0)]
+
+
+@dataclass(frozen=True)
 class Attempt:
-    """One start of a run, whether its launch or a resume."""
+    """One start of a run: its launch, a restart or a resume."""
 
     started: float
     machines: int
@@ -33,22 +56,22 @@ class Attempt:
     deadline: float | None = None
     ended: float | None = None
     paid_until: float | None = None  # later than `ended` where machines were kept
-    state: str | None = None
+    state: State | None = None
     error: str | None = None
     step: int = 0  # where it failed
-    lasting: bool = False  # whether starting again would only fail again
+    non_retryable: bool = False
 
     def paid_seconds(self, now: float) -> float:
         return max(0, min(now, self.paid_until or now, self.deadline or now) - self.started)
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     run: str
     id: str
     provider: str
     created: float
-    state: str
+    state: State
     machines: int
     gpus_per_machine: int
     data: str  # as the nodes see it
@@ -56,22 +79,24 @@ class Record:
     options: dict[str, Any]  # as launched, with defaults filled in
     schedule: dict[str, Any]
     trainer_flags: list[str]
+    attempts: Annotated[list[Attempt], Field(min_length=1)]
     schedule_name: str = ""
     hardware: str = ""
-    speeds: list[dict[str, Any]] = field(default_factory=list)  # for later estimates
+    speeds: list[Speed] = field(default_factory=list)  # for later estimates
+    code: str | None = None  # the SHA-256 of the user's code archive
     updated: float = 0
-    attempts: list[Attempt] = field(default_factory=list)
-    nodes: list[Machine] = field(default_factory=list)
-    cloud: dict[str, Any] = field(default_factory=dict)  # the provider's own notes
-    node_states: list[str] = field(default_factory=list)  # as they ended
-    progress: dict[str, Any] = field(default_factory=dict)  # the last event of each kind
-    unsaved: list[int] = field(default_factory=list)  # ranks whose results are not in S3
+    reason: str | None = None  # why it is queued
+    nodes: list[Node] = field(default_factory=list)
+    handle: dict[str, Any] = field(default_factory=dict)  # the fields of the provider's Handle
+    node_states: list[str] = field(default_factory=list)  # while it starts, and as they ended
+    progress: dict[str, dict[str, Any]] = field(default_factory=dict)  # the last step and epoch
+    unsaved: list[int] = field(default_factory=list)  # ranks that could not upload their results
     fetched: bool = False
     released: bool = False
 
     @property
     def final(self) -> bool:
-        return self.state in FINAL_STATES
+        return self.state in FINAL
 
     @property
     def attempt(self) -> int:
@@ -79,10 +104,15 @@ class Record:
 
     @property
     def error(self) -> str | None:
-        return self.attempts[-1].error if self.attempts else None
+        return self.attempts[-1].error
 
-    def is_lost(self, machine: Machine) -> bool:
-        return self.node_states[machine.rank : machine.rank + 1] == ["lost"]
+    @property
+    def has_workload(self) -> bool:
+        """False for a record that was pieced together from tags, or from a damaged file."""
+        return bool(self.schedule or self.code)
+
+    def is_lost(self, rank: int) -> bool:
+        return self.node_states[rank : rank + 1] == [State.LOST]
 
     def seconds(self, now: float) -> float:
         return sum((attempt.ended or now) - attempt.started for attempt in self.attempts)
@@ -92,11 +122,35 @@ class Record:
         return sum(costs) if costs else None
 
     def encode(self) -> bytes:
-        return encode(asdict(self), VERSION)
+        return encode(stored_fields(self), VERSION)
 
     @classmethod
-    def decode(cls, raw: bytes, origin: object) -> Self:
-        content = known_fields(cls, decode(raw, VERSION, origin))
-        for key, kind in (("nodes", Machine), ("attempts", Attempt)):
-            content[key] = [kind(**known_fields(kind, item)) for item in content.get(key, [])]
-        return cls(**content)
+    def blank(cls, run: str, provider: str, created: float, why: str) -> Self:
+        """Returns the record of a run that is known only to exist."""
+        attempt = Attempt(created, 0, ended=created, error=why, non_retryable=True)
+        return cls(run, run, provider, created, State.LOST, 0, 0, "", 0, {}, {}, [], [attempt])
+
+    @staticmethod
+    def decode(raw: bytes, origin: object, fallback: "RunRecord | None" = None) -> "RunRecord":
+        """Validates every field. With a `fallback`, bad fields take its values."""
+        content = known_fields(RunRecord, decode(raw, VERSION, origin))
+        if isinstance(attempts := content.get("attempts"), list):
+            content["attempts"] = [
+                known_fields(Attempt, each) if isinstance(each, dict) else each for each in attempts
+            ]
+        try:
+            return _adapter().validate_python(content)
+        except ValidationError as error:
+            if fallback:
+                bad = {
+                    each["loc"][0]: vars(fallback)[str(each["loc"][0])] for each in error.errors()
+                }
+                return _adapter().validate_python(content | bad)
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise Error(f"{origin} is damaged at {place}: {first['msg'].lower()}") from error
+
+
+@cache
+def _adapter() -> TypeAdapter[RunRecord]:
+    return TypeAdapter(RunRecord)

@@ -1,1 +1,1 @@
-"""Options become a frozen plan; a plan and the nodes' facts become commands. Pure."""
+"""Turns options into a frozen plan, and a plan into each node's command."""

@@ -1,27 +1,28 @@
-"""The machines of a plan, as their provider describes them."""
+"""The fleet that a provider offers for a job, and what its checks find."""
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from imagenet18.plan.instances import InstanceType
+from imagenet18.errors import UsageError
+from imagenet18.formats.job import MASTER_PLACEHOLDER
 
-MASTER_PLACEHOLDER = "<MASTER_ADDR>"
-DATA_PLACEHOLDER = "<DATA>"
-GENERATED_DATA = ("demo", "synthetic")
-# In a remote node's folder: a link to the packages that its Python lacked.
-REMOTE_ENV = {"PYTHONPATH": "packages"}
-NODE_PACKAGES = (
-    "yaml=pyyaml",
-    "numpy=numpy",
-    "PIL=pillow",
-    "simplejpeg=simplejpeg",
-    "cv2=opencv-python-headless",
-)
+
+class UnsuitableHardwareError(UsageError):
+    """The options would work on another kind of machine."""
 
 
 @dataclass(frozen=True)
-class NodeFacts:
+class Spec:
+    """What a provider needs to know, beyond the options, to offer a fleet."""
+
+    machines: int | None = None  # the schedule's, unless the options name a number
+    device: str | None = None
+    resolved: Any = None  # what the provider's own checks found, once they have run
+
+
+@dataclass(frozen=True)
+class NodeConfig:
     python: str
     address: str = MASTER_PLACEHOLDER
     env: dict[str, str] = field(default_factory=dict)
@@ -30,24 +31,45 @@ class NodeFacts:
 
 
 @dataclass(frozen=True)
+class Hardware:
+    name: str
+    gpu: str
+    gbit: float
+    retired: bool = False
+
+
+@dataclass(frozen=True)
+class Billing:
+    """The terms of a fleet that is paid for by the second. Prices are for the whole fleet."""
+
+    hourly_usd: float | None
+    ceiling_hourly_usd: float | None  # what a cost cap must allow for
+    source: str  # where the price comes from, in words
+    before: tuple[tuple[str, float], ...]  # the seconds of each stage that is not training
+    after: tuple[tuple[str, float], ...]
+
+
+@dataclass(frozen=True)
 class Fleet:
     summary: str
-    nodes: tuple[NodeFacts, ...]
+    nodes: tuple[NodeConfig, ...]
     gpus_per_machine: int
     on_gpu: bool
-    data: str  # as the nodes will see it
-    setup: tuple[str, ...]  # in words: how the nodes are got and made ready
+    setup: tuple[str, ...]  # how the nodes are got and made ready, in words
     compile_cache: str  # a folder on the nodes that outlives a run
-    data_source: str | None = None  # a folder here or an S3 prefix, which is copied to `data`
+    key: str  # fleets with the same key have the same speed
+    data_cache: str | None = (
+        None  # where data is copied to; None if nodes see this computer's files
+    )
+    default_data: str | None = None
     train_images: int | None = None
-    first_phase_gb: float | None = None
+    hardware: Hardware | None = None
+    billing: Billing | None = None
+    needs_replica: bool = False  # node 1 also writes checkpoints, since only nodes hold them
+    ephemeral: bool = False  # the nodes are new, so they hold only what is sent or in their image
     notes: tuple[str, ...] = ()
     details: dict[str, str] = field(default_factory=dict)
-    instance: InstanceType | None = None
-    hourly_usd: float | None = None  # expected, for the whole fleet
-    priced: str | None = None  # in words: where that price comes from
-    ceiling_hourly_usd: float | None = None  # what a cost cap must allow for
-    keeps_a_spare: bool = False  # node 1 also writes checkpoints, there being no S3 to hold them
+    resolved: Any = None
 
     @property
     def machines(self) -> int:
@@ -63,17 +85,10 @@ class Finding:
     """The result of one check before a launch."""
 
     check: str
-    level: str  # "ok", "warning" or "failure"
+    level: Literal["ok", "warning", "failure"]
     detail: str
     fix: str = ""
     instead: dict[str, Any] = field(default_factory=dict)  # options that would mend it
-
-
-def place_data(data: str | None, cache: str) -> tuple[str, str | None]:
-    """Where remote nodes will find `--data`, and where it must first be copied from."""
-    if data is None or data in GENERATED_DATA or data.startswith("node:"):
-        return (data or DATA_PLACEHOLDER).removeprefix("node:"), None
-    return f"{cache}/{short_hash(data.rstrip('/'))}", data
 
 
 def short_hash(text: str) -> str:

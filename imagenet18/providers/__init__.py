@@ -1,14 +1,45 @@
-"""Ways to get nodes. Providers differ in nothing else."""
+"""The table of providers. A provider runs a whole job, and no other code asks which one it has."""
 
+from collections.abc import Mapping
 from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from imagenet18.plan.options import Options
-from imagenet18.providers.base import Provider
+from imagenet18.errors import Error
 
-_MODULES = {"aws": "aws.provider", "ssh": "ssh", "local": "local"}
+if TYPE_CHECKING:
+    from imagenet18.plan.options import Options
+    from imagenet18.providers.base import Provider
+
+# Each provider's name, and its class as MODULE:NAME. The first is the default.
+PROVIDERS = {
+    "aws": "aws.provider:AwsProvider",
+    "ssh": "ssh:SshProvider",
+    "local": "local:LocalProvider",
+}
+_IMPLIED_BY = {"hosts": "ssh"}  # options that choose the provider, if it is left out
+FALLBACK = "local"  # for a damaged record, which may still have processes on this computer
 
 
-def get_provider(options: Options) -> Provider:
-    module = import_module(f"{__name__}.{_MODULES[options.provider]}")
-    provider: Provider = getattr(module, f"{options.provider.capitalize()}Provider")(options)
-    return provider
+def provider_class(name: str) -> "type[Provider]":
+    if name not in PROVIDERS:
+        raise Error(f"there is no provider {name!r}", "upgrade imagenet18")
+    module, _, attribute = PROVIDERS[name].partition(":")
+    found: type[Provider] = getattr(import_module(f"{__name__}.{module}"), attribute)
+    return found
+
+
+def load_options(values: Mapping[str, Any]) -> "Options":
+    """Builds the options of the provider that `values` name or imply."""
+    implied = (name for option, name in _IMPLIED_BY.items() if values.get(option))
+    name = values.get("provider") or next(implied, next(iter(PROVIDERS)))
+    return provider_class(name).options_type.of({**values, "provider": name})
+
+
+def get_provider(options: "Options") -> "Provider":
+    return provider_class(options.provider)(options)
+
+
+def providers_with(capability: type, options: "Options") -> list[Any]:
+    """Returns every provider that has an optional protocol, each with these options."""
+    names = [name for name in PROVIDERS if issubclass(provider_class(name), capability)]
+    return [get_provider(load_options(options.values() | {"provider": name})) for name in names]

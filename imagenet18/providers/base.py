@@ -1,106 +1,201 @@
-"""The interface of a provider. The defaults suit machines that cost nothing to keep."""
+"""The interface of a provider, and the small protocols for what only some can do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
-from imagenet18.formats.job import Rental
-from imagenet18.formats.record import Machine, Record
-from imagenet18.paths import home
-from imagenet18.plan.fleet import Finding, Fleet
-from imagenet18.plan.options import Options
+from imagenet18.errors import Error
+from imagenet18.formats.job import DataSpec, NodeJob
+from imagenet18.formats.record import Handle, Node, RunRecord
+from imagenet18.formats.states import NodeStatus
+from imagenet18.formats.transitions import RunEvent
+from imagenet18.plan.commands import master_address, node_commands
+from imagenet18.plan.fleet import Finding, Fleet, Spec
+from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.plan import Plan
-from imagenet18.remote.node import Node
+from imagenet18.remote.tools import tool_argv
+from imagenet18.store import is_url
 from imagenet18.store.base import Store
-from imagenet18.store.folder import FolderStore
 
-if TYPE_CHECKING:
-    from imagenet18.remote.endpoint import Endpoint
-    from imagenet18.store.s3 import S3Store
-
-Tell = Callable[[str], None]
+Log = Callable[[str], None]
 
 
-class Ledger(Protocol):
+class User(Protocol):
+    def log(self, text: str) -> None: ...
+
+    def show(self, plan: Plan) -> None: ...
+
+    def confirm(self, question: str) -> None:
+        """Raises unless the answer is yes, or was given beforehand."""
+
+    def accepts(self, question: str) -> bool:
+        """Returns True only for a yes that a person gives now."""
+
+
+class RunContext(Protocol):
     """A run, as its provider sees it."""
 
     folder: Path
-    record: Record
+    record: RunRecord
 
-    def save(self, **changes: Any) -> None: ...
+    def apply(self, event: RunEvent, required: bool = False) -> None:
+        """Records an event. If it is `required`, a failure to save it raises."""
 
     def is_superseded(self) -> bool: ...
 
-    def stage(self, stage: str, rank: int | None = None) -> None:
-        """Says what one node, or every node, is doing before its agent can."""
+
+@dataclass(frozen=True)
+class Job:
+    """One attempt at a run, for all of its nodes."""
+
+    plan: Plan
+    token: str
+    previous: RunRecord | None  # the record as the last attempt left it
+    followed: bool
+    secrets: dict[str, str] = field(repr=False)
+
+    def node_jobs(self, record: RunRecord) -> list[NodeJob]:
+        """Returns each agent's job, for the provider to add its hooks to."""
+        plan, workload = self.plan, self.plan.workload
+        data = None
+        if workload.data and (source := workload.data.source) and plan.fleet.data_cache:
+            name, url = workload.data.path.rpartition("/")[2], source if is_url(source) else None
+            data = DataSpec(url, plan.fleet.data_cache, name, workload.data.variants)
+        shared = NodeJob(
+            run_id=record.id,
+            node=0,
+            machines=plan.fleet.machines,
+            results=workload.logdir,
+            token=self.token,
+            master_addr=master_address(plan),
+            attempt=plan.attempt,
+            script=workload.script,
+            stall_seconds=None if workload.script else seconds_in(plan.options.stall_timeout),
+            deadline=record.attempts[-1].deadline,
+            followed=self.followed and plan.options.max_restarts > 0,
+            secrets=self.secrets,
+            data=data,
+        )
+        return [
+            replace(
+                shared,
+                node=rank,
+                env=env,
+                argv=argv,
+                protected=list(workload.protected) if rank == 0 else [],
+                check=self._check(rank, env, argv[0], has_data=not (data and data.source)),
+            )
+            for rank, env, argv in node_commands(plan)
+        ]
+
+    def _check(self, rank: int, env: dict[str, str], python: str, has_data: bool) -> list[str]:
+        fleet, workload = self.plan.fleet, self.plan.workload
+        # A remote node's GPUs are tried first, so that a broken one is named before any start.
+        gpus = (
+            fleet.gpus_per_machine
+            if fleet.on_gpu and fleet.data_cache and not workload.script
+            else 0
+        )
+        trainer = None if workload.script else workload.argv[2:]
+        arguments = {"world": fleet.world, "node": rank, "gpus": gpus, "has_data": has_data}
+        path = fleet.nodes[rank].env if workload.script else env
+        tool = tool_argv("check_node", argv=trainer, **arguments)
+        return ["env", f"PYTHONPATH={path.get('PYTHONPATH', '')}", python, *tool]
 
 
 class Provider(ABC):
+    options_type: ClassVar[type[Options]] = Options
+    poll_seconds: ClassVar[float] = 1
+
     def __init__(self, options: Options) -> None:
         self.options = options
 
     @abstractmethod
-    def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
-        """The fleet as far as it is known: offline at first, better after `check` and `acquire`."""
-
-    def check(self, plan: Plan) -> list[Finding]:
-        """Looks for whatever would make the launch fail. Changes nothing."""
-        return []
-
-    def quote(self) -> None:
-        """Replaces the table's prices with today's, if they can be had."""
-        return
-
-    def requests(self, plan: Plan) -> list[dict[str, Any]]:
-        """The calls that `acquire` will make to a cloud, with no secret in them."""
-        return []
-
-    def data_store(self) -> str:
-        """Where a dataset from this computer is packed, for the nodes to get it from."""
-        return str(home() / "packs")
-
-    def open_store(self, place: str) -> Store:
-        return FolderStore(Path(place))
-
-    def claim(self, plan: Plan, record: Record) -> dict[str, Any]:
-        """The record's `cloud` for a new attempt. Raises if another computer got there first."""
-        return {}
-
-    def make_storage(self) -> None:
-        """Makes the place for data and results, if it is not there yet."""
-        home().mkdir(parents=True, exist_ok=True)
+    def plan(self, spec: Spec) -> Fleet:
+        """Offers a fleet, without using the network."""
 
     @abstractmethod
-    def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
-        """The run's machines, ready to be reached, in the order of their ranks."""
+    def check(self, plan: Plan) -> tuple[list[Finding], Any]:
+        """Looks for whatever would fail. Also returns what it found, for `Spec.resolved`."""
 
     @abstractmethod
-    def connect(self, run: Ledger, machine: Machine) -> Node: ...
+    def submit(self, job: Job, run: RunContext, log: Log) -> None:
+        """Starts the job, and applies `Started` or `Queued`. It saves its handle before it acts."""
 
-    def setup_commands(self, plan: Plan, machine: Machine) -> list[list[str]]:
-        """To run in the node's folder, once the code is there."""
-        return []
+    @abstractmethod
+    def poll(self, run: RunContext) -> list[NodeStatus]:
+        """Returns each node's status in the current attempt."""
 
-    def endpoint(self, run: Ledger, machine: Machine) -> "Endpoint | None":
-        """How a person logs in to the node, unless it is this computer."""
+    @abstractmethod
+    def results(self, run: RunContext, rank: int) -> Store:
+        """Returns where a node's log and results are best read now."""
+
+    @abstractmethod
+    def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
+        """Asks the workers to save and stop, or else ends them at once."""
+
+    def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
+        """Gives back all that costs money. Without `wait`, only if the job has ended by itself."""
+        return True
+
+    def has_machines(self, record: RunRecord) -> bool:
+        """Whether an attempt that is still provisioning has rented anything."""
+        return False
+
+    def remove(self, run: RunContext) -> None:  # noqa: B027 (optional)
+        """Deletes the nodes' working folders."""
+
+    def stage(self, plan: Plan, user: User) -> str | None:
+        """Puts data from this computer where the nodes can get it. Returns any new `--data`."""
         return None
 
-    def vault(self, record: Record) -> "S3Store | None":
-        """Where the record and the results outlive the nodes."""
-        return None
-
-    def rental(self, record: Record) -> Rental | None:
-        return None
-
-    def gone(self, record: Record) -> dict[int, str]:
-        """The ranks whose machines are known to exist no longer, each with the reason."""
+    def dry_run(self, plan: Plan) -> dict[str, Any]:
+        """Returns what `submit` would send, as keys for the dry run's JSON."""
         return {}
 
-    def release(self, run: Ledger, tell: Tell) -> None:
-        """Gives back the machines and all that was made for them. Safe to repeat."""
-        run.save(released=True)
+    @staticmethod
+    def load(record: RunRecord, folder: Path) -> RunRecord:
+        """Checks a stored record, and adjusts it for the folder that it was read from."""
+        return record
 
-    def tidy(self, run: Ledger) -> None:
-        """Like `release`, but only if the machines have already ended, and without waiting."""
-        run.save(released=True)
+
+class Search(NamedTuple):
+    records: list[RunRecord]  # of the runs that were not known
+    holding: set[str]  # the ids of all runs that still have resources
+    problems: list[Error]  # what could not be searched
+
+
+@runtime_checkable
+class Discoverable(Protocol):
+    """Its runs are kept in an artifact store, and can be found from another computer."""
+
+    def find_runs(self, known: set[str], log: Log) -> Search: ...
+
+    def claim(self, plan: Plan, record: RunRecord) -> Handle:
+        """Returns a new attempt's handle. Raises if another computer has begun that attempt."""
+
+
+@runtime_checkable
+class HasShell(Protocol):
+    def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]: ...
+
+
+@runtime_checkable
+class ReusesMachines(Protocol):
+    def hold(self, run: RunContext) -> bool:
+        """Keeps an ended attempt's machines for the next. Returns False if it cannot."""
+
+
+@runtime_checkable
+class Cloud(Protocol):
+    """It has prices, a choice of machines, and permissions to ask for."""
+
+    def quote(self) -> Any:
+        """Returns today's prices, for `Spec.resolved`."""
+
+    def alternatives(self) -> list[Options]:
+        """Returns the options for each kind of machine that is worth comparing."""
+
+    def permissions(self) -> dict[str, Any]: ...

@@ -1,109 +1,126 @@
-"""Every node on this computer, each in a folder of its own."""
+"""Runs every node on this computer, each in a folder of its own."""
 
+import json
 import os
 import shutil
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from imagenet18 import bundle
+from imagenet18.debug import ignoring
 from imagenet18.errors import UsageError
-from imagenet18.formats.record import Machine
-from imagenet18.paths import absolute, home
-from imagenet18.plan.fleet import GENERATED_DATA, Finding, Fleet, NodeFacts
-from imagenet18.plan.options import Options
+from imagenet18.formats.files import atomic_write
+from imagenet18.formats.job import JOB_FILE
+from imagenet18.formats.record import Node, RunRecord
+from imagenet18.paths import GENERATED_DATA, absolute, home
+from imagenet18.plan.commands import LOOPBACK
+from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.base import Ledger, Provider, Tell
-from imagenet18.remote.local import LocalNode
+from imagenet18.providers.base import Job, Log, RunContext
+from imagenet18.providers.deploy import relative_results
+from imagenet18.providers.nodes import NodeProvider
+from imagenet18.remote.connection import LocalConnection
 
-_LOOPBACK = "127.0.0.1"
 
+class LocalProvider(NodeProvider):
+    poll_seconds = 0.3
 
-class LocalProvider(Provider):
-    def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
+    def plan(self, spec: Spec) -> Fleet:
         options = self.options
         machines = options.machines or 1
-        gpus = [] if device == "cpu" else _visible_gpus()
+        gpus = [] if spec.device == "cpu" else _visible_gpus()
         each = options.gpus_per_machine or max(1, min(len(gpus) // machines, 8))
         world = machines * each
         on_gpu = world <= len(gpus)
-        if device == "cuda" and not on_gpu:
+        if spec.device == "cuda" and not on_gpu:
             raise UsageError(f"{world} processes need a GPU each, and there are {len(gpus)} here")
-
-        notes = [] if options.data else ["No --data was given, so this trains on the demo data."]
-        if gpus and not on_gpu:
-            notes.append(f"{world} processes cannot share {len(gpus)} GPUs, so all use the CPU.")
-        env = _shared_env(threads=1 if on_gpu else max(1, _cores() // world))
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        # In a node's folder its own copy of the trainer comes first. Ours is for a pasted command.
+        paths = ["" if options.script else str(bundle.ROOT), os.environ.get("PYTHONPATH")]
+        threads = os.environ.get("OMP_NUM_THREADS") or str(1 if on_gpu else max(1, cores // world))
+        env = {"OMP_NUM_THREADS": threads, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        python = options.python or sys.executable
+        python = absolute(python) if "/" in python else python
+        interface = "lo" if any(name == "lo" for _, name in socket.if_nameindex()) else "lo0"
         nodes = []
         for first in range(0, world, each):
             own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + each])} if on_gpu else {}
-            nodes.append(NodeFacts(_python(options), _LOOPBACK, env | own, _loopback_interface()))
+            nodes.append(NodeConfig(python, LOOPBACK, env | own, interface))
+        crowded = f"{world} processes cannot share {len(gpus)} GPUs, so all use the CPU."
         return Fleet(
             summary=f"{machines} x {each} {'GPU' if on_gpu else 'CPU process'}, on this computer",
             nodes=tuple(nodes),
             gpus_per_machine=each,
             on_gpu=on_gpu,
-            data=_data(options.data or "demo"),
             setup=("make a folder for each node",),
             compile_cache=os.environ.get("TORCHINDUCTOR_CACHE_DIR")
             or str(home() / "compile-cache"),
-            notes=tuple(notes),
-            keeps_a_spare=machines > 1,
+            key="local",
+            default_data="demo",
+            needs_replica=machines > 1,
+            notes=(crowded,) if gpus and not on_gpu else (),
         )
 
-    def check(self, plan: Plan) -> list[Finding]:
-        python = plan.fleet.nodes[0].python
-        data = plan.fleet.data
-        if not shutil.which(python):
-            return [Finding("python", "failure", f"there is no {python}", "check --python")]
-        if data not in GENERATED_DATA and not (Path(data).is_dir() or Path(f"{data}-sz").is_dir()):
+    def check(self, plan: Plan) -> tuple[list[Finding], None]:
+        findings = [Finding("machines", "ok", plan.fleet.summary)]
+        if not shutil.which(python := plan.fleet.nodes[0].python):
+            findings = [Finding("python", "failure", f"there is no {python}", "check --python")]
+        if data := plan.workload.data and plan.workload.data.path:
+            is_there = Path.exists if plan.workload.script else Path.is_dir
             fix = "give a dataset's folder, or `demo`; `imagenet18 data prepare` reads archives"
-            return [Finding("data", "failure", f"there is no folder {data}", fix)]
-        return [Finding("machines", "ok", plan.fleet.summary), Finding("data", "ok", data)]
+            if data in GENERATED_DATA or is_there(Path(data)) or Path(f"{data}-sz").is_dir():
+                findings.append(Finding("data", "ok", data))
+            else:
+                findings.append(Finding("data", "failure", f"there is no folder {data}", fix))
+        return findings, None
 
-    def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
-        workdir = run.folder / "nodes"
-        machines = []
-        for rank, node in enumerate(plan.fleet.nodes):
-            folder = workdir / str(rank)
-            paths = map(str, (workdir, folder, folder / plan.settings.logdir))
-            machines.append(Machine(rank, "localhost", node.python, *paths))
-        return machines
+    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
+        fleet, logdir = job.plan.fleet, job.plan.workload.logdir
+        before = job.previous.nodes if job.previous else []
+        if before and Path(logdir).is_absolute() and before[0].results != logdir:
+            raise UsageError(f"{logdir} belongs to the run that this one was copied from")
+        nodes = [
+            _node(run.folder, n, config.python, logdir) for n, config in enumerate(fleet.nodes)
+        ]
+        return nodes, fleet
 
-    def connect(self, run: Ledger, machine: Machine) -> LocalNode:
-        return LocalNode()
+    def connect(self, run: RunContext, node: Node) -> LocalConnection:
+        return LocalConnection()
+
+    @staticmethod
+    def load(record: RunRecord, folder: Path) -> RunRecord:
+        """Points the nodes at `folder`, which may have been moved or copied since they started."""
+        if not record.has_workload:
+            ranks = sorted(int(path.name) for path in folder.glob("nodes/[0-9]*/"))
+            return replace(
+                record, nodes=[_node(folder, n, sys.executable, "results") for n in ranks]
+            )
+        nodes = []
+        for old in record.nodes:
+            new = _node(folder, old.rank, old.python, results := relative_results(old))
+            if new != old:
+                with ignoring(OSError, ValueError):
+                    if Path(old.folder).exists() and not Path(old.folder).samefile(new.folder):
+                        # A copy must not touch the original's --logdir.
+                        results = "results" if Path(results).is_absolute() else results
+                        new = _node(folder, old.rank, old.python, results)
+                    # The first release's jobs hold an absolute path.
+                    job = json.loads((path := Path(new.folder, JOB_FILE)).read_bytes())
+                    if job["results"] != results:
+                        atomic_write(path, json.dumps(job | {"results": results}).encode(), 0o600)
+            nodes.append(new)
+        return replace(record, nodes=nodes)
 
 
-def _data(data: str) -> str:
-    if data.startswith("s3://"):
-        raise UsageError("the local provider reads data from this computer", "give --data FOLDER")
-    return data if data in GENERATED_DATA else absolute(data.removeprefix("node:"))
-
-
-def _python(options: Options) -> str:
-    python = options.python or sys.executable
-    return absolute(python) if "/" in python else python
-
-
-def _shared_env(threads: int) -> dict[str, str]:
-    # In a node's folder its own copy of the code comes first. This is for a pasted command.
-    paths = filter(None, [str(bundle.ROOT), os.environ.get("PYTHONPATH")])
-    return {
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
-        "PYTHONPATH": os.pathsep.join(paths),
-    }
-
-
-def _loopback_interface() -> str:
-    return "lo" if any(name == "lo" for _, name in socket.if_nameindex()) else "lo0"
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def _node(run_folder: Path, rank: int, python: str, logdir: str) -> Node:
+    folder = run_folder / "nodes" / str(rank)
+    return Node(rank, "localhost", python, str(folder.parent), str(folder), str(folder / logdir))
 
 
 def _visible_gpus() -> list[str]:
-    listing = LocalNode().run(["nvidia-smi", "-L"], timeout=30).stdout.splitlines()
+    listing = LocalConnection().run(["nvidia-smi", "-L"], timeout=30).stdout.splitlines()
     count = sum(line.startswith(b"GPU ") for line in listing)
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
     return [gpu for gpu in allowed.split(",") if gpu and not gpu.startswith("-")][:count]

@@ -1,108 +1,117 @@
-"""The user's own hosts. Nothing here uses sudo, changes the system or powers anything off."""
+"""Runs on the user's own hosts. It uses no sudo, changes no system and powers nothing off."""
 
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from imagenet18.errors import Error, UsageError
-from imagenet18.formats.record import Machine
+from imagenet18.formats.record import Node, RunRecord
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.fleet import (
-    MASTER_PLACEHOLDER,
-    REMOTE_ENV,
-    Finding,
-    Fleet,
-    NodeFacts,
-    place_data,
-)
-from imagenet18.plan.network import Facts, cluster_addresses, interface_of
-from imagenet18.plan.options import Options
+from imagenet18.paths import absolute, home
+from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
+from imagenet18.plan.options import CHANGEABLE, SIZING, option
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.base import Ledger, Provider, Tell
-from imagenet18.providers.nodes import ask_facts, lay_out, packages_command
+from imagenet18.providers import data
+from imagenet18.providers.base import Job, Log, RunContext, User
+from imagenet18.providers.remote_nodes import REMOTE_ENV, RemoteOptions, RemoteProvider, lay_out
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE
 from imagenet18.remote.endpoint import Endpoint, resolve
 from imagenet18.remote.hosts import Host, parse_host, read_hosts
-
-if TYPE_CHECKING:
-    from imagenet18.remote.ssh import SshNode
-
-_DATA_CACHE = "../../../data"  # <workdir>/data, from a node's folder
-_COMPILE_CACHE = "../../../compile-cache"
+from imagenet18.remote.network import HostInfo, cluster_addresses, interface_of
 
 
-class SshProvider(Provider):
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._python = options.python or "python3"
-        self._nodes: dict[str, SshNode] = {}
-        self._facts: list[Facts] = []
+@dataclass(frozen=True)
+class SshOptions(RemoteOptions):
+    hosts: str | None = option(
+        None,
+        "[user@]host[:port] a line.",
+        "FILE",
+        anchor=absolute,
+        resets="machines",
+        **SIZING,
+        **CHANGEABLE,
+    )
+    ssh_key: str | None = option(None, "The key to log in with.", "FILE", anchor=absolute)
+    known_hosts: str | None = option(
+        None, "In place of ~/.ssh/known_hosts.", "FILE", anchor=absolute
+    )
 
-    def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
-        options = self.options
-        hosts = self._hosts
-        facts = self._facts
-        fewest = min((node["gpus"] or 0 for node in facts), default=None)
-        on_gpu = device == "cuda" or (device is None and fewest != 0)
+
+class SshProvider(RemoteProvider):
+    options: SshOptions
+    options_type = SshOptions
+    poll_seconds = 0.5
+
+    def plan(self, spec: Spec) -> Fleet:
+        options, hosts = self.options, self._hosts
+        infos: list[HostInfo] = spec.resolved or []
+        fewest = min((info["gpus"] or 0 for info in infos), default=None)
+        on_gpu = spec.device == "cuda" or (spec.device is None and fewest != 0)
         slots = min((host.slots for host in hosts if host.slots), default=None)
         found = min(fewest or 1, MAX_GPUS_PER_MACHINE) if on_gpu else 1
         each = options.gpus_per_machine or slots or found
-        data, source = place_data(options.data, _DATA_CACHE)
         unit = "GPU" if on_gpu else "CPU process"
+        unknown = NodeConfig(self.python, env=REMOTE_ENV, interface=options.interface)
         unasked = "GPUs are counted at launch; a host with none trains on its CPU, in fp32."
         return Fleet(
             summary=f"{len(hosts)} x {each} {unit}, over SSH: {', '.join(map(str, hosts))}",
-            nodes=self._node_facts(each, on_gpu),
+            nodes=self._node_configs(infos, each, on_gpu) if infos else (unknown,) * len(hosts),
             gpus_per_machine=each,
             on_gpu=on_gpu,
-            data=data,
-            compile_cache=_COMPILE_CACHE,
-            data_source=source,
             setup=(
                 "connect to every host, check its key, and find its GPUs, address and interface",
                 f"install any missing Python packages under {options.workdir}, with no sudo",
             ),
-            notes=() if facts else (unasked,),
-            keeps_a_spare=len(hosts) > 1,
+            compile_cache="../../../compile-cache",  # in the workdir
+            data_cache="../../../data",
+            key=str(options.hosts),
+            needs_replica=len(hosts) > 1,
+            notes=() if infos else (unasked,),
+            resolved=infos,
         )
 
-    def check(self, plan: Plan) -> list[Finding]:
-        def ask(host: Host) -> Facts | Error:
+    def check(self, plan: Plan) -> tuple[list[Finding], list[HostInfo]]:
+        def ask(endpoint: Endpoint) -> HostInfo | Error:
             try:
-                node = self._node(str(host))
-                return ask_facts(node, self._python, self.options.workdir, str(host))
+                return self.host_info(endpoint)
             except Error as error:
                 return error
 
-        places = [(e.address, e.port, e.jump) for e in map(self._resolve, map(str, self._hosts))]
+        endpoints = [self._resolve(host) for host in self._hosts]
+        places = [(each.address, each.port, each.jump) for each in endpoints]
         findings = [
             Finding(str(host), "failure", f"it is {self._hosts[first]} again", "list it once")
             for index, host in enumerate(self._hosts)
             if (first := places.index(places[index])) != index
         ]
-        answers = in_parallel(ask, self._hosts)
-        facts = [answer for answer in answers if not isinstance(answer, Error)]
-        self._facts = facts if len(facts) == len(answers) else []
-        with_gpus = plan.settings.device != "cpu" and any(f["gpus"] != 0 for f in facts)
-        return findings + [
-            self._judge(host, answer, with_gpus)
-            for host, answer in zip(self._hosts, answers, strict=True)
+        answers = in_parallel(ask, endpoints)
+        infos = [answer for answer in answers if not isinstance(answer, Error)]
+        with_gpus = plan.fleet.on_gpu and any(info["gpus"] != 0 for info in infos)
+        findings += [
+            self._judge(*pair, with_gpus) for pair in zip(self._hosts, answers, strict=True)
         ]
+        return findings + self.check_wheelhouse(), infos
 
-    def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
-        return [
-            lay_out(plan, run.record.id, rank, str(host), facts)
-            for rank, (host, facts) in enumerate(zip(self._hosts, self._facts, strict=True))
-        ]
+    def stage(self, plan: Plan, user: User) -> str | None:
+        return data.stage(plan, user, str(home() / "packs"))
 
-    def connect(self, run: Ledger, machine: Machine) -> "SshNode":
-        return self._node(machine.host)
+    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
+        pairs = enumerate(zip(self._hosts, job.plan.fleet.resolved, strict=True))
+        nodes = [lay_out(job, run.record.id, rank, str(host), info) for rank, (host, info) in pairs]
+        return nodes, job.plan.fleet
 
-    def setup_commands(self, plan: Plan, machine: Machine) -> list[list[str]]:
-        from_s3 = (plan.fleet.data_source or "").startswith("s3://")
-        return [packages_command(plan, machine, from_s3)]
+    def endpoint(self, run: RunContext, host: str) -> Endpoint:
+        return self._resolve(parse_host(host, "host"))
 
-    def endpoint(self, run: Ledger, machine: Machine) -> Endpoint:
-        return self._resolve(machine.host)
+    @staticmethod
+    def load(record: RunRecord, folder: Path) -> RunRecord:
+        """Finds a pack that we made again, after the state folder has moved."""
+        moved = home() / "packs" / Path(record.options.get("data") or "-").name
+        return (
+            replace(record, options=record.options | {"data": str(moved)})
+            if moved.exists()
+            else record
+        )
 
     @cached_property
     def _hosts(self) -> list[Host]:
@@ -117,38 +126,25 @@ class SshProvider(Provider):
             )
         return hosts[: options.machines]
 
-    def _resolve(self, host: str) -> Endpoint:
-        options = self.options
-        return resolve(
-            parse_host(host, "host"),
-            key_file=options.ssh_key,
-            known_hosts=options.known_hosts,
-            jump=options.jump,
-        )
+    def _resolve(self, host: Host) -> Endpoint:
+        ours = self.options
+        return resolve(host, key_file=ours.ssh_key, known_hosts=ours.known_hosts, jump=ours.jump)
 
-    def _node(self, host: str) -> "SshNode":
-        from imagenet18.remote.ssh import SshNode
-
-        return self._nodes.setdefault(host, SshNode(self._resolve(host), self._python))
-
-    def _node_facts(self, each: int, on_gpu: bool) -> tuple[NodeFacts, ...]:
-        options = self.options
-        if not self._facts:
-            unknown = NodeFacts(self._python, MASTER_PLACEHOLDER, REMOTE_ENV, options.interface)
-            return (unknown,) * len(self._hosts)
-        addresses = cluster_addresses(self._facts, options.master_addr, options.interface)
+    def _node_configs(
+        self, infos: list[HostInfo], each: int, on_gpu: bool
+    ) -> tuple[NodeConfig, ...]:
+        addresses = cluster_addresses(infos, self.options.master_addr, self.options.interface)
         nodes = []
-        for facts, address in zip(self._facts, addresses, strict=True):
-            sharing = each * sum(other["kernel"] == facts["kernel"] for other in self._facts)
-            threads = 1 if on_gpu else max(1, facts["cores"] // sharing)
+        for info, address in zip(infos, addresses, strict=True):
+            sharing = each * sum(other["kernel"] == info["kernel"] for other in infos)
+            threads = 1 if on_gpu else max(1, info["cores"] // sharing)
             env = REMOTE_ENV | {"OMP_NUM_THREADS": str(threads)}
-            interface = options.interface or interface_of(facts, address)
-            nodes.append(NodeFacts(facts["program"], address, env, interface))
+            interface = self.options.interface or interface_of(info, address)
+            nodes.append(NodeConfig(info["executable"], address, env, interface))
         return tuple(nodes)
 
-    def _judge(self, host: Host, answer: Facts | Error, with_gpus: bool) -> Finding:
-        name = str(host)
-        interface = self.options.interface
+    def _judge(self, host: Host, answer: HostInfo | Error, with_gpus: bool) -> Finding:
+        name, interface = str(host), self.options.interface
         if isinstance(answer, Error):
             return Finding(name, "failure", answer.problem, answer.fix)
         wanted = self.options.gpus_per_machine or host.slots or 1

@@ -49,11 +49,19 @@ def listed() -> dict[str, Architecture]:
 def read_arch(value: Value) -> str:
     """Reads a model's name. timm's are checked only for their form."""
     name = value.strip().lower() if isinstance(value, str) else ""
+    if isinstance(value, str) and is_users(value.strip()):
+        return value.strip()
     known = [*listed(), *bundle.module_names("models")]
     if name in known or re.fullmatch(rf"{TIMM_PREFIX}\w[\w.-]*", name, re.ASCII):
         return name
     example = ", ".join(get_close_matches(name, known, 3, 0.5)) or "resnet50"
-    raise ValueError(f"a torchvision classifier, such as {example}; or timm:NAME")
+    raise ValueError(f"a torchvision classifier, such as {example}; timm:NAME; or MODULE:FUNCTION")
+
+
+def is_users(arch: str) -> bool:
+    """True for MODULE:FUNCTION, which names a model in the user's own code."""
+    module, _, function = arch.partition(":")
+    return module.lower() != "timm" and all(map(str.isidentifier, [*module.split("."), function]))
 
 
 def honours(arch: str, setting: str) -> bool:

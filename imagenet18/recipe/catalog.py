@@ -20,13 +20,13 @@ def builtin_names() -> list[str]:
 
 
 def summary(name: str) -> str:
-    """A built-in schedule's first comment line."""
-    return read_text(_FOLDER / f"{name}.yaml").partition("\n")[0].removeprefix("# ")
+    """Returns a built-in schedule's first comment line."""
+    return (_FOLDER / f"{name}.yaml").read_text("utf-8").partition("\n")[0].removeprefix("# ")
 
 
 def load_schedule(name_or_path: str) -> Schedule:
     if name_or_path in builtin_names():
-        return parse_schedule(read_text(_FOLDER / f"{name_or_path}.yaml"), name_or_path)
+        return parse_schedule((_FOLDER / f"{name_or_path}.yaml").read_text("utf-8"), name_or_path)
     path = Path(name_or_path).expanduser()
     if not path.exists():
         raise UsageError(
@@ -37,14 +37,14 @@ def load_schedule(name_or_path: str) -> Schedule:
 
 
 def default_schedule(data: str | None, world: int) -> str:
-    """The nearest classic recipe at or below that many GPUs."""
+    """Returns the nearest classic recipe at or below that many GPUs."""
     if data == "demo":
         return "demo"
     return str(max(m for m in _CLASSIC_MACHINES if m == 1 or m * 8 <= world))
 
 
 def schedule_from_flags(flags: Mapping[str, Any], otherwise: str) -> Schedule:
-    """The schedule that trainer flags give or name, if they do."""
+    """Returns the schedule that the trainer's flags give or name, or else `otherwise`."""
     if "phases" in flags and "schedule" in flags:
         raise UsageError("--phases and --schedule each give a whole schedule", "keep one of them")
     if "phases" in flags:

@@ -1,14 +1,12 @@
-"""YAML, JSON or a Python literal, as people save them, to lists, dicts and text.
+"""Parses YAML, JSON or a Python literal, as people save them, into lists, dicts and text.
 
 Every scalar stays text, and `values` gives it a type once its key is known. That is why `1e-4`,
 `"128"` and `010` mean what they look like. Nothing is ever evaluated.
 """
 
 import ast
-import codecs
 import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,6 +20,7 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000  # counted with aliases expanded
 MAX_DEPTH = 20
 
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _ODD_SPACES = dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ") | dict.fromkeys(
     map(ord, "\ufeff\u200b\x1a"), ""
@@ -29,7 +28,7 @@ _ODD_SPACES = dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ") | dict.fromkeys
 
 
 class Table(dict[str, Value]):
-    """A mapping whose keys are folded to `lower_snake_case`, and which knows where it stood."""
+    """A mapping whose keys are folded to `lower_snake_case`, with its line number."""
 
     def __init__(self, line: int) -> None:
         super().__init__()
@@ -44,7 +43,7 @@ class Table(dict[str, Value]):
 
 
 def read_text(path: Path) -> str:
-    """A small text file, in whichever encoding and line endings an editor gave it."""
+    """Reads a small text file, in whichever encoding and line endings an editor gave it."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -58,32 +57,33 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(raw: bytes) -> str:
-    return re.sub(r"\r+\n?", "\n", _decode(raw)).translate(_ODD_SPACES)
+    """Decodes by the byte-order mark if there is one, else as UTF-8, else as Windows-1252."""
+    from bs4 import UnicodeDammit
+
+    text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    return re.sub(r"\r+\n?", "\n", text).translate(_ODD_SPACES)
 
 
 def parse(text: str, origin: str) -> Value:
     if literal := _python_literal(text):
         return _from_python(literal, origin, depth=0)
+    # YAML forbids tabs as indentation, but editors insert them.
+    spaced = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
     try:
-        # YAML forbids tabs as indentation, but editors insert them.
-        text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
-        return _YamlReader(text, origin).document()
+        _check_size(spaced, origin)
+        documents = [_from_yaml(node, origin, 0) for node in yaml.compose_all(spaced, _LOADER)]
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UsageError(
-            f"{place}: not valid YAML: {problem}", "check the brackets and indentation up to there"
-        ) from error
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        fix = "check the brackets and indentation up to there"
+        if (tab := re.search(r"(?m)^ *\t", text)) and re.search(r"(?m)^ +\S", text):
+            line = text.count("\n", 0, tab.end()) + 1
+            fix = f"line {line} is indented with a tab and others with spaces; use spaces only"
+        raise UsageError(f"{place}: not valid YAML: {problem}", fix) from error
+    if len(found := [document for document in documents if document is not None]) > 1:
+        raise UsageError(f"{origin} holds several YAML documents", "keep one of them")
+    return found[0] if found else None
 
 
 def _too_deep(origin: str) -> UsageError:
@@ -91,7 +91,7 @@ def _too_deep(origin: str) -> UsageError:
 
 
 def _python_literal(text: str) -> ast.expr | None:
-    """The syntax tree of a Python literal or of JSON. Their quoted keys tell them from YAML."""
+    """Parses a Python literal or JSON, which their quoted keys tell from YAML."""
     if not re.match(r"(?:\s|#.*\n)*+[\[({]", text):
         return None
     try:
@@ -107,6 +107,8 @@ def _from_python(node: ast.expr, origin: str, depth: int) -> Value:
     if depth > MAX_DEPTH:
         raise _too_deep(origin)
     match node:
+        case ast.Constant(int() as big) | ast.UnaryOp(_, ast.Constant(int() as big)) if big > 1e300:
+            raise UsageError(f"{origin}, line {node.lineno}: a number is far too large")
         case ast.Constant(None) | ast.Name("null"):
             return None
         case ast.Constant(str() | int() | float() as value):
@@ -129,75 +131,41 @@ def _from_python(node: ast.expr, origin: str, depth: int) -> Value:
     )
 
 
-class _YamlReader:
-    """Builds values from PyYAML's events, so that each limit stops it before the work is done."""
+def _check_size(text: str, origin: str) -> None:
+    """Refuses a document that is too deep or too large, before anything is built from it."""
+    count, sizes = 0, dict[str | None, int]()
+    unfinished: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _LOADER):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, count))
+        if isinstance(event, yaml.NodeEvent):
+            count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unfinished.pop()
+            sizes[anchor] = count - before
+        if len(unfinished) > MAX_DEPTH:
+            raise _too_deep(origin)
+        if count > MAX_VALUES:
+            raise UsageError(f"{origin}: over the limit of {MAX_VALUES:,} values, aliases expanded")
 
-    def __init__(self, text: str, origin: str) -> None:
-        loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-        self._events: Iterator[yaml.Event] = yaml.parse(text, loader)
-        self._origin = origin
-        self._anchors: dict[str | None, tuple[Value, int]] = {}
-        self._count = 0
 
-    def document(self) -> Value:
-        documents = [
-            self._value(next(self._events), depth=0)
-            for event in self._events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
-        found = [document for document in documents if document is not None]
-        if len(found) > 1:
-            raise UsageError(f"{self._origin} holds several YAML documents", "keep one of them")
-        return found[0] if found else None
-
-    def _value(self, event: yaml.Event, depth: int) -> Value:
-        line = event.start_mark.line + 1 if event.start_mark else 0
-        if depth > MAX_DEPTH:
-            raise _too_deep(self._origin)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._error(line, f"*{event.anchor} names no complete anchor above it")
-            value, size = self._anchors[event.anchor]
-            self._charge(size, line)
-            return value
-
-        before = self._count
-        self._charge(1, line)
-        if isinstance(event, yaml.ScalarEvent):
-            value = None if not event.style and event.value in _NULLS else event.value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = list(self._children(depth))
+def _from_yaml(node: yaml.Node, origin: str, depth: int) -> Value:
+    if depth > MAX_DEPTH:
+        raise _too_deep(origin)
+    if isinstance(node, yaml.ScalarNode):
+        return None if not node.style and node.value in _NULLS else str(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_from_yaml(item, origin, depth + 1) for item in node.value]
+    table, merged = Table(node.start_mark.line + 1), list[Value]()
+    for key, value in ([_from_yaml(each, origin, depth + 1) for each in p] for p in node.value):
+        if not isinstance(key, str):
+            raise UsageError(f"{origin}, line {table.line}: a key must be a word")
+        if key == "<<":
+            merged += value if isinstance(value, list) else [value]
         else:
-            value = self._table(line, depth)
-        if anchor := getattr(event, "anchor", None):
-            self._anchors[anchor] = (value, self._count - before)
-        return value
-
-    def _children(self, depth: int) -> Iterator[Value]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._value(event, depth + 1)
-
-    def _table(self, line: int, depth: int) -> Table:
-        table = Table(line)
-        merged: list[Value] = []
-        children = self._children(depth)
-        for key, value in zip(children, children, strict=True):
-            if not isinstance(key, str):
-                raise self._error(line, "a key must be a word")
-            if key == "<<":
-                merged += value if isinstance(value, list) else [value]
-            else:
-                table.add(key, value)
-        for other in merged:
-            if not isinstance(other, Table):
-                raise self._error(line, "'<<' can merge only mappings")
-            table.update({key: value for key, value in other.items() if key not in table})
-        return table
-
-    def _charge(self, values: int, line: int) -> None:
-        self._count += values
-        if self._count > MAX_VALUES:
-            raise self._error(line, f"over the limit of {MAX_VALUES:,} values, aliases expanded")
-
-    def _error(self, line: int, problem: str) -> UsageError:
-        return UsageError(f"{self._origin}, line {line}: {problem}")
+            table.add(key, value)
+    for other in merged:
+        if not isinstance(other, Table):
+            raise UsageError(f"{origin}, line {table.line}: '<<' can merge only mappings")
+        table.update({key: value for key, value in other.items() if key not in table})
+    return table

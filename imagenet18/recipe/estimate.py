@@ -1,4 +1,4 @@
-"""How long a schedule takes, from five costs fitted to the 2018 records on V100s.
+"""Estimates how long a schedule takes, from five costs fitted to the 2018 records on V100s.
 
     an epoch = pixels / GPUs  +  steps x log2(machines)  +  1  +  a new shape  +  new rectangles
 
@@ -8,7 +8,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import Literal, NamedTuple
 
+from imagenet18.formats.record import Speed
 from imagenet18.recipe.architectures import listed
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
 
@@ -48,19 +50,15 @@ _SPREAD = 0.1  # between runs of one recipe on one fleet
 _SPREAD_BEYOND_THE_FIT = 0.3  # a guess
 
 
-@dataclass(frozen=True)
-class Speed:
-    """What a run or a benchmark of the user's own has measured."""
+class Basis(NamedTuple):
+    """What an estimate rests on."""
 
-    size: int
-    batch: int
-    machines: int
-    world: int
-    images_per_second: float
+    kind: Literal["measured", "mixed", "guess", "extrapolated", "fitted"]
+    text: str
 
 
 @dataclass(frozen=True)
-class Workload:
+class Scenario:
     epochs: tuple[Epoch, ...]
     images: int
     machines: int
@@ -77,8 +75,7 @@ class Estimate:
     epochs: list[float]  # seconds for each
     fastest: float  # multiples of the total
     slowest: float
-    basis: str
-    all_measured: bool
+    basis: Basis
 
 
 def terms(epoch: Epoch, images: int, machines: int) -> tuple[float, ...]:
@@ -92,7 +89,7 @@ def epoch_seconds(epoch: Epoch, images: int, machines: int, costs: Costs) -> flo
     return float(sum(amount * cost for amount, cost in pairs))
 
 
-def estimate(work: Workload) -> Estimate:
+def estimate(work: Scenario) -> Estimate:
     def seconds(gpu_speed: float, network_speed: float) -> list[float]:
         arithmetic, weights = _against_resnet50(work.arch)
         arithmetic *= _FP32_SLOWDOWN if work.precision == "fp32" else 1
@@ -114,18 +111,18 @@ def estimate(work: Workload) -> Estimate:
     known = [bool(_alike(work.measured, epoch)) for epoch in work.epochs]
     spread = _SPREAD
     if all(known):
-        basis = "from your own runs on this hardware"
+        basis = Basis("measured", "from your own runs on this hardware")
     elif any(known):
-        basis = "partly from your own runs on this hardware"
+        basis = Basis("mixed", "partly from your own runs on this hardware")
     elif work.arch not in listed():
-        basis = f"a guess, which takes {work.arch} to be as fast as resnet50"
+        basis = Basis("guess", f"a guess, which takes {work.arch} to be as fast as resnet50")
         spread = _SPREAD_BEYOND_THE_FIT
     elif work.gpu != "V100":
-        basis = f"extrapolated from V100s to the {work.gpu}"
+        basis = Basis("extrapolated", f"extrapolated from V100s to the {work.gpu}")
     elif _is_like_the_records(work):
-        basis = "fitted to the 2018 records on V100s"
+        basis = Basis("fitted", "fitted to the 2018 records on V100s")
     else:
-        basis = "extrapolated from the 2018 records to another fleet, model or dataset"
+        basis = Basis("extrapolated", "extrapolated from 2018 to another fleet, model or dataset")
         spread = _SPREAD_BEYOND_THE_FIT
     total = sum(expected)
     return Estimate(
@@ -133,12 +130,11 @@ def estimate(work: Workload) -> Estimate:
         fastest=fastest / total * (1 - spread),
         slowest=slowest / total * (1 + spread),
         basis=basis,
-        all_measured=all(known),
     )
 
 
 def epoch_of_the_target(epochs: Sequence[Epoch]) -> int | None:
-    """Each published record passed its target in the first epoch at its last size."""
+    """Returns the first epoch at the last size, in which each published record hit its target."""
     first = epochs[0]
     last_size = max(e.data.start for e in epochs if e is first or not e.data.keep_dl)
     return max(last_size, first.number) if last_size else None
@@ -147,7 +143,7 @@ def epoch_of_the_target(epochs: Sequence[Epoch]) -> int | None:
 def seconds_left(
     epochs: Sequence[Epoch], done: float, pace: float, images: int, machines: int, on_gpu: bool
 ) -> float:
-    """The first of `epochs` is `done` in part, at `pace` seconds for all of its steps."""
+    """Estimates the rest. The share `done` of the first epoch is over; it takes `pace` seconds."""
     costs = V100_COSTS if on_gpu else Costs(image=1, step=0, epoch=0, shape=0, rectangles=0)
     speed = epoch_seconds(epochs[0], images, machines, _steps_only(costs)) / pace
     costs = replace(costs, image=costs.image / speed, step=costs.step / speed)
@@ -156,7 +152,7 @@ def seconds_left(
 
 
 def _against_resnet50(arch: str) -> tuple[float, float]:
-    """A model's arithmetic for each image, and its weights to reduce, as multiples."""
+    """Returns a model's arithmetic and its weights, as multiples of ResNet-50's."""
     resnet50 = listed()["resnet50"]
     model = listed().get(arch, resnet50)
     # Light models are bound by memory traffic, so their arithmetic overstates their speed.
@@ -168,7 +164,7 @@ def _steps_only(costs: Costs) -> Costs:
     return replace(costs, epoch=0, shape=0, rectangles=0)
 
 
-def _is_like_the_records(work: Workload) -> bool:
+def _is_like_the_records(work: Scenario) -> bool:
     return (
         (work.arch, work.precision, work.gbit) == ("resnet50", "fp16", _V100_GBIT)
         and work.machines <= _MOST_MACHINES_FITTED
@@ -177,12 +173,12 @@ def _is_like_the_records(work: Workload) -> bool:
 
 
 def _alike(measured: Sequence[Speed], epoch: Epoch) -> list[Speed]:
-    """Tiny images are bound by overheads, and say little about large ones."""
+    """Picks the speeds at a similar image size, since tiny images are bound by overheads."""
     return [speed for speed in measured if 1 / 1.5 <= speed.size / epoch.data.size <= 1.5]
 
 
-def _calibrated(costs: Costs, epoch: Epoch, work: Workload) -> Costs:
-    """The cost of an image that makes the model agree with the likeliest measurement."""
+def _calibrated(costs: Costs, epoch: Epoch, work: Scenario) -> Costs:
+    """Adjusts the costs so that the model agrees with the closest measurement."""
     if not (measured := _alike(work.measured, epoch)):
         return costs
 

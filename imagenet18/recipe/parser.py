@@ -1,4 +1,4 @@
-"""Text to a `Schedule`. Whatever the original trainer would have ignored is refused here."""
+"""Parses a schedule. Whatever the original trainer would have ignored is refused here."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -35,7 +35,7 @@ _PHASE_READERS: dict[str, Reader[Any]] = {
     "epoch_step": boolean,
     "shape": one_of("linear", "cosine"),
 }
-_RATE_KEYS = ("epoch_step", "momentum", "shape")
+_LR_KEYS = ("epoch_step", "momentum", "shape")
 # The keys that describe a loader, each with its name in a DataPhase.
 _LOADER_KEYS = {"sz": "size", "val_sz": "val_size"} | {
     key: key for key in ("trndir", "valdir", "min_scale", "rect_val")
@@ -44,7 +44,7 @@ _LOADER_KEYS = {"sz": "size", "val_sz": "val_size"} | {
 
 @dataclass(frozen=True)
 class _Entry:
-    """One item of `phases`, typed but not yet understood."""
+    """One item of `phases`, with its values read but not yet checked against each other."""
 
     place: str
     keys: dict[str, Any]
@@ -62,22 +62,22 @@ def parse_schedule(source: str, origin: str) -> Schedule:
     """`origin` names the schedule in errors: a path, a built-in name or a flag."""
     top = _top_level(document.parse(source, origin), origin)
     entries = [_entry(item, index, origin) for index, item in enumerate(top["phases"], 1)]
-    rate_entries = [entry for entry in entries if "lr" in entry.keys]
+    lr_entries = [entry for entry in entries if "lr" in entry.keys]
     data_entries = [entry for entry in entries if "bs" in entry.keys]
     if not any(entry.span[0] == 0 for entry in data_entries):
         raise UsageError(
             f"{origin}: no data at epoch 0", "add a phase like {ep: 0, sz: 128, bs: 64}"
         )
-    if not any(entry.span[0] == 0 for entry in rate_entries):
+    if not any(entry.span[0] == 0 for entry in lr_entries):
         raise UsageError(f"{origin}: no rate at epoch 0", "add a phase like {ep: [0, 5], lr: 0.1}")
 
-    epochs = max(entry.span[1] for entry in rate_entries)
-    rates = _rate_phases(rate_entries, epochs)
+    epochs = max(entry.span[1] for entry in lr_entries)
+    lr_phases = _lr_phases(lr_entries, epochs)
     trainer = top.pop("trainer", None)
     return Schedule(
         name=origin,
         data=_data_phases(data_entries, epochs),
-        rates=rates,
+        lr_phases=lr_phases,
         epochs=epochs,
         machines=top.get("machines"),
         gpus_per_machine=top.get("gpus_per_machine", 8),
@@ -87,7 +87,7 @@ def parse_schedule(source: str, origin: str) -> Schedule:
         warnings=tuple(
             f"{entry.place}: as in the original, epoch_step holds the rate for whole epochs even "
             "when it is false. Remove the key for a smooth ramp."
-            for entry in rate_entries
+            for entry in lr_entries
             if entry.keys.get("epoch_step") is False
         ),
     )
@@ -134,14 +134,14 @@ def _entry(item: Value, index: int, origin: str) -> _Entry:
         raise entry.error(f"ep {list(entry.span)} holds no epoch", "end it after it starts")
     if "bs" not in keys and (idle := [key for key in (*_LOADER_KEYS, "keep_dl") if key in keys]):
         raise entry.error(f"{idle[0]} can never fire without bs", "add bs to make a data phase")
-    if "lr" not in keys and (idle := [key for key in _RATE_KEYS if key in keys]):
+    if "lr" not in keys and (idle := [key for key in _LR_KEYS if key in keys]):
         raise entry.error(f"{idle[0]} can never fire without lr", "move it to a rate phase")
     if "bs" not in keys and "lr" not in keys:
         raise entry.error("it can never fire", "add bs and sz for data, or lr for a rate")
     return entry
 
 
-def _rate_phases(entries: list[_Entry], epochs: int) -> tuple[LrPhase, ...]:
+def _lr_phases(entries: list[_Entry], epochs: int) -> tuple[LrPhase, ...]:
     for entry, later in pairwise(entries):
         if later.span[0] <= entry.span[0]:
             raise entry.error(
@@ -208,7 +208,7 @@ def _data_phases(entries: list[_Entry], epochs: int) -> tuple[DataPhase, ...]:
 
 
 def _new_loader(entry: _Entry) -> DataPhase:
-    """Nothing is inherited: what a phase leaves out returns to its default."""
+    """Builds a data phase. It inherits nothing: a key that is left out has its default."""
     keys = entry.keys
     if "sz" not in keys:
         raise entry.error(

@@ -16,7 +16,7 @@ NVLINKS = {
 
 
 def machine_orders(machines: int) -> list[list[int]]:
-    """None for one machine, two for two or three, and four from there up."""
+    """Returns no order for one machine, two for two or three machines, and else four."""
     if machines == 1:
         return []
     ascending = list(range(machines))
@@ -33,7 +33,7 @@ def gpu_orders(gpus: int) -> list[list[int]]:
 
 
 def rings(machines: int, gpus: int) -> list[list[int]]:
-    """Each ring as a list of global ranks."""
+    """Returns each ring as a list of global ranks."""
     orders = zip(machine_orders(machines), gpu_orders(gpus), strict=False)
     return [
         [machine * gpus + gpu for machine in machine_order for gpu in gpu_order]
@@ -46,12 +46,12 @@ def nccl_rings(machines: int, gpus: int) -> str:
 
 
 def links(order: list[int]) -> list[tuple[int, int]]:
-    """Each hop of a ring, the last one back to the first."""
+    """Returns each hop of a ring, including the last one back to the first."""
     return list(zip(order, [*order[1:], order[0]], strict=True))
 
 
 def _skipping(count: int) -> list[int]:
-    """An order that avoids neighbours. Only a stride coprime with the count visits everyone."""
+    """Returns an order that avoids neighbours. The stride must be coprime with the count."""
     strides = (stride for stride in range(3, count - 1) if gcd(stride, count) == 1)
     if stride := 5 if count == 16 else next(strides, None):
         return [index * stride % count for index in range(count)]

@@ -44,7 +44,7 @@ class LrPhase:
         return self.along(self.first, self.last, epoch, step, steps)
 
     def along(self, first: float, last: float, epoch: int, step: int, steps: int) -> float:
-        """`step` counts from 1, so a ramp never uses `first` and ends exactly on `last`."""
+        """Interpolates. `step` counts from 1, so a ramp skips `first` and ends on `last`."""
         if first == last:
             return first
         done = (epoch - self.start) * steps + (0 if self.epoch_step else step)
@@ -58,7 +58,7 @@ class LrPhase:
 class Schedule:
     name: str
     data: tuple[DataPhase, ...]
-    rates: tuple[LrPhase, ...]
+    lr_phases: tuple[LrPhase, ...]
     epochs: int
     machines: int | None  # the fleet that it was tuned for; without one, `bs` is taken as written
     gpus_per_machine: int
@@ -69,7 +69,7 @@ class Schedule:
 
     @property
     def variants(self) -> list[str]:
-        """The copies of the data that it reads, in the order that it needs them."""
+        """The resized copies of the data that it reads, in the order that it needs them."""
         return list(dict.fromkeys(name for p in self.data for name in (p.trndir, p.valdir)))
 
     @property
@@ -81,7 +81,7 @@ class Schedule:
 class Epoch:
     number: int
     data: DataPhase
-    rate: LrPhase
+    lr_phase: LrPhase
     world: int
     batch: int  # one process's share of an optimiser step
     passes: int  # forward passes that the share is cut into
@@ -97,17 +97,17 @@ class Epoch:
         return math.ceil(images / self.global_batch)
 
     def lr(self, step: int, steps: int) -> float:
-        return self.rate.at(self.number, step, steps) * self.lr_scale
+        return self.lr_phase.at(self.number, step, steps) * self.lr_scale
 
     def momentum(self, step: int, steps: int, otherwise: float) -> float:
-        first, last = self.rate.momentum or (otherwise, otherwise)
-        return self.rate.along(first, last, self.number, step, steps)
+        first, last = self.lr_phase.momentum or (otherwise, otherwise)
+        return self.lr_phase.along(first, last, self.number, step, steps)
 
 
 def resolve(
     schedule: Schedule, world: int, micro_batch: int | None = None, passes: int | None = None
 ) -> tuple[Epoch, ...]:
-    """Every epoch on `world` processes, keeping the global batch that the rates were tuned for."""
+    """Returns every epoch on `world` processes, at the global batch that was tuned for."""
     epochs = []
     last_phase = max(p.start for p in schedule.data if p is schedule.data[0] or not p.keep_dl)
     for number in range(schedule.epochs):
@@ -119,7 +119,7 @@ def resolve(
             Epoch(
                 number=number,
                 data=data,
-                rate=_current(schedule.rates, number),
+                lr_phase=_current(schedule.lr_phases, number),
                 world=world,
                 batch=share,
                 passes=max(1, min(wanted, share // MIN_BATCH)),
@@ -137,7 +137,9 @@ def extend(epochs: tuple[Epoch, ...], extra: int) -> tuple[Epoch, ...]:
         replace(
             last,
             number=last.number + shift,
-            rate=replace(last.rate, start=last.rate.start + shift, end=last.rate.end + shift),
+            lr_phase=replace(
+                last.lr_phase, start=last.lr_phase.start + shift, end=last.lr_phase.end + shift
+            ),
             extra=True,
         )
         for shift in range(1, extra + 1)
@@ -172,7 +174,7 @@ def phase_starts(epochs: tuple[Epoch, ...]) -> list[Epoch]:
 
 
 def stretch(schedule: Schedule, epochs: int | None) -> Schedule:
-    """The same shape in more or fewer epochs. The first and last phases are the last to vanish."""
+    """Scales the schedule to `epochs`. The first and last phases are kept as long as possible."""
     if epochs is None or epochs == schedule.epochs:
         return schedule
 
@@ -183,11 +185,13 @@ def stretch(schedule: Schedule, epochs: int | None) -> Schedule:
 
     # Where two phases land on one epoch, the later one stays.
     data = {scaled(p.start): replace(p, start=scaled(p.start)) for p in schedule.data}
-    rates = {}
-    for phase in schedule.rates:
+    lr_phases = {}
+    for phase in schedule.lr_phases:
         start = scaled(phase.start)
-        rates[start] = replace(phase, start=start, end=max(scaled(phase.end), start + 1))
-    return replace(schedule, data=tuple(data.values()), rates=tuple(rates.values()), epochs=epochs)
+        lr_phases[start] = replace(phase, start=start, end=max(scaled(phase.end), start + 1))
+    return replace(
+        schedule, data=tuple(data.values()), lr_phases=tuple(lr_phases.values()), epochs=epochs
+    )
 
 
 _Phase = TypeVar("_Phase", DataPhase, LrPhase)

@@ -6,6 +6,7 @@ It needs no torch, so the launcher finds a typo before a machine is rented.
 import argparse
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
+from functools import partial
 from typing import Any, NoReturn
 
 from imagenet18 import bundle
@@ -18,26 +19,29 @@ COMPRESSIONS = ("none", "fp16", "bf16", "fp16-residual")
 MAX_EPOCHS = 10_000
 MAX_BATCH = 65_536
 SHORT_EPOCH_BATCHES = 11
+SMALLEST_CPU_BF16_SIZE = 17  # on smaller images, torch leaves gradients uninitialised
 
 # The original trainer's flags that have nothing left to do here.
 _IGNORED_SWITCHES = ("--distributed", "--skip-auto-shutdown")
 _IGNORED_OPTIONS = ("--local_rank", "--local-rank")
 
 
-def _setting(default: Any, read: Reader[Any], about: str, *aliases: str, tuned: bool = True) -> Any:
-    """`tuned` settings belong to a recipe, so a schedule may hold them. The rest describe a run."""
-    return field(
-        default=default, metadata={"read": read, "about": about, "aliases": aliases, "tuned": tuned}
-    )
+def _setting(default: Any, read: Reader[Any], about: str, *aliases: str, **traits: bool) -> Any:
+    """Declares a setting. Schedules may hold `tuned` ones; resumes cannot change `fixed` ones."""
+    declared = {"read": read, "about": about, "aliases": aliases, "tuned": True, "fixed": False}
+    return field(default=default, metadata=declared | traits)
 
 
-def _run_setting(default: Any, read: Reader[Any], about: str, *aliases: str) -> Any:
-    return _setting(default, read, about, *aliases, tuned=False)
+_run_setting = partial(_setting, tuned=False)
+_fixed_setting = partial(_setting, fixed=True)
+_fixed_run_setting = partial(_setting, tuned=False, fixed=True)
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    arch: str = _setting("resnet50", read_arch, "a torchvision classifier, resnet10t or timm:NAME")
+    arch: str = _fixed_setting(
+        "resnet50", read_arch, "a model's name, timm:NAME or MODULE:FUNCTION"
+    )
     precision: str | None = _setting(
         None,
         one_of("fp16", "bf16", "fp32", "auto"),
@@ -50,13 +54,13 @@ class TrainConfig:
         False, boolean, "zero each block's last batch-norm scale; draw the head with std 0.01"
     )
     no_bn_wd: bool = _setting(False, boolean, "no weight decay in normalisation layers")
-    optimizer: str = _setting("sgd", one_of(*OPTIMIZERS), ", ".join(OPTIMIZERS))
+    optimizer: str = _fixed_setting("sgd", one_of(*OPTIMIZERS), ", ".join(OPTIMIZERS))
     momentum: float = _setting(0.9, number(0, 0.9999), "the optimiser's momentum; AdamW's beta1")
     weight_decay: float = _setting(
         1e-4, number(0, 1), "L2 penalty; decoupled in AdamW and Muon", "--wd"
     )
     clip_grad: float = _setting(0.0, number(0, 10**9), "the largest gradient norm; 0 for no limit")
-    ema: float = _setting(
+    ema: float = _fixed_setting(
         0.0, number(0, 0.999999), "decay of a moving average of the weights; 0 for none"
     )
     mixup: float = _setting(0.0, number(0, 100), "mixup's alpha; 0 for none")
@@ -65,7 +69,7 @@ class TrainConfig:
     no_flip: bool = _setting(False, boolean, "do not mirror training images")
     label_smoothing: float = _setting(0.0, number(0, 0.9), "of the training loss")
     nesterov: bool = _setting(False, boolean, "Nesterov momentum")
-    blurpool: bool = _setting(False, boolean, "blur before each strided convolution")
+    blurpool: bool = _fixed_setting(False, boolean, "blur before each strided convolution")
     val_flip: bool = _setting(False, boolean, "validate on each image and its mirror image")
     val_every: int = _setting(1, integer(1, MAX_EPOCHS), "epochs between validations")
     compile: bool = _setting(False, boolean, "torch.compile, once for each training shape")
@@ -74,7 +78,7 @@ class TrainConfig:
         None, one_of(*COMPRESSIONS), "of gradients; left out, the precision on several machines"
     )
     checkpoint_every: float = _setting(120.0, number(0, 10**6), "seconds; 0 for epoch ends only")
-    seed: int = _setting(0, integer(0, 2**32 - 1), "decides weights, order and augmentation")
+    seed: int = _fixed_setting(0, integer(0, 2**32 - 1), "decides weights, order and augmentation")
     micro_batch: int | None = _setting(
         None, integer(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
     )
@@ -85,36 +89,46 @@ class TrainConfig:
     cache: str = _setting("auto", one_of("auto", "on", "off"), "keep a pack's images decoded")
     print_freq: int = _setting(5, integer(1, 10**9), "steps between log lines", "-p")
 
-    schedule: str | None = _run_setting(None, text, "a built-in schedule's name, or a file")
-    phases: str | None = _run_setting(None, text, "a schedule, written out in the flag")
-    epochs: int | None = _run_setting(None, integer(1, MAX_EPOCHS), "stretch the schedule to this")
+    schedule: str | None = _fixed_run_setting(None, text, "a built-in schedule's name, or a file")
+    phases: str | None = _fixed_run_setting(None, text, "a schedule, written out in the flag")
+    epochs: int | None = _fixed_run_setting(
+        None, integer(1, MAX_EPOCHS), "stretch the schedule to this"
+    )
     extra_epochs: int = _run_setting(
         0, integer(0, MAX_EPOCHS), "repeat the last epoch this often, or until the target"
     )
-    size: int | None = _run_setting(None, integer(8, 2048), "use this image size in every phase")
+    size: int | None = _fixed_run_setting(
+        None, integer(8, 2048), "use this image size in every phase"
+    )
     target_top5: float | None = _run_setting(
         None, number(0, 100, above=True), "end at this top-5 accuracy, on any data"
     )
     no_early_stop: bool = _run_setting(False, boolean, "run every epoch, target or not")
-    start_epoch: int = _run_setting(0, integer(0, MAX_EPOCHS), "skip the epochs before this one")
-    resume: str | None = _run_setting(None, text, "continue from this checkpoint")
+    start_epoch: int = _fixed_run_setting(
+        0, integer(0, MAX_EPOCHS), "skip the epochs before this one"
+    )
+    resume: str | None = _fixed_run_setting(None, text, "continue from this checkpoint")
     auto_resume: bool = _run_setting(False, boolean, "continue from --logdir's newest checkpoint")
     spare: bool = _run_setting(False, boolean, "node 1 writes checkpoints too, in case 0 is lost")
     striped: bool = _run_setting(False, boolean, "cut each gradient bucket across the rings")
-    bench: str | None = _run_setting(None, one_of("step", "network"), "measure, and do not train")
-    evaluate: bool = _run_setting(False, boolean, "only validate what --resume loads", "-e")
-    short_epoch: bool = _run_setting(False, boolean, "11 batches to a pass, for a quick trial")
-    synthetic_data: bool = _run_setting(False, boolean, "the same as `synthetic` for DATA")
+    bench: str | None = _fixed_run_setting(
+        None, one_of("step", "network"), "measure, and do not train"
+    )
+    evaluate: bool = _fixed_run_setting(False, boolean, "only validate what --resume loads", "-e")
+    short_epoch: bool = _fixed_run_setting(
+        False, boolean, "11 batches to a pass, for a quick trial"
+    )
+    synthetic_data: bool = _fixed_run_setting(False, boolean, "the same as `synthetic` for DATA")
     device: str | None = _run_setting(
         None, one_of("cuda", "cpu"), "cuda or cpu; left out, as found"
     )
     dist_backend: str | None = _run_setting(None, one_of("nccl", "gloo"), "nccl or gloo")
     dist_url: str = _run_setting("env://", text, "where the ranks meet")
     name: str | None = _run_setting(None, text, "the run's name, for its events")
-    logdir: str = _run_setting("results", text, "where events and checkpoints go")
+    logdir: str = _fixed_run_setting("results", text, "where events and checkpoints go")
 
     def compression(self, machines: int) -> str:
-        """By default, gradients cross between machines in the precision they were computed in."""
+        """Returns the compression. By default, gradients cross machines in their own precision."""
         halved = machines > 1 and self.precision in ("fp16", "bf16")
         return self.compress or (str(self.precision) if halved else "none")
 
@@ -124,10 +138,11 @@ class TrainConfig:
 
 
 SCHEDULE_READERS = {f.name: f.metadata["read"] for f in fields(TrainConfig) if f.metadata["tuned"]}
+FIXED_ON_RESUME = {f.name for f in fields(TrainConfig) if f.metadata["fixed"]}
 
 
 def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """The settings that the flags give, and the words that are not flags."""
+    """Returns the settings that the flags give, and the words that are not flags."""
     parser = flag_parser()
     parsed, words = parser.parse_known_args(argv)
     for word in words:
@@ -145,7 +160,7 @@ def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> TrainConfig:
-    """Flags win over a schedule. Half precision is slow on a CPU, so there a flag must ask."""
+    """Applies flags over a schedule. On a CPU, where it is slow, half precision needs a flag."""
     precision = tuned.get("precision", "fp16")
     precision = precision if on_gpu or precision == "auto" else "fp32"
     chosen: dict[str, Any] = tuned | {"precision": precision} | flags
@@ -185,7 +200,7 @@ def override_notes(tuned: dict[str, Any], flags: dict[str, Any]) -> list[str]:
 
 
 def _unusable(chosen: dict[str, Any]) -> dict[str, str]:
-    """The chosen settings that the model or the optimiser cannot honour, each with the reason."""
+    """Returns the settings that the model or the optimiser cannot honour, with the reasons."""
     arch = chosen.get("arch", TrainConfig.arch)
     unusable = {
         name: f"it is for {needs}, not for {arch}"
@@ -198,7 +213,7 @@ def _unusable(chosen: dict[str, Any]) -> dict[str, str]:
 
 
 def to_flags(settings: TrainConfig) -> list[str]:
-    """The flags that `parse_flags` reads back as these settings."""
+    """Returns the flags that `parse_flags` reads back as these settings."""
     argv = []
     for f in fields(TrainConfig):
         value = getattr(settings, f.name)

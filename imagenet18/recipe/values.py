@@ -13,7 +13,7 @@ Reader = Callable[[Value], T]
 
 
 def read_table(table: Table, readers: Mapping[str, Reader[Any]], place: str) -> dict[str, Any]:
-    """Type every value of a table. A key with no value counts as left out."""
+    """Reads every value of a table. A key with no value counts as left out."""
     if table.repeated:
         raise UsageError(f"{place}: {table.repeated[0]!r} is given twice", "keep one of them")
     if unknown := [key for key in table if key not in readers]:
@@ -29,12 +29,11 @@ def read_value(value: Value, reader: Reader[T], place: str) -> T:
     try:
         return reader(value)
     except ValueError as expected:
-        shown = repr(value) if isinstance(value, str) else "what it holds"
-        raise UsageError(f"{place} cannot be {shown[:80]}", f"give {expected}") from None
+        raise UsageError(f"{place} cannot be {repr(value)[:80]}", f"give {expected}") from None
 
 
 def number(low: float, high: float, *, above: bool = False) -> Reader[float]:
-    """A number from `low` to `high`; with `above`, `low` itself is refused."""
+    """Reads a number from `low` to `high`; with `above`, `low` itself is refused."""
 
     def read(value: Value) -> float:
         parsed = _float(value)
@@ -96,7 +95,7 @@ def one_or_pair(reader: Reader[T]) -> Reader[T | tuple[T, T]]:
 
 
 def _float(value: Value) -> float:
-    """NaN, which fails every range check, for whatever is not a number."""
+    """Returns NaN, which fails every range check, for whatever is not a number."""
     try:
         return float(value) if isinstance(value, str) else math.nan
     except ValueError:

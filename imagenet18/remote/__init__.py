@@ -1,1 +1,1 @@
-"""A node: somewhere to run commands and read results."""
+"""Runs commands and reaches files on a node, over SSH or on this computer."""

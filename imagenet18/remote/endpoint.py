@@ -1,4 +1,4 @@
-"""Where and how to log in, worked out from the user's ssh config."""
+"""Works out where and how to log in, from the user's ssh config."""
 
 import getpass
 import glob
@@ -47,7 +47,7 @@ def resolve(
     jump: str | None = None,
     depth: int = 0,
 ) -> Endpoint:
-    """The arguments win over the config, as ssh's flags do. They serve the jump hosts too."""
+    """Applies the ssh config. The arguments win over it, and apply to jump hosts too."""
     if depth > _MAX_DEPTH:
         raise UsageError(
             f"the jumps to {host.name} form a loop", "check ProxyJump in ~/.ssh/config"
@@ -88,7 +88,7 @@ def resolve(
 def openssh_command(
     endpoint: Endpoint, terminal: bool = False, relay_to: str | None = None
 ) -> list[str]:
-    """The same login through OpenSSH's client, for a person. Nothing is left to its config."""
+    """Returns the OpenSSH command for the same login. It ignores the ssh config."""
     settings = {
         "HostKeyAlias": endpoint.key_alias,
         "UserKnownHostsFile": " ".join(map(_quoted, endpoint.known_hosts)),
@@ -130,7 +130,7 @@ def _config(home: Path) -> "SSHConfig":
 
 
 def _lines(path: Path, home: Path, block: str, depth: int) -> Iterator[str]:
-    """paramiko does not follow Include."""
+    """Yields a config's lines with each Include expanded, which paramiko does not do."""
     if depth > _MAX_DEPTH:
         raise ValueError("it includes itself")
     for line in path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []:

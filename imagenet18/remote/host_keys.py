@@ -1,4 +1,4 @@
-"""Checks a host's key against known_hosts. Read a line at a time: one odd line stops paramiko."""
+"""Checks a host's key against known_hosts. paramiko's reader fails on one odd line."""
 
 import base64
 import hmac
@@ -8,8 +8,8 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from imagenet18.remote.connection import RefusedError
 from imagenet18.remote.endpoint import Endpoint
-from imagenet18.remote.node import RefusedError
 
 _asking = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""The file of hosts: `[user@]host[:port]` a line, as in an MPI host file."""
+"""Reads the file of hosts: `[user@]host[:port]` a line, as in an MPI host file."""
 
 import re
 from dataclasses import dataclass

@@ -1,29 +1,30 @@
-"""A node over SSH: one connection, opened when needed and again when it breaks."""
+"""A connection over SSH, which is opened when needed and again when it breaks."""
 
 import io
 import json
 import shlex
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import paramiko
 
 from imagenet18.errors import Error, UnreachableError
-from imagenet18.formats.files import replacing
-from imagenet18.remote import connection, servant
+from imagenet18.remote import rpc_server
+from imagenet18.remote import transport as ssh_transport
+from imagenet18.remote.connection import Connection, RefusedError, Result
 from imagenet18.remote.endpoint import Endpoint
-from imagenet18.remote.node import RefusedError, Result
+from imagenet18.store.base import FileInfo, MissingError, Store
 
 _SILENCE_SECONDS = 20
-_REDIAL_SECONDS = 3  # sshd penalises an address that knocks too often
+_RECONNECT_SECONDS = 3  # sshd penalises an address that connects too often
 _PACKET = 32_000
 
 
-class SshNode:
+class SshConnection(Connection):
     def __init__(self, endpoint: Endpoint, python: str) -> None:
         self.endpoint = endpoint
         self._python = python
@@ -32,17 +33,10 @@ class SshNode:
         self._idle: list[_Session] = []
         self._failure: tuple[float, UnreachableError] | None = None
 
-    def run(
-        self,
-        argv: Sequence[str],
-        *,
-        cwd: str | None = None,
-        stdin: bytes = b"",
-        timeout: float = 60,
-    ) -> Result:
-        request = {"do": "run", "argv": list(argv), "cwd": cwd, "timeout": timeout}
+    def _run(self, argv: list[str], cwd: str | None, stdin: bytes, timeout: float) -> Result:
+        request = {"do": "run", "argv": argv, "cwd": cwd, "timeout": timeout}
         output = io.BytesIO()
-        head = self.ask(request, io.BytesIO(stdin), output, patience=timeout)
+        head = self.ask(request, io.BytesIO(stdin), output, timeout=timeout)
         both = output.getvalue()
         return Result(head["status"], both[: head["split"]], both[head["split"] :])
 
@@ -56,13 +50,13 @@ class SshNode:
                 self._transport.close()
 
     def ask(
-        self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], patience: float = 0
+        self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float = 0
     ) -> dict[str, Any]:
-        """Every request is safe to repeat, so a connection that went stale gets a second try."""
+        """Sends a request. Each is safe to repeat, so a stale connection gets a second try."""
         while True:
             session, fresh = self._session()
             try:
-                head = session.ask(request, body, answer, patience + _SILENCE_SECONDS)
+                head = session.ask(request, body, answer, timeout + _SILENCE_SECONDS)
                 break
             except _BrokenError as error:
                 self.close()
@@ -77,7 +71,7 @@ class SshNode:
         with self._lock:
             if self._idle:
                 return self._idle.pop(), False
-            if self._failure and time.monotonic() - self._failure[0] < _REDIAL_SECONDS:
+            if self._failure and time.monotonic() - self._failure[0] < _RECONNECT_SECONDS:
                 raise self._failure[1]
             try:
                 return self._open_session(), True
@@ -87,14 +81,14 @@ class SshNode:
 
     def _open_session(self) -> "_Session":
         if not (self._transport and self._transport.is_active()):
-            self._transport = connection.connect(self.endpoint)
+            self._transport = ssh_transport.connect(self.endpoint)
         # paramiko's wait for a command to be accepted has no limit of its own.
-        limit = threading.Timer(4 * connection.STEP_SECONDS, self._transport.close)
+        limit = threading.Timer(4 * ssh_transport.STEP_SECONDS, self._transport.close)
         limit.daemon = True
         limit.start()
         try:
             return _Session(self._transport, self._python, self.endpoint)
-        except connection.ERRORS as error:
+        except ssh_transport.ERRORS as error:
             self._transport.close()
             raise UnreachableError(f"{self.endpoint} opened no session: {error}") from error
         finally:
@@ -107,44 +101,44 @@ class _BrokenError(Exception):
 
 class _Session:
     def __init__(self, transport: paramiko.Transport, python: str, endpoint: Endpoint) -> None:
-        source = Path(servant.__file__).read_bytes()
-        self._channel = transport.open_session(timeout=connection.STEP_SECONDS)
-        self._channel.settimeout(3 * connection.STEP_SECONDS)
+        source = Path(rpc_server.__file__).read_bytes()
+        self._channel = transport.open_session(timeout=ssh_transport.STEP_SECONDS)
+        self._channel.settimeout(3 * ssh_transport.STEP_SECONDS)
         self._channel.set_combine_stderr(True)  # left unread, it would fill up and stall the rest
         program = "~/" + shlex.quote(python[2:]) if python[:2] == "~/" else shlex.quote(python)
         loader = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
         self._channel.exec_command(f"{program} -ISc '{loader}'")
         self._incoming = io.BufferedReader(_Incoming(self._channel), 1 << 16)
-        chatter = [b""]
+        output = [b""]
         try:
             self._send(source)
         except _BrokenError as error:
-            chatter.append(str(error).encode())
+            output.append(str(error).encode())
         for line in self._incoming:
-            if line.strip() == servant.READY:
+            if line.strip() == rpc_server.READY:
                 return
-            chatter.append(line)
+            output.append(line)
         if not transport.is_active():
             raise EOFError("the connection closed")
         raise RefusedError(
-            f"{python} does not run on {endpoint}: {chatter[-1].decode(errors='replace').strip()}",
+            f"{python} does not run on {endpoint}: {output[-1].decode(errors='replace').strip()}",
             "give --python, with the full path of a Python that has torch",
         )
 
     def ask(
-        self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], patience: float
+        self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float
     ) -> dict[str, Any]:
         size = body.seek(0, io.SEEK_END)
         body.seek(0)
         answer.seek(0)
         answer.truncate()
-        self._channel.settimeout(patience)
+        self._channel.settimeout(timeout)
         self._send(json.dumps(request | {"size": size}).encode() + b"\n")
-        for block in servant.blocks(body, size):
+        for block in rpc_server.blocks(body, size):
             self._send(block)
         try:
             head: dict[str, Any] = json.loads(self._incoming.readline())
-            answer.writelines(servant.blocks(self._incoming, head["size"]))
+            answer.writelines(rpc_server.blocks(self._incoming, head["size"]))
         except (TimeoutError, EOFError, ValueError) as error:
             raise _BrokenError from error
         return head
@@ -153,7 +147,7 @@ class _Session:
         try:
             for start in range(0, len(data), _PACKET):  # sendall copies what is left at each packet
                 self._channel.sendall(data[start : start + _PACKET])
-        except connection.ERRORS as error:
+        except ssh_transport.ERRORS as error:
             raise _BrokenError from error
 
 
@@ -171,30 +165,29 @@ class _Incoming(io.RawIOBase):
 
 
 @dataclass(frozen=True)
-class SshStore:
-    node: SshNode
+class SshStore(Store):
+    connection: SshConnection
     folder: str
 
-    def sizes(self) -> dict[str, int]:
-        head = self.node.ask({"do": "sizes", "path": self.folder}, io.BytesIO(), io.BytesIO())
-        return cast(dict[str, int], head["sizes"])
+    def walk(self, deep: bool = True) -> Iterator[FileInfo]:
+        request = {"do": "walk", "path": self.folder, "deep": deep}
+        for file in self.connection.ask(request, io.BytesIO(), io.BytesIO())["files"]:
+            yield FileInfo(*file)
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
-        content = io.BytesIO()
-        self._read_into(content, name, offset, limit)
+        self._read(content := io.BytesIO(), name, offset, limit)
         return content.getvalue()
 
-    def write(self, name: str, content: bytes) -> None:
-        self.upload(io.BytesIO(content), name)
+    def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
+        if not self._read(sink, name, 0, None):
+            raise MissingError(f"{self.connection.endpoint} has no {self.folder}/{name}")
 
     def upload(self, source: IO[bytes], name: str) -> None:
-        self.node.ask({"do": "write", "path": f"{self.folder}/{name}"}, source, io.BytesIO())
+        self.connection.ask({"do": "write", "path": f"{self.folder}/{name}"}, source, io.BytesIO())
 
-    def download(self, name: str, destination: Path) -> None:
-        with replacing(destination) as draft, draft.open("wb") as file:
-            if not self._read_into(file, name, 0, None):
-                raise Error(f"{self.node.endpoint} has no {self.folder}/{name}")
+    def remove(self, names: Iterable[str]) -> None:
+        self.connection.run(["rm", "-f", "--", *names], self.folder)
 
-    def _read_into(self, sink: IO[bytes], name: str, offset: int, limit: int | None) -> bool:
+    def _read(self, sink: IO[bytes], name: str, offset: int, limit: int | None) -> bool:
         request = {"do": "read", "path": f"{self.folder}/{name}", "offset": offset, "limit": limit}
-        return bool(self.node.ask(request, io.BytesIO(), sink)["found"])
+        return bool(self.connection.ask(request, io.BytesIO(), sink)["found"])

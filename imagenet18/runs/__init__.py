@@ -1,1 +1,1 @@
-"""A run's life: plan, start, follow, stop, fetch."""
+"""The life of a run, whatever its provider: plan, start, observe, restart, stop and fetch."""

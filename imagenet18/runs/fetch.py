@@ -1,53 +1,71 @@
-"""Brings a run's results home to this computer."""
+"""Brings a run's results to this computer, and reads how far it has got."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from imagenet18.debug import ignoring
 from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.formats import events, locks
+from imagenet18.formats.event_types import decode_events, is_step, read_events
 from imagenet18.formats.files import atomic_write, known_fields
-from imagenet18.formats.job import RESUME_FILES, SPARE_FOLDER, belongs_to
-from imagenet18.formats.record import Machine
-from imagenet18.parallel import in_parallel
-from imagenet18.recipe.estimate import Speed
-from imagenet18.runs.progress import progress_in
+from imagenet18.formats.job import inherited_names
+from imagenet18.formats.record import Speed
+from imagenet18.formats.transitions import Fetched
+from imagenet18.providers import script_results
+from imagenet18.providers.results import download_results, upload_files
 from imagenet18.runs.run import Run
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
+from imagenet18.store.lines import lines_backwards
 
-_ZIP_DIRECTORY_BYTES = 1 << 16
+Progress = dict[str, dict[str, Any]]  # the last `step` event and the last `epoch` event
 
 
 def fetch(run: Run, again: bool = False) -> None:
-    """Of a live run, what there is so far. `again` also replaces files deleted here, from S3."""
+    """Fetches what there is so far. `again` also restores files that were deleted here."""
     with locks.exclusive(run.folder / ".fetch.lock"):
         run.reload()
-        record = run.record
-        deleted = not (run.folder / "final.pt").exists() and not run.ahead_mark.exists()
-        if record.fetched and not (again and run.vault and deleted):
+        record, durable = run.record, run.artifact_store
+        if record.fetched and not (again and durable and not _rescued_mark(run).exists()):
             return
-        if vault := run.vault:
-            _fetch_from_vault(run, vault)
-        else:
-            fetch_from_nodes(run, record.nodes)
-        with run.editing():
-            if record.final and run.record.attempt == record.attempt:
-                run.note(fetched=True, unsaved=[], speeds=_speeds(run.folder))
-                if record.nodes and record.is_lost(record.nodes[0]):  # the spare may know more
-                    newest = progress_in(FolderStore(run.folder)).for_the_record
-                    run.note(progress=record.progress | newest)
+        ranks = range(max(len(record.nodes), *(attempt.machines for attempt in record.attempts)))
+        stores = {rank: run.provider.results(run, rank) for rank in ranks}
+        rescued = [rank for rank in record.unsaved if stores[rank] != durable]
+        optional = {rank for rank in ranks if record.is_lost(rank) and stores[rank] != durable}
+        if 0 in rescued and record.schedule:  # with the model here, other nodes' logs are optional
+            optional |= set(ranks) - set(rescued)
+        download_results(run.folder, stores, optional, skip="previous.pt" if durable else "")
+        if rescued:
+            _rescued_mark(run).touch()
+        if record.final and run.record.attempt == record.attempt:
+            # If node 0 was lost, the replica's events may go further than those that were seen.
+            run.apply(Fetched(_speeds(run.folder), progress_in(FolderStore(run.folder))))
+
+
+def upload_rescued(run: Run) -> None:
+    """Stores what the nodes could not upload, since the next attempt looks only in the store."""
+    if run.record.unsaved:
+        fetch(run)
+    if _rescued_mark(run).exists() and (store := run.artifact_store):
+        if not run.is_superseded():
+            upload_files(run.folder, store, inherited_names(0))
+            script_results.upload_all(run.folder, store)
+        _rescued_mark(run).unlink()
 
 
 def fetch_events(run: Run) -> None:
-    """Without the checkpoints, which can be gigabytes."""
+    """Fetches the events without the checkpoints, which can be gigabytes."""
     run.reload()
     if not run.record.fetched and (raw := run.results(0).read(events.FILE)):
         atomic_write(run.folder / events.FILE, raw)
 
 
 def weights_of(run: Run, last: bool = False) -> Path:
-    """The best checkpoint, or the newest, on this computer."""
+    """Returns the best checkpoint, or the newest, on this computer."""
+    if run.options.script:
+        raise UsageError(
+            f"{run.name} ran a script, whose files only it can read", "`fetch` gets them"
+        )
     fetch(run)
     for name in ("last.pt", "final.pt") if last else ("best.pt", "last.pt", "final.pt"):
         if (run.folder / name).exists():
@@ -55,82 +73,33 @@ def weights_of(run: Run, last: bool = False) -> Path:
     raise UsageError(f"{run.name} has saved no weights; its state is {run.record.state}")
 
 
-def fetch_from_nodes(run: Run, machines: list[Machine]) -> None:
-    def fetch_unless_lost(machine: Machine) -> list[str]:
-        try:
-            return _fetch_node(run, machine)
-        except UnreachableError:
-            if not run.record.is_lost(machine):
-                raise
-            return []
-
-    fetched = in_parallel(fetch_unless_lost, machines)
-    if len(machines) > 1 and fetched[1] and RESUME_FILES[0] not in fetched[0]:
-        spare = run.node(machines[1]).files(f"{machines[1].results}/{SPARE_FOLDER}")
-        _download(run, spare, {n: s for n, s in spare.sizes().items() if n not in fetched[0]})
+def read_progress(run: Run) -> Progress:
+    if run.record.schedule and not (run.record.final and run.record.progress):
+        with ignoring(UnreachableError):
+            return run.record.progress | progress_in(run.results(0))
+    return run.record.progress
 
 
-def _fetch_from_vault(run: Run, vault: Store) -> None:
-    """Raises while a node that holds the only copy of something lives and cannot be reached."""
-
-    def rescue(machine: Machine) -> int | None:
-        try:
-            _fetch_node(run, machine)
-        except UnreachableError:
-            if machine.rank not in run.provider.gone(record):
-                raise
-            return None  # what did reach S3 is all there is
-        return machine.rank
-
-    record = run.record
-    holding = [] if record.released else [record.nodes[rank] for rank in record.unsaved]
-    rescued = in_parallel(rescue, holding)
-    if 0 in rescued:
-        run.ahead_mark.touch()
-    ranks = set(range(max(attempt.machines for attempt in record.attempts))) - set(rescued)
-    try:
-        stored = {name: size for name, size in vault.sizes().items() if name != RESUME_FILES[1]}
-        wanted = {n: s for n, s in stored.items() if any(belongs_to(n, rank) for rank in ranks)}
-        _download(run, vault, wanted)
-    except UnreachableError:
-        if 0 not in rescued:  # with the model here, the other nodes' logs can be done without
-            raise
+def progress_in(results: Store) -> Progress:
+    """Reads the events back from their end, only as far as the last validation."""
+    progress: Progress = {}
+    with ignoring(UnreachableError):  # what was read before the connection broke still holds
+        for _, line in lines_backwards(results, events.FILE):
+            for event in [] if "step" in progress and is_step(line) else decode_events([line]):
+                if event["kind"] in ("step", "epoch"):
+                    progress.setdefault(event["kind"], dict(event))
+            if len(progress) == 2:
+                break
+    return progress
 
 
-def _fetch_node(run: Run, machine: Machine) -> list[str]:
-    store = run.node_results(machine)
-    its_own = {name: size for name, size in store.sizes().items() if belongs_to(name, machine.rank)}
-    return _download(run, store, its_own)
+def _rescued_mark(run: Run) -> Path:
+    """Returns the file that exists while this computer has newer results than the store."""
+    return run.folder / f".ahead-of-s3-{run.record.attempt}"
 
 
-def _download(run: Run, store: Store, sizes: dict[str, int]) -> list[str]:
-    """A checkpoint often has several names, and may be here already. It need come only once."""
-    here = FolderStore(run.folder)
-    held = {
-        _mark(here, name, size): name for name, size in here.sizes().items() if name.endswith(".pt")
-    }
-    for name, size in sizes.items():
-        mark = _mark(store, name, size) if name.endswith(".pt") else None
-        if mark not in held:
-            store.download(name, run.folder / name)
-        elif held[mark] != name:
-            here.download(held[mark], run.folder / name)
-        if mark:
-            held = {other: its for other, its in held.items() if its != name}
-            held[_mark(here, name, size)] = name
-    return list(sizes)
-
-
-def _mark(store: Store, name: str, size: int) -> tuple[int, bytes]:
-    """A checkpoint is a zip, which ends with the checksum of each thing in it."""
-    return size, store.read(name, max(0, size - _ZIP_DIRECTORY_BYTES))
-
-
-def _speeds(folder: Path) -> list[dict[str, Any]]:
-    """The last word on each shape, which is past its slow first steps if any is."""
-    found = {}
-    for event in events.read_events(folder, skip_steps=True):
-        if event["kind"] in ("epoch", "speed") and event.get("images_per_second"):
-            speed = Speed(**known_fields(Speed, event))
-            found[speed.size, speed.batch, speed.world] = asdict(speed)
-    return list(found.values())
+def _speeds(folder: Path) -> list[Speed]:
+    """Returns the last speed of each shape, which is past its slow first steps if any is."""
+    events = (e for e in read_events(folder, skip_steps=True) if e["kind"] in ("epoch", "speed"))
+    speeds = (Speed(**known_fields(Speed, e)) for e in events if e.get("images_per_second"))
+    return list({(speed.size, speed.batch, speed.world): speed for speed in speeds}.values())

@@ -1,105 +1,153 @@
 """Gathers what a plan needs from this computer. It reads files, and writes none."""
 
+import hashlib
 import json
+import os
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from imagenet18.errors import UsageError
-from imagenet18.formats.files import known_fields
-from imagenet18.formats.record import Record
-from imagenet18.paths import absolute, located
-from imagenet18.plan.money import Spent
-from imagenet18.plan.options import Options
-from imagenet18.plan.plan import Past, Plan, base_name, make_plan
+from imagenet18.errors import Error, UsageError
+from imagenet18.formats.record import RunRecord, Speed
+from imagenet18.paths import absolute
+from imagenet18.plan.budget import Spent
+from imagenet18.plan.fleet import Spec
+from imagenet18.plan.options import Options, flag
+from imagenet18.plan.plan import Past, Plan, make_plan
+from imagenet18.plan.script import script_workload
+from imagenet18.plan.script_options import read_secrets
+from imagenet18.plan.training import plan_training, trainer_workload
+from imagenet18.plan.workload import Code
 from imagenet18.providers.base import Provider
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
-from imagenet18.recipe.estimate import Speed
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Schedule
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.recipe.settings import FIXED_ON_RESUME, parse_flags
 from imagenet18.runs import registry
+from imagenet18.runs.run import CODE_FILE, Run
+from imagenet18.text import amount
 
-_PATH_OPTIONS = ("data", "hosts", "ssh_key", "known_hosts", "wheelhouse")
-# Worked out afresh for each attempt; the trainer's other flags stay as they were at launch.
-_PER_ATTEMPT_FLAGS = ("phases", "schedule", "spare", "auto_resume")
-_PART_OF_THE_RUN = {
-    *("phases", "schedule", "epochs", "arch", "blurpool", "seed", "logdir"),
-    *("size", "optimizer", "ema"),
-    *("resume", "start_epoch", "evaluate", "bench", "short_epoch", "synthetic_data"),
-}
+# The launcher chooses these for each attempt. The trainer's other flags stay as they were.
+PER_ATTEMPT_FLAGS = ("phases", "schedule", "spare", "auto_resume")
 
 
-def anchored(options: Options) -> Options:
-    """With paths that will mean the same to a later command, run from another folder."""
-    paths: dict[str, Any] = {k: located(v) for k in _PATH_OPTIONS if (v := getattr(options, k))}
-    return replace(options, **paths)
+class Planner:
+    """Plans a new run, again each time that more is known of its fleet or its data."""
+
+    def __init__(self, options: Options) -> None:
+        self._past = Past(speeds=_own_speeds())
+        self._code: Code | None = None
+        self._script = options.script
+        secrets = read_secrets(options.secret)
+        if options.code or options.script or secrets:
+            from imagenet18.plan.code import check_for_secrets, pack_code
+
+            words = [*options.trainer_flags, *options.env, *options.pip, options.name]
+            check_for_secrets(os.fsencode("\0".join(words)), "the command", secrets)
+            if options.code or options.script:
+                self._code, self._script = pack_code(options, secrets)
+
+    def plan(self, provider: Provider, resolved: Any = None) -> Plan:
+        options = provider.options.changed(script=self._script)
+        flags = {} if self._script else self._flags(options)
+        schedule = None if self._script else self._schedule(options, flags)
+        fleet = provider.plan(
+            Spec(schedule.machines if schedule else None, flags.get("device"), resolved)
+        )
+        run = self._name(f"{options.name}-{fleet.machines}")
+        if self._script:
+            workload = script_workload(
+                self._script, options, fleet, self._code, self._past.attempts + 1
+            )
+            return make_plan(run, options, fleet, workload, None, self._past)
+        if not fleet.data_cache:  # the nodes see this computer's files, but from other folders
+            flags |= {key: absolute(flags[key]) for key in ("resume", "logdir") if key in flags}
+        data = options.data or fleet.default_data
+        schedule = schedule or schedule_from_flags(flags, default_schedule(data, fleet.world))
+        training = plan_training(run, options, fleet, schedule, flags, self._past.attempts > 0)
+        workload = trainer_workload(training, options, fleet, self._code)
+        return make_plan(run, options, fleet, workload, training, self._past)
+
+    def _name(self, base: str) -> str:
+        return registry.unused_name(base)
+
+    def _flags(self, options: Options) -> dict[str, Any]:
+        flags = _parse(options.trainer_flags)
+        if flags.pop("synthetic_data", False) and options.data != "synthetic":
+            raise UsageError("--synthetic-data is for the trainer alone", "give --data synthetic")
+        return flags
+
+    def _schedule(self, options: Options, flags: dict[str, Any]) -> Schedule | None:
+        named = options.schedule is not None or flags.keys() & {"schedule", "phases"}
+        return schedule_from_flags(flags, options.schedule or "") if named else None
 
 
-def changed_options(options: Options, record: Record, changes: dict[str, Any]) -> Options:
-    """The next attempt's. An empty text takes back an option that was given before."""
-    if "hosts" in changes and record.provider != "ssh":
-        raise UsageError(f"--hosts is for --provider ssh, and {record.run} is on {record.provider}")
-    fleet: dict[str, Any] = {
-        "machines": None if "hosts" in changes else record.machines,
-        "gpus_per_machine": None if "instance_type" in changes else record.gpus_per_machine,
-    }
-    given = {k: getattr(Options(), k) if v == "" else v for k, v in changes.items()}
-    if hosts := given.get("hosts"):
-        given["hosts"] = absolute(hosts)
-    return replace(options, **(fleet | given))
+class ResumePlanner(Planner):
+    """Plans a next attempt from the record alone, since the launch's files may have changed."""
 
-
-def plan_launch(provider: Provider) -> Plan:
-    options = provider.options
-    flags = _flags(options.trainer_flags)
-    if options.provider == "local":
-        flags |= {key: absolute(flags[key]) for key in ("resume", "logdir") if key in flags}
-    if flags.pop("synthetic_data", False) and options.data != "synthetic":
-        raise UsageError("--synthetic-data is for the trainer alone", "give --data synthetic")
-
-    named = None
-    if options.schedule is not None or flags.keys() & {"schedule", "phases"}:
-        named = schedule_from_flags(flags, options.schedule or "")
-    fleet = provider.describe(named.machines if named else None, flags.get("device"))
-    schedule = named or schedule_from_flags(flags, default_schedule(fleet.data, fleet.world))
-    run = registry.unused_name(base_name(options.name, fleet.machines))
-    return make_plan(run, options, fleet, schedule, flags, Past(speeds=_own_speeds()))
-
-
-def plan_resume(
-    provider: Provider, record: Record, new_flags: list[str], keep_deadline: bool
-) -> Plan:
-    """From the record alone: the schedule's file may have changed, or be on another computer."""
-    flags = {k: v for k, v in _flags(record.trainer_flags).items() if k not in _PER_ATTEMPT_FLAGS}
-    changed = _flags(new_flags)
-    if fixed := sorted(changed.keys() & _PART_OF_THE_RUN):
-        flag = fixed[0].replace("_", "-")
-        raise UsageError(f"--{flag} would make this another run", "launch a new one for that")
-    if "precision" in changed:
-        flags.pop("loss_scale", None)
-    if "extra_epochs" in changed:
-        changed["extra_epochs"] += flags.get("extra_epochs", 0)
-    flags |= changed
-    now = time.time()
-    deadline = record.attempts[-1].deadline
-    past = Past(
-        run_id=record.id,
-        attempts=record.attempt,
-        epoch=record.progress.get("step", {}).get("epoch", 0),
-        spent=Spent(
+    def __init__(self, run: Run, new_flags: Sequence[str], keep_deadline: bool) -> None:
+        self._record, self._new_flags = run.record, new_flags
+        record, now, deadline = run.record, time.time(), run.record.attempts[-1].deadline
+        spent = Spent(
             usd=record.usd(now) or 0,
             seconds=sum(attempt.paid_seconds(now) for attempt in record.attempts),
             seconds_left=deadline - now if keep_deadline and deadline else None,
-        ),
-        speeds=_own_speeds(),
-    )
-    fleet = provider.describe(record.machines, flags.get("device"))
-    return make_plan(record.run, provider.options, fleet, _recorded_schedule(record), flags, past)
+        )
+        epoch = record.progress.get("step", {}).get("epoch", 0)
+        self._past = Past(_own_speeds(), record.id, record.attempt, epoch, spent)
+        self._code, self._script = launched_code(run), run.options.script
+        read_secrets(run.options.secret)
+
+    def _name(self, base: str) -> str:
+        return self._record.run
+
+    def _flags(self, options: Options) -> dict[str, Any]:
+        before, changed = _parse(self._record.trainer_flags), _parse(self._new_flags)
+        if fixed := sorted(changed.keys() & FIXED_ON_RESUME):
+            raise UsageError(f"{flag(fixed[0])} would make this another run", "launch a new one")
+        if "precision" in changed:
+            before.pop("loss_scale", None)
+        if "extra_epochs" in changed:
+            changed["extra_epochs"] += before.get("extra_epochs", 0)
+        return {
+            key: value for key, value in before.items() if key not in PER_ATTEMPT_FLAGS
+        } | changed
+
+    def _schedule(self, options: Options, flags: dict[str, Any]) -> Schedule:
+        """Reads the recorded schedule. One that names no fleet keeps the launch's global batch."""
+        record = self._record
+        fleet = {"machines": record.machines, "gpus_per_machine": record.gpus_per_machine}
+        written = record.schedule if "machines" in record.schedule else record.schedule | fleet
+        return parse_schedule(json.dumps(written), record.schedule_name)
 
 
-def _flags(argv: Sequence[str]) -> dict[str, Any]:
+def changed_options(options: Options, record: RunRecord, changes: dict[str, Any]) -> Options:
+    """Returns the next attempt's options. An empty text takes back one that was given before."""
+    declared = options.declarations()
+    fleet: dict[str, Any] = {
+        "machines": record.machines,
+        "gpus_per_machine": record.gpus_per_machine,
+    }
+    fleet |= {
+        reset: None for name in changes if name in declared and (reset := declared[name].resets)
+    }
+    return options.changed(**fleet | {name: None if v == "" else v for name, v in changes.items()})
+
+
+def launched_code(run: Run) -> Code | None:
+    """Returns the user's code as it was launched, from the run's folder or its artifact store."""
+    if not (sha256 := run.record.code):
+        return None
+    path, store = run.folder / CODE_FILE, run.artifact_store
+    archive = path.read_bytes() if path.exists() else store.read(CODE_FILE) if store else b""
+    if hashlib.sha256(archive).hexdigest() != sha256:
+        raise Error(
+            f"{path}, the code that was launched, is missing or damaged", "launch a new run"
+        )
+    return Code(archive, sha256, f"as it was launched, {amount(len(archive))} compressed")
+
+
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
     flags, words = parse_flags(argv)
     if words:
         fix = "give the data as --data, and trainer flags after --"
@@ -107,17 +155,9 @@ def _flags(argv: Sequence[str]) -> dict[str, Any]:
     return flags
 
 
-def _recorded_schedule(record: Record) -> Schedule:
-    """One that names no fleet was tuned for the one it began on, and keeps that global batch."""
-    fleet = {"machines": record.machines, "gpus_per_machine": record.gpus_per_machine}
-    written = record.schedule if "machines" in record.schedule else record.schedule | fleet
-    return parse_schedule(json.dumps(written), record.schedule_name)
-
-
 def _own_speeds() -> dict[str, tuple[Speed, ...]]:
-    """The newest first, since the first of equals is believed."""
+    """Returns the speeds that earlier runs measured. The newest come first, so they win ties."""
     speeds: dict[str, tuple[Speed, ...]] = {}
-    for run in reversed(registry.all_runs()[0]):
-        measured = tuple(Speed(**known_fields(Speed, speed)) for speed in run.record.speeds)
-        speeds[run.record.hardware] = speeds.get(run.record.hardware, ()) + measured
+    for record in (run.record for run in reversed(registry.all_runs()[0])):
+        speeds[record.hardware] = (*speeds.get(record.hardware, ()), *record.speeds)
     return speeds

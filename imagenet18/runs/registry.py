@@ -1,97 +1,117 @@
-"""The runs that this computer knows, one folder each, and those it can learn of from the cloud."""
+"""Finds runs: in this computer's state folder, and through the providers that can search."""
 
 import itertools
 import os
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError, suggest
-from imagenet18.formats import locks, record
+from imagenet18.formats import locks
+from imagenet18.formats.record import FILE, RunRecord
+from imagenet18.formats.transitions import Released, Replaced
 from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import Options
-from imagenet18.plan.plan import base_name
-from imagenet18.providers.aws.account import has_credentials
-from imagenet18.runs.run import Run
-
-
-def folder_of(name: str) -> Path:
-    return runs_folder() / name
+from imagenet18.providers import FALLBACK, load_options, provider_class, providers_with
+from imagenet18.providers.base import Discoverable
+from imagenet18.runs.run import Run, read_record
+from imagenet18.text import warn
 
 
 def claiming() -> AbstractContextManager[None]:
     """While this is held, no other command can take a name or start an attempt."""
+    home().mkdir(parents=True, exist_ok=True)
     return locks.exclusive(home() / "runs.lock")
 
 
 def unused_name(base: str) -> str:
     names = itertools.chain([base], (f"{base}.{n}" for n in itertools.count(2)))
-    return next(name for name in names if not folder_of(name).exists())
+    return next(name for name in names if not os.path.lexists(runs_folder() / name))
 
 
-def all_runs() -> tuple[list[Run], list[Error]]:
-    """Oldest first, and what was wrong with the records that could not be read."""
-    runs, problems = [], []
-    for path in runs_folder().glob(f"*/{record.FILE}"):
+def all_runs() -> tuple[list[Run], dict[Path, Error]]:
+    """Returns the runs, oldest first, and what is wrong with each record that cannot be read."""
+    runs, damaged = [], {}
+    for path in runs_folder().glob(f"*/{FILE}"):
         try:
-            with suppress(FileNotFoundError):
-                runs.append(Run.open(path.parent))
+            runs.append(Run.open(path.parent))
         except Error as error:
-            problems.append(error)
-    return sorted(runs, key=lambda run: run.record.created), problems
+            damaged[path.parent] = error
+    return sorted(runs, key=lambda run: run.record.created), damaged
 
 
-def learn_from_the_cloud(where: Options) -> list[Error]:
-    """Makes a folder here for each of the caller's AWS runs that has none. Returns what failed."""
-    if not (where.profile or where.region or where.output or has_credentials()):
-        return []
-    from imagenet18.providers.aws.search import find_runs
-
-    known = {run.record.id: run for run in all_runs()[0]}
-    try:
-        records, holding, problems = find_runs(where, set(known))
-    except Error as error:
-        return [Error(f"AWS could not be searched: {error.problem}", error.fix)]
-    for run_id in holding & known.keys():
-        if known[run_id].record.released:  # the tags are the truth
-            known[run_id].note(released=False)
-    with claiming():
-        for found in sorted(records, key=lambda found: found.created):
-            name = found.run if _is_safe(found.run) else f"run-{found.machines}"
-            if folder_of(name).exists():
-                name = unused_name(base_name(str(found.options["name"]), found.machines))
-            options = found.options | {"profile": where.profile}
-            released = found.released and found.id not in holding
-            Run(folder_of(name), replace(found, run=name)).note(options=options, released=released)
-    return problems
+def salvage(folder: Path) -> Run:
+    """Opens a damaged record for what is needed to end its run. The file is left as it is."""
+    blank = RunRecord.blank(folder.name, FALLBACK, folder.stat().st_mtime, "its record is damaged")
+    record = provider_class(FALLBACK).load(blank, folder)
+    with ignoring(Error):
+        record = read_record(folder, blank)
+    if record.attempts == blank.attempts:  # which attempt is the last is then unknown
+        record = replace(record, schedule={}, code=None)
+    return Run(folder, record)
 
 
-def find_run(name: str | None, where: Options | None = None) -> Run:
-    """By name or id; left out, the newest. The cloud is asked only if this computer has none."""
-    if not (run := _known_run(name)):
-        problems = learn_from_the_cloud(where or Options())
-        if not (run := _known_run(name)):
-            raise _not_found(name, problems)
-    run.sync()
+def discover(where: Options) -> tuple[list[Run], list[Error]]:
+    """Searches for runs that this computer lacks, and saves them. Also returns what failed.
+
+    A run that is found under a damaged record's name is returned in its place.
+    """
+    runs, damaged = all_runs()
+    known, found, problems = {run.record.id: run for run in runs}, [], []
+    for provider in providers_with(Discoverable, where):
+        try:
+            records, holding, failures = provider.find_runs(set(known), warn)
+        except Exception as error:  # the runs that are known here can still be ended
+            problems.append(Error(f"{provider.options.provider} could not be searched: {error!r}"))
+            continue
+        problems += failures
+        for run_id in holding & known.keys():
+            known[run_id].apply(Released(False))
+        for record in sorted(records, key=lambda r: (r.id in holding, r.created), reverse=True):
+            folder = runs_folder() / (record.run if _is_safe(record.run) else "run")
+            if folder in damaged and salvage(folder).record.id in (record.id, folder.name):
+                del damaged[folder]
+            else:
+                folder = runs_folder() / unused_name(folder.name)
+                with ignoring(OSError):
+                    folder.mkdir(parents=True)
+            released = record.released and record.id not in holding
+            found.append(Run(folder, replace(record, run=folder.name, released=released)))
+            found[-1].apply(Replaced(found[-1].record))
+    return found, problems
+
+
+def find_run(name: str | None, where: Options | None = None, to_end: bool = False) -> Run:
+    """Finds a run by name or id, or the newest. Providers are asked only if it is not known here.
+
+    `to_end` accepts a damaged record.
+    """
+    runs, damaged = all_runs()
+    if damaged and not to_end and (not name or runs_folder() / name in damaged):
+        error = damaged.get(runs_folder() / (name or ""))  # unnamed, it might be the newest
+        raise error or Error(next(iter(damaged.values())).problem, "name the run that you mean")
+    run = _pick(runs + [salvage(folder) for folder in damaged if to_end], name)
+    problems: list[Error] = []
+    if not run or run.folder in damaged:
+        found, problems = discover(where or load_options({}))
+        run = _pick(found, run.name if run else name) or run
+    if not run:
+        caveat = f" ({problems[0].problem})" if problems else ""
+        if known := [each.name for each in all_runs()[0][-20:]]:
+            raise UsageError(f"there is no run named {name!r}{caveat}", suggest(name or "", known))
+        raise UsageError(f"there are no runs in {home()}{caveat}", "`imagenet18 launch` starts one")
+    for problem in [damaged[run.folder], *problems] if run.folder in damaged else []:
+        warn(f"Warning: {problem.problem}")
+    run_folder.set(run.folder)
+    with ignoring(*([Exception] if to_end else [])):
+        run.sync()
     return run
 
 
-def _known_run(name: str | None) -> Run | None:
-    if name and _is_safe(name) and os.path.exists(folder_of(name) / record.FILE):  # noqa: PTH110
-        return Run.open(folder_of(name))
-    runs, problems = all_runs()
-    if problems and not name:  # the damaged one might be the newest
-        raise Error(problems[0].problem, "name the run that you mean")
-    return next((run for run in reversed(runs) if name in (None, run.record.id)), None)
-
-
-def _not_found(name: str | None, problems: list[Error]) -> UsageError:
-    caveat = f" ({problems[0].problem})" if problems else ""
-    if known := [run.name for run in all_runs()[0][-20:]]:
-        return UsageError(f"there is no run named {name!r}{caveat}", suggest(name or "", known))
-    return UsageError(
-        f"there are no runs in {home()}{caveat}", "start one with `imagenet18 launch`"
-    )
+def _pick(runs: list[Run], name: str | None) -> Run | None:
+    matching = [run for run in runs if name in (None, run.name, run.record.id)]
+    return max(matching, key=lambda run: (run.name == name, run.record.created), default=None)
 
 
 def _is_safe(name: str) -> bool:

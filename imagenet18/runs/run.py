@@ -1,167 +1,167 @@
-"""One run: its record on this computer, and the way to its nodes and its results."""
+"""One run: its folder, and the only code that writes its record."""
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
+from imagenet18.debug import ignoring, log
 from imagenet18.errors import Error
 from imagenet18.formats import locks
-from imagenet18.formats import record as record_format
-from imagenet18.formats.files import NewerFormatError, atomic_write
-from imagenet18.formats.record import Machine, Record
+from imagenet18.formats.files import NewerFormatError, atomic_write, known_fields
+from imagenet18.formats.record import FILE, Handle, RunRecord
+from imagenet18.formats.states import CRASHED
+from imagenet18.formats.transitions import (
+    Cancelled,
+    Fetched,
+    NodeProgressed,
+    Replaced,
+    RunEvent,
+    transition,
+)
 from imagenet18.plan.options import Options
-from imagenet18.providers import get_provider
+from imagenet18.providers import get_provider, load_options, provider_class
 from imagenet18.providers.base import Provider
-from imagenet18.remote.node import Node, Result
+from imagenet18.store import open_store
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 
-if TYPE_CHECKING:
-    from imagenet18.store.s3 import S3Store
+CODE_FILE = "code.tar.gz"
 
 
 class Run:
-    def __init__(self, folder: Path, record: Record) -> None:
+    def __init__(self, folder: Path, record: RunRecord) -> None:
         self.folder = folder
         self.record = record
-        self.read_directly: set[int] = set()  # ranks whose copy in the vault has fallen behind
-        self._saving = threading.RLock()
+        self.launch_lock = folder / ".launch.lock"  # held by the command that is starting the run
+        self.follow_lock = folder / ".follow.lock"  # held by the command that would restart it
+        self.write_error: Exception | None = None  # why the record on disk is behind this one
+        self._unwritten: list[RunEvent] = []
+        self._mutex = threading.RLock()
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        return cls(folder, _read(folder))
+        return cls(folder, read_record(folder))
 
     @property
     def name(self) -> str:
-        return self.record.run
+        return self.folder.name
 
     @property
     def options(self) -> Options:
-        return Options.of(self.record.options)
+        return load_options(self.record.options | {"provider": self.record.provider})
 
     @property
-    def launch_lock(self) -> Path:
-        """Held by the command that is starting the run, until the agents can do without it."""
-        return self.folder / ".launch.lock"
-
-    @property
-    def follow_lock(self) -> Path:
-        """Held by the command that would restart the run."""
-        return self.folder / ".follow.lock"
-
-    @property
-    def ahead_mark(self) -> Path:
-        """Exists while this computer has node 0's results, and S3 has only older ones."""
-        return self.folder / f".ahead-of-s3-{self.record.attempt}"
+    def handle(self) -> Handle:
+        return Handle(**known_fields(Handle, self.record.handle))
 
     @cached_property
     def provider(self) -> Provider:
         return get_provider(self.options)
 
     @property
-    def vault(self) -> "S3Store | None":
-        return self.provider.vault(self.record)
+    def artifact_store(self) -> Store | None:
+        """Where the record and the results outlive the nodes, if anywhere."""
+        url, profile = self.handle.output, self.record.options.get("profile")
+        return open_store(url, profile, self.handle.region) if url else None
+
+    def results(self, rank: int) -> Store:
+        return (
+            FolderStore(self.folder) if self.record.fetched else self.provider.results(self, rank)
+        )
+
+    def apply(self, event: RunEvent, required: bool = False) -> None:
+        """Applies an event to the stored record, under its lock, and publishes the result.
+
+        If the record cannot be written, the event is kept in memory and tried again with the
+        next, so that no full disk or damaged file stops a teardown.
+        """
+        with self._mutex:
+            before, self.record = self.record, _apply(self.record, event)
+            self._unwritten.append(event)
+            try:
+                self._write()
+                self._unwritten, self.write_error = [], None
+            except (Error, OSError) as error:
+                log.debug("the record is not saved: %s", error)
+                self.write_error = error
+                if required:
+                    self.record = before
+                    self._unwritten.pop()
+                    raise
+            if changed := self.record != before:
+                log.debug(
+                    "attempt %d is %s after %.200r", self.record.attempt, self.record.state, event
+                )
+        if changed and not isinstance(event, NodeProgressed | Fetched | Replaced | Cancelled):
+            with ignoring(Error):  # the next event publishes it all again
+                self.publish()
 
     def reload(self) -> None:
-        with self._saving:
-            self.record = _read(self.folder)
+        with self._mutex, ignoring(Error):
+            self.record = reduce(_apply, self._unwritten, read_record(self.folder))
 
     def sync(self) -> None:
-        """Takes the vault's record if another computer has moved the run on."""
-        ours = self.record
-        theirs = self._published()
+        """Takes the published record, if another computer has moved the run on."""
+        ours, theirs = self.record, self._published()
         if (theirs.attempt, theirs.updated) > (ours.attempt, ours.updated):
             fetched = ours.fetched and theirs.attempt == ours.attempt
             options = theirs.options | {"profile": ours.options.get("profile")}
-            self.record = theirs
-            self.note(fetched=fetched, options=options)
+            theirs = replace(theirs, run=self.name, options=options, fetched=fetched)
+            self.apply(
+                Replaced(replace(theirs, unsaved=[], speeds=ours.speeds) if fetched else theirs)
+            )
 
-    def is_being_restarted(self) -> bool:
-        return (
-            self.record.state in ("failed", "lost") and locks.holder(self.follow_lock) is not None
-        )
+    def publish(self) -> None:
+        store = self.artifact_store
+        if store and self.record.has_workload and not (self.record.final and self.is_superseded()):
+            store.write(FILE, self.record.encode())
 
     def is_superseded(self) -> bool:
         """Whether another computer has begun a later attempt, which is not ours to touch."""
-        return self._published().attempt > self.record.attempt
+        return self.record.has_workload and self._published().attempt > self.record.attempt
 
-    def note(self, **changes: Any) -> None:
-        """Changes the record on this computer only."""
-        with self._saving:
-            self.record = replace(self.record, **changes)
-            atomic_write(self.folder / record_format.FILE, self.record.encode())
+    def is_being_restarted(self) -> bool:
+        return self.record.state in CRASHED and locks.holder(self.follow_lock) is not None
 
-    def save(self, **changes: Any) -> None:
-        self.note(updated=time.time(), **changes)
-        with suppress(Error):  # the next save sends it all again
-            if not (self.record.final and self.is_superseded()):
-                self.publish()
-
-    def publish(self) -> None:
-        if self.vault:
-            self.vault.write(record_format.FILE, self.record.encode())
-
-    def amend_attempt(self, **changes: Any) -> list[record_format.Attempt]:
-        """The record's attempts with the last one changed, ready for `save`."""
-        *earlier, latest = self.record.attempts
-        return [*earlier, replace(latest, **changes)]
-
-    def stage(self, stage: str, rank: int | None = None) -> None:
-        with self._saving:
-            if not self.record.final:  # a straggler's word must not undo a rollback
-                states = self.record.node_states or [stage] * self.record.machines
-                states = [stage if rank in (None, n) else s for n, s in enumerate(states)]
-                self.note(node_states=states)
-
-    @contextmanager
-    def editing(self) -> Iterator[None]:
-        """Any command may be the one to see a run end, and several may see it at once."""
+    def _write(self) -> None:
         with locks.exclusive(self.folder / ".record.lock"):
-            self.reload()
-            yield
+            stored = read_record(self.folder) if (self.folder / FILE).exists() else None
+            if stored and stored.attempt > self.record.attempt:
+                return  # another command has begun a later attempt, which our events are not about
+            if stored:
+                self.record = reduce(_apply, self._unwritten, stored)
+            if self.record != stored:
+                atomic_write(self.folder / FILE, self.record.encode())
 
-    def node(self, machine: Machine) -> Node:
-        return self.provider.connect(self, machine)
-
-    def node_results(self, machine: Machine) -> Store:
-        return self.node(machine).files(machine.results)
-
-    def results(self, rank: int) -> Store:
-        """Where a node's log and results are best read now."""
-        if self.record.fetched:
-            return FolderStore(self.folder)
-        if self.vault and (rank not in self.read_directly or self.record.released):
-            return self.vault
-        if rank >= len(self.record.nodes):
-            return FolderStore(self.folder)
-        return self.node_results(self.record.nodes[rank])
-
-    def python(self, machine: Machine) -> list[str]:
-        """A node's Python, as run in its folder, with the packages that were installed for it."""
-        local = self.record.provider == "local"
-        return [machine.python] if local else ["env", "PYTHONPATH=packages", machine.python]
-
-    def call_agent(
-        self, machine: Machine, command: str, stdin: bytes = b"", timeout: float = 60
-    ) -> Result:
-        argv = [*self.python(machine), "-m", "imagenet18.agent", command]
-        return self.node(machine).run(argv, cwd=machine.folder, stdin=stdin, timeout=timeout)
-
-    def _published(self) -> Record:
+    def _published(self) -> RunRecord:
         try:
-            raw = self.vault.read(record_format.FILE) if self.vault else b""
-            return Record.decode(raw, "its record in S3") if raw else self.record
+            raw = store.read(FILE) if (store := self.artifact_store) else b""
+            return RunRecord.decode(raw, "its published record") if raw else self.record
         except NewerFormatError:
             raise
-        except Error:
-            return self.record  # what is known here will have to do
+        except Error as error:
+            log.debug("the published record is not read: %s", error)
+            return self.record
 
 
-def _read(folder: Path) -> Record:
-    path = folder / record_format.FILE
-    return Record.decode(path.read_bytes(), path)
+def read_record(folder: Path, fallback: RunRecord | None = None) -> RunRecord:
+    path = folder / FILE
+    try:
+        record = RunRecord.decode(path.read_bytes(), path, fallback)
+        return provider_class(record.provider).load(replace(record, run=folder.name), folder)
+    except NewerFormatError:
+        raise
+    except (Error, OSError, ValueError, TypeError) as error:
+        why = error.problem if isinstance(error, Error) else str(error).partition("\n")[0]
+        fix = f"`imagenet18 down --purge` on {folder.name} ends that run and removes it"
+        raise Error(why if str(path) in why else f"{path} cannot be used: {why}", fix) from error
+
+
+def _apply(record: RunRecord, event: RunEvent) -> RunRecord:
+    """Stamps the changes that other computers must take for newer."""
+    new = transition(record, event, now := time.time())
+    is_local = isinstance(event, NodeProgressed | Fetched | Replaced)
+    return new if is_local or new == record else replace(new, updated=now)

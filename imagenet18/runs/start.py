@@ -1,183 +1,156 @@
-"""From a plan to agents that need nothing more from this computer. One path for every provider."""
+"""Records a new attempt and submits its job, or rolls it back."""
 
 import secrets
 import shutil
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 
+from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import locks
-from imagenet18.formats.record import Attempt, Machine, Record
-from imagenet18.parallel import in_parallel
-from imagenet18.plan.plan import Plan, base_name, hardware_key
-from imagenet18.providers.base import Provider, Tell
-from imagenet18.runs import prepare, registry, staging
-from imagenet18.runs.agents import start_agents
-from imagenet18.runs.handover import carry_over
-from imagenet18.runs.observe import observe
-from imagenet18.runs.run import Run
+from imagenet18.formats.files import atomic_write
+from imagenet18.formats.record import Attempt, RunRecord
+from imagenet18.formats.states import State
+from imagenet18.formats.transitions import Ended, Replaced
+from imagenet18.paths import runs_folder
+from imagenet18.plan.plan import Plan, hardware_key
+from imagenet18.plan.script_options import read_secrets
+from imagenet18.providers.base import Discoverable, Job, Log, Provider
+from imagenet18.runs import registry
+from imagenet18.runs.observe import observe_afresh
+from imagenet18.runs.run import CODE_FILE, Run
 from imagenet18.runs.stop import release
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def new_run(provider: Provider, plan: Plan) -> Run:
-    """It has no folder until `start` claims one."""
-    record = Record(
-        run=plan.run,
-        id=secrets.token_hex(6),
-        provider=plan.options.provider,
-        created=time.time(),
-        state="provisioning",
-        machines=plan.fleet.machines,
-        gpus_per_machine=plan.fleet.gpus_per_machine,
-        data=plan.fleet.data,
-        epochs=len(plan.epochs),
-        options={},
-        schedule={},
-        trainer_flags=[],
-        schedule_name=plan.schedule.name,
+    """Returns a run with no attempt. It has no folder until `start` claims one."""
+    blank = RunRecord.blank(plan.run, plan.options.provider, time.time(), "")
+    data = plan.workload.data.path if plan.workload.data else ""
+    record = replace(
+        blank, id=secrets.token_hex(6), state=State.PROVISIONING, attempts=[], data=data
     )
-    run = Run(registry.folder_of(plan.run), record)
+    run = Run(runs_folder() / plan.run, record)
     run.provider = provider
     return run
 
 
-def refuse_a_live_namesake(name: str, machines: int) -> None:
-    base = base_name(name, machines)
-    for other in registry.all_runs()[0]:
-        if other.name == base or other.name.rpartition(".")[0] == base:
-            other.sync()
-            if not observe(other).final:
-                raise UsageError(
-                    f"{other.name} is still live", "give another --name, or `imagenet18 stop` it"
-                )
-
-
-def start(run: Run, plan: Plan, tell: Tell, followed: bool) -> None:
-    """On any error or interruption, training never starts and the machines are given back."""
-    before = run.record
-    _claim(run, plan)
+def start(run: Run, plan: Plan, log: Log, followed: bool) -> None:
+    """Submits the plan's job. After an error or an interruption before it runs, nothing is left."""
+    secret_values = read_secrets(plan.options.secret)
+    job = Job(plan, secrets.token_hex(16), _claim(run, plan), followed, secret_values)
     try:
+        code, store = plan.workload.code, run.artifact_store
+        if code and store and not store.has(CODE_FILE):
+            store.write(CODE_FILE, code.archive)
         run.publish()
-        run.save(nodes=run.provider.acquire(plan, run, tell), state="preparing")
-        plan = replace(plan, fleet=run.provider.describe(plan.fleet.machines, plan.settings.device))
-        _prepare_and_go(run, plan, before, tell, followed)
-        run.save(state="running", node_states=[])
+        run.provider.submit(job, run, log)
     except BaseException as error:
-        with _undisturbed():
-            _roll_back(run, error, _harmless(tell))
+        if run.record.state != State.RUNNING:
+            with _signals_deferred():
+                _roll_back(run, error, log)
         raise
     finally:
-        locks.let_go(run.launch_lock)
+        locks.release(run.launch_lock)
 
 
-def _prepare_and_go(run: Run, plan: Plan, before: Record, tell: Tell, followed: bool) -> None:
-    tell("Uploading the code and checking the nodes")
-    with prepare.keeping_alive(run):
-        one_per_disk = prepare.upload_code(run, plan)
-        prepare.set_up(run, plan, one_per_disk)
-        source = staging.local_source(plan)
-        shipment = staging.Shipment(run, plan, source, one_per_disk) if source else None
-        if shipment:
-            shipment.send_first_phase(tell)
-        plan = prepare.check_nodes(run, plan)
-    if plan.attempt > 1 and not run.vault:
-        carry_over(run, before)
-    tell("Starting the agents")
-    start_agents(run, plan, followed)
-    if shipment:
-        shipment.send_the_rest(tell)
-
-
-def _claim(run: Run, plan: Plan) -> None:
-    """Saves the new attempt, unless another command has just begun one."""
+def _claim(run: Run, plan: Plan) -> RunRecord | None:
+    """Saves the new attempt, unless another command has just begun one. Returns the old record."""
+    if plan.attempt == 1:
+        _refuse_live_namesake(f"{plan.options.name}-{plan.fleet.machines}")
     with registry.claiming():
-        if plan.attempt == 1:
-            refuse_a_live_namesake(plan.options.name, plan.fleet.machines)
-            if run.folder.exists():
-                raise UsageError(f"another launch has just taken {plan.run}", "launch again")
-        else:
+        if plan.attempt > 1:
             run.reload()
             run.sync()
-            if run.record.attempt != plan.attempt - 1:
-                raise UsageError(f"another command has just resumed {run.name}")
-        now, fleet = time.time(), plan.fleet
-        attempts = run.record.attempts
-        if attempts:  # machines that were kept are now ended, or paid for by the new attempt
-            attempts = run.amend_attempt(paid_until=min(now, attempts[-1].paid_until or now))
-        deadline = now + plan.budget.seconds if plan.budget else None
-        record = replace(
-            run.record,
-            state="provisioning",
-            machines=fleet.machines,
-            gpus_per_machine=fleet.gpus_per_machine,
-            epochs=len(plan.epochs),
-            schedule=plan.schedule.written,
-            trainer_flags=plan.trainer_argv[1:],
-            hardware=hardware_key(plan.options, fleet, plan.settings),
-            attempts=[*attempts, Attempt(now, fleet.machines, fleet.hourly_usd, deadline)],
-            node_states=["requested"] * fleet.machines,
-            unsaved=[],
-            fetched=False,
-            released=False,
-        )
-        run.provider.make_storage()
-        cloud = run.provider.claim(plan, record)
+        if run.record.attempt != plan.attempt - 1:
+            raise UsageError(f"another command has just resumed {run.name}")
+        if plan.attempt == 1 and run.folder.exists():
+            raise UsageError(f"another launch has just taken {plan.run}", "launch again")
+        previous, record = run.record, _next_attempt(run.record, plan, time.time())
+        if isinstance(run.provider, Discoverable):
+            handle = run.provider.claim(plan, previous)
+            options = record.options | {"region": handle.region}
+            record = replace(record, handle=asdict(handle), options=options)
         locks.hold(run.launch_lock)
-        run.record = record
-        options = asdict(plan.options) | {"region": cloud.get("region")}
-        run.read_directly.clear()
-        run.note(cloud=cloud, options=options, updated=now)
+        run_folder.set(run.folder)
+        if code := plan.workload.code:
+            atomic_write(run.folder / CODE_FILE, code.archive)
+        run.apply(Replaced(record), required=True)
+    return previous if previous.attempts else None
 
 
-def _roll_back(run: Run, error: BaseException, tell: Tell) -> None:
-    def withdraw(machine: Machine) -> None:
-        with suppress(Error, OSError):
-            run.call_agent(machine, "kill")
-            if forget:
-                run.node(machine).run(["rm", "-rf", "--", machine.folder])
+def _next_attempt(record: RunRecord, plan: Plan, now: float) -> RunRecord:
+    fleet, training = plan.fleet, plan.training
+    # Machines that were kept are now ended, or paid for by the new attempt.
+    earlier = [
+        replace(each, paid_until=min(now, each.paid_until or now)) for each in record.attempts
+    ]
+    hourly = fleet.billing.hourly_usd if fleet.billing else None
+    deadline = now + plan.budget.seconds if plan.budget else None
+    return replace(
+        record,
+        state=State.PROVISIONING,
+        updated=now,
+        attempts=[*earlier, Attempt(now, fleet.machines, hourly, deadline)],
+        machines=fleet.machines,
+        gpus_per_machine=fleet.gpus_per_machine,
+        options=plan.options.values(),
+        code=plan.workload.code.sha256 if plan.workload.code else None,
+        epochs=len(training.epochs) if training else 0,
+        schedule=training.schedule.written if training else {},
+        schedule_name=training.schedule.name if training else "",
+        trainer_flags=plan.workload.argv[3:] if training else [],
+        hardware=hardware_key(fleet, training) if training else "",
+        node_states=["requested"] * fleet.machines,
+        unsaved=[],
+        released=False,
+    )
 
-    # Bad input that cost nothing leaves no trace. It is found only while no agent runs.
-    forget = isinstance(error, UsageError) and run.record.attempt == 1 and not run.vault
-    failed = isinstance(error, Exception)
-    state, cause = ("failed", str(error)) if failed else ("stopped", "its start was interrupted")
-    free = run.record.state == "provisioning" and not run.record.cloud.get("instances")
-    if failed and free and not isinstance(error, UsageError) and run.record.attempt > 1:
-        state = "lost"  # no capacity, say: trying again unasked costs nothing
-    ending = {"state": state, "error": cause, "lasting": isinstance(error, UsageError)}
-    run.save(state=state, node_states=[], attempts=run.amend_attempt(ended=time.time(), **ending))
-    if not run.vault:
-        in_parallel(withdraw, run.record.nodes)
+
+def _refuse_live_namesake(base: str) -> None:
+    for other in registry.all_runs()[0]:
+        if base in (other.name, other.name.rpartition(".")[0]):
+            other.sync()
+            if not observe_afresh(other).final:
+                fix = "give another --name, or `imagenet18 stop` it"
+                raise UsageError(f"{other.name} is still live", fix)
+
+
+def _roll_back(run: Run, error: BaseException, log: Log) -> None:
+    record, bad_input = run.record, isinstance(error, UsageError)
+    state, cause = State.FAILED, str(error)
+    if not isinstance(error, Exception):
+        state, cause = State.STOPPED, "its start was interrupted"
+    elif record.state == State.PROVISIONING and record.attempt > 1 and not bad_input:
+        # No capacity, say. Trying again unasked costs nothing, unless machines had been rented.
+        state = State.FAILED if run.provider.has_machines(record) else State.LOST
+    run.apply(Ended(state, time.time(), cause, non_retryable=bad_input))
     try:
-        release(run, tell)
+        with ignoring(Error):  # `release` says so, if anything that costs money is left
+            run.provider.cancel(run, False, log)
+        release(run, log)
     except Error as trouble:
-        tell(f"Error: {trouble}")
-    if forget:
+        log(f"Error: {trouble}")
+    # Bad input that cost nothing leaves no trace. It is found only while no agent runs.
+    if bad_input and record.attempt == 1 and not run.handle.output:
+        with ignoring(Error):
+            run.provider.remove(run)
         shutil.rmtree(run.folder, ignore_errors=True)
 
 
-def _harmless(tell: Tell) -> Tell:
-    def try_to_tell(text: str) -> None:
-        with suppress(OSError):  # a closed terminal must not stop a rollback
-            tell(text)
-
-    return try_to_tell
-
-
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """An impatient Ctrl-C must not leave machines behind. A later one is obeyed."""
+def _signals_deferred() -> Iterator[None]:
+    """Ignores Ctrl-C and its kind for 15 s, so that a second one leaves no machines behind."""
     began = time.monotonic()
 
-    def insist(*_: object) -> None:
+    def interrupt_if_late(*_: object) -> None:
         if time.monotonic() - began > 15:
             raise KeyboardInterrupt
 
-    handlers = {number: signal.signal(number, insist) for number in _SIGNALS}
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.signal(number, interrupt_if_late) for number in numbers}
     try:
         yield
     finally:

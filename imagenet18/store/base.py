@@ -1,19 +1,67 @@
-"""The interface to a flat set of files."""
+"""The interface of a store. Names are relative, with '/' between folders."""
 
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, NamedTuple
+
+from imagenet18.errors import Error
+from imagenet18.formats.files import replacing
 
 
-class Store(Protocol):
-    def sizes(self) -> dict[str, int]:
-        """Every file's name and length. Hidden files are drafts, and are left out."""
+class MissingError(Error):
+    """The file, or the store itself, does not exist."""
 
+
+class FileInfo(NamedTuple):
+    name: str
+    size: int
+    modified: float
+    version: str = ""  # changes with the content, where the store can tell
+
+
+class Store(ABC):
+    @abstractmethod
+    def walk(self, deep: bool = True) -> Iterator[FileInfo]:
+        """Lists the files; with `deep`, those in folders too."""
+
+    @abstractmethod
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
-        """Nothing if the file does not exist, or ends before `offset`."""
+        """Returns nothing if the file does not exist, or ends before `offset`."""
 
-    def write(self, name: str, content: bytes) -> None: ...
+    @abstractmethod
+    def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
+        """Copies a whole file to `sink`, or raises MissingError."""
 
-    def upload(self, source: IO[bytes], name: str) -> None: ...
+    @abstractmethod
+    def upload(self, source: IO[bytes], name: str) -> None:
+        """Writes a file atomically."""
+
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None: ...
+
+    def sizes(self) -> dict[str, int]:
+        """Returns the size of each top-level file that is not hidden."""
+        return {file.name: file.size for file in self.walk(deep=False) if file.name[0] != "."}
+
+    def find(self, name: str) -> list[FileInfo]:
+        """Returns a list with that file, or an empty one."""
+        return [file for file in self.walk(deep=False) if file.name == name]
+
+    def has(self, name: str) -> bool:
+        return bool(self.find(name))
+
+    def write(self, name: str, content: bytes) -> None:
+        self.upload(io.BytesIO(content), name)
+
+    def put(self, path: Path, name: str) -> None:
+        with path.open("rb") as file:
+            self.upload(file, name)
+
+    def copy(self, name: str, new_name: str) -> None:
+        self.write(new_name, self.read(name))
 
     def download(self, name: str, destination: Path) -> None:
-        """Leaves the whole file at `destination`, or nothing."""
+        with replacing(destination) as tmp, tmp.open("wb") as file:
+            self.read_into(name, file, None)

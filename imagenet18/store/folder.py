@@ -2,56 +2,65 @@
 
 import os
 import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from imagenet18.formats.files import atomic_write, replacing
-
-# These are only ever replaced, never changed in place, so a second name is as good as a copy.
-_IMMUTABLE = (".pt",)
+from imagenet18.formats.files import replacing
+from imagenet18.store.base import FileInfo, MissingError, Store
 
 
 @dataclass(frozen=True)
-class FolderStore:
+class FolderStore(Store):
     path: Path
 
-    def sizes(self) -> dict[str, int]:
-        found = {}
-        for file in self.path.glob("[!.]*"):
+    def walk(self, deep: bool = True, folder: str = "") -> Iterator[FileInfo]:
+        """Lists regular files. It follows links, except those that lead back to a parent."""
+        here = self.path / folder
+        for path in sorted(here.iterdir()) if here.is_dir() else []:
             with suppress(FileNotFoundError):
-                if file.is_file():
-                    found[file.name] = file.stat().st_size
-        return found
+                if path.is_file():
+                    status = path.stat()
+                    yield FileInfo(folder + path.name, status.st_size, status.st_mtime)
+                elif deep and not any(path.samefile(parent) for parent in path.parents):
+                    yield from self.walk(deep, f"{folder}{path.name}/")
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
         try:
             with (self.path / name).open("rb") as file:
                 file.seek(offset)
                 return file.read(limit)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return b""
 
-    def write(self, name: str, content: bytes) -> None:
-        atomic_write(self.path / name, content)
+    def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
+        if not (self.path / name).is_file():
+            raise MissingError(f"{self.path / name} does not exist")
+        with (self.path / name).open("rb") as file:
+            shutil.copyfileobj(file, sink)
 
     def upload(self, source: IO[bytes], name: str) -> None:
-        with replacing(self.path / name) as draft, draft.open("wb") as file:
+        with replacing(self.path / name) as tmp, tmp.open("wb") as file:
             shutil.copyfileobj(source, file)
 
-    def remove(self, names: list[str]) -> None:
+    def remove(self, names: Iterable[str]) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 
     def download(self, name: str, destination: Path) -> None:
-        duplicate(self.path / name, destination)
+        if "/" in name:  # a script's file, which it may change in place
+            super().download(name, destination)
+        else:
+            duplicate(self.path / name, destination)
 
 
 def duplicate(source: Path, destination: Path) -> None:
-    with replacing(destination) as draft:
-        if source.suffix in _IMMUTABLE:
+    """Copies a file. A checkpoint is hard-linked, since it is never changed in place."""
+    with replacing(destination) as tmp:
+        if source.suffix == ".pt":
             with suppress(OSError):  # another disk, or one without hard links
-                os.link(source, draft)
+                os.link(source, tmp)
                 return
-        shutil.copy(source, draft)
+        shutil.copy(source, tmp)

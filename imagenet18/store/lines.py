@@ -1,4 +1,4 @@
-"""Whole lines from a file that is still growing, read by byte offset."""
+"""Reads whole lines from a file that is still growing."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ _BACKWARD_BLOCK = 1 << 16
 
 
 class LineReader:
-    """Each line comes once, however reads fail or the file moves from one store to another."""
+    """Yields each line once, even if reads fail or the file moves to another store."""
 
     def __init__(self, name: str, offset: int = 0) -> None:
         self.name = name
@@ -25,14 +25,14 @@ class LineReader:
                 break
 
     def rest(self) -> list[bytes]:
-        """The last line of a finished file, if no newline ended it."""
+        """Returns the last line of a finished file, if no newline ended it."""
         partial = self._partial
         self._partial = b""
         return [partial] if partial else []
 
 
 def lines_backwards(store: Store, name: str) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset, last line first. Reads no more of the file than is consumed."""
+    """Yields each line with its offset, last first, reading only as far as it is consumed."""
     size = end = store.sizes().get(name, 0)
     carried = b""
     while end:

@@ -1,29 +1,34 @@
 """A store under an S3 prefix."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from pathlib import Path
+from functools import cache
 from typing import IO, Any
 
-from imagenet18.errors import Error, UnreachableError, UsageError
-from imagenet18.formats.files import replacing
+from imagenet18.errors import UnreachableError, UsageError
+from imagenet18.store.base import FileInfo, MissingError, Store
 
-
-class MissingError(Error):
-    pass
+PACKAGES = ("boto3=boto3",)
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The bucket, and the prefix with its closing slash unless it is empty."""
+    """Returns the bucket, and the prefix with a closing slash unless it is empty."""
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     if not url.startswith("s3://") or not bucket:
         raise UsageError(f"{url!r} is not an S3 address", "write s3://BUCKET/PREFIX")
     return bucket, f"{prefix.strip('/')}/".lstrip("/")
 
 
-def s3_client(session: Any = None, region: str | None = None) -> Any:
+def open_url(url: str, profile: str | None, region: str | None) -> "S3Store":
+    return S3Store(_client(profile, region, os.getpid()), url)
+
+
+@cache
+def _client(profile: str | None, region: str | None, process: int) -> Any:
+    """Returns this process's client. A fork must not share its parent's connections."""
     import boto3
     from botocore.config import Config
 
@@ -33,34 +38,29 @@ def s3_client(session: Any = None, region: str | None = None) -> Any:
         retries={"mode": "standard", "total_max_attempts": 3},
         max_pool_connections=128,
     )
-    return (session or boto3.Session()).client("s3", region_name=region, config=config)
+    with _translating("S3"):
+        return boto3.Session(profile_name=profile).client("s3", region_name=region, config=config)
 
 
 @dataclass(frozen=True)
-class S3Store:
+class S3Store(Store):
     client: Any
     url: str
 
-    def sizes(self) -> dict[str, int]:
-        return {name: size for name, size in self.walk(deep=False) if name[0] != "."}
-
-    def walk(self, deep: bool = True) -> Iterator[tuple[str, int]]:
-        """Each file's name and size; with `deep`, those in folders too."""
+    def walk(self, deep: bool = True) -> Iterator[FileInfo]:
         for page in self._pages(**({} if deep else {"Delimiter": "/"})):
-            for found in page.get("Contents", []):
-                if not found["Key"].endswith("/"):
-                    yield found["Key"].removeprefix(split_url(self.url)[1]), found["Size"]
+            yield from self._files(page)
 
     def folders(self) -> list[str]:
         found = (f for page in self._pages(Delimiter="/") for f in page.get("CommonPrefixes", []))
         return [folder["Prefix"].split("/")[-2] for folder in found]
 
-    def has(self, name: str) -> bool:
-        """By listing. To a role that can list only a prefix, a missing key may read as denied."""
+    def find(self, name: str) -> list[FileInfo]:
+        """Lists by prefix, since a role that may list only that is denied a missing key's read."""
         bucket, prefix = split_url(self.url)
         with self._calling(name):
-            found = self.client.list_objects_v2(Bucket=bucket, Prefix=prefix + name, MaxKeys=1)
-        return any(each["Key"] == prefix + name for each in found.get("Contents", []))
+            page = self.client.list_objects_v2(Bucket=bucket, Prefix=prefix + name, MaxKeys=1)
+        return [file for file in self._files(page) if file.name == name]
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
         end = "" if limit is None else offset + limit - 1
@@ -76,7 +76,7 @@ class S3Store:
             self.client.put_object(**self._at(name), Body=content)
 
     def create(self, name: str, content: bytes) -> bool:
-        """Whether `name` holds our content. Of two callers at once, only one gets True."""
+        """Writes a file unless it exists. Of two callers at once, only one gets True."""
         with self._calling(name):
             try:
                 self.client.put_object(**self._at(name), Body=content, IfNoneMatch="*")
@@ -94,16 +94,14 @@ class S3Store:
         with self._calling(name):
             self.client.copy_object(CopySource=self._at(name), **self._at(new_name))
 
-    def download(
-        self, name: str, destination: Path, on_bytes: Callable[[int], None] | None = None
-    ) -> None:
-        with replacing(destination) as draft, draft.open("wb") as file, self._calling(name):
+    def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
+        with self._calling(name):
             self.client.download_fileobj(
-                **self._at(name), Fileobj=file, Callback=on_bytes, Config=_transfer()
+                **self._at(name), Fileobj=sink, Callback=on_bytes, Config=_transfer()
             )
 
     def age(self, name: str) -> float | None:
-        """Seconds since it was written, by S3's clock and not this computer's."""
+        """Returns the seconds since a file was written, by S3's own clock."""
         try:
             with self._calling(name):
                 head = self.client.head_object(**self._at(name))
@@ -112,14 +110,23 @@ class S3Store:
         now = parsedate_to_datetime(head["ResponseMetadata"]["HTTPHeaders"]["date"])
         return float((now - head["LastModified"]).total_seconds())
 
-    def remove(self, names: list[str]) -> None:
+    def remove(self, names: Iterable[str]) -> None:
         for name in names:
             with self._calling(name):
                 self.client.delete_object(**self._at(name))
 
     def _at(self, name: str) -> dict[str, str]:
         bucket, prefix = split_url(self.url)
-        return {"Bucket": bucket, "Key": prefix + name}
+        # A key must be UTF-8, and a file's name need not be.
+        return {"Bucket": bucket, "Key": (prefix + name).encode(errors="backslashreplace").decode()}
+
+    def _files(self, page: dict[str, Any]) -> Iterator[FileInfo]:
+        for found in page.get("Contents", []):
+            if not found["Key"].endswith("/"):
+                name = found["Key"].removeprefix(split_url(self.url)[1])
+                yield FileInfo(
+                    name, found["Size"], found["LastModified"].timestamp(), found["ETag"]
+                )
 
     def _pages(self, **options: str) -> Iterator[dict[str, Any]]:
         bucket, prefix = split_url(self.url)
@@ -127,21 +134,25 @@ class S3Store:
             listing = self.client.get_paginator("list_objects_v2")
             yield from listing.paginate(Bucket=bucket, Prefix=prefix, **options)
 
-    @contextmanager
-    def _calling(self, name: str) -> Iterator[None]:
-        from boto3.exceptions import Boto3Error
-        from botocore.exceptions import BotoCoreError, ClientError
+    def _calling(self, name: str) -> AbstractContextManager[None]:
+        return _translating(f"{self.url.rstrip('/')}/{name}")
 
-        place = f"{self.url.rstrip('/')}/{name}"
-        try:
-            yield
-        except ClientError as error:
-            code = error.response.get("Error", {}).get("Code")
-            if code in ("NoSuchKey", "NoSuchBucket", "404", "InvalidRange"):
-                raise MissingError(f"{place} does not exist") from error
-            raise UnreachableError(f"{place}: {error}") from error
-        except (BotoCoreError, Boto3Error) as error:
-            raise UnreachableError(f"{place}: {error}") from error
+
+@contextmanager
+def _translating(place: str) -> Iterator[None]:
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.parsers import ResponseParserError
+
+    try:
+        yield
+    except ClientError as error:
+        code = error.response.get("Error", {}).get("Code")
+        if code in ("NoSuchKey", "NoSuchBucket", "404", "InvalidRange"):
+            raise MissingError(f"{place} does not exist") from error
+        raise UnreachableError(f"{place}: {error}") from error
+    except (BotoCoreError, Boto3Error, ResponseParserError) as error:
+        raise UnreachableError(f"{place}: {error}") from error
 
 
 def _transfer() -> Any:

@@ -1,10 +1,9 @@
-"""The results of `bench step` and `bench network`, from their events."""
+"""Shows the results of `bench step` and `bench network`, from their events."""
 
 from typing import Any
 
-from imagenet18.formats.events import Event
+from imagenet18.formats.event_types import Event
 from imagenet18.text import print_table, say
-from imagenet18.views.history import of_kind
 
 _WORTH_A_CHANGE = 0.9  # of the time, since a smaller gain may be noise
 
@@ -76,4 +75,4 @@ def _setting(events: list[Event]) -> dict[str, Any]:
 
 
 def _rows(events: list[Event], kind: str, keys: tuple[str, ...]) -> list[dict[str, Any]]:
-    return [{key: event[key] for key in keys} for event in of_kind(events, kind)]
+    return [{key: dict(event)[key] for key in keys} for event in events if event["kind"] == kind]

@@ -1,9 +1,9 @@
-"""The live view, drawn from a run's record and events. It reads and prints nothing."""
+"""Draws the live view from a run's record and events. It reads and prints nothing itself."""
 
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -12,8 +12,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from imagenet18.formats.events import Event, Progress
-from imagenet18.formats.record import Record
+from imagenet18.formats.event_types import Event, Start, Step, Validated
+from imagenet18.formats.record import RunRecord
+from imagenet18.formats.states import State
 from imagenet18.recipe.epochs import apply_config
 from imagenet18.recipe.estimate import epoch_of_the_target, seconds_left
 from imagenet18.recipe.parser import parse_schedule
@@ -23,7 +24,7 @@ from imagenet18.recipe.settings import TrainConfig, parse_flags
 from imagenet18.text import clean, duration, percent
 
 _SPARKS = "▁▂▃▄▅▆▇█"
-_WAITING = 0.25  # of a step, from which waiting and not computing is the limit
+_WAITING = 0.25  # the share of a step above which a wait counts as the bottleneck
 _LABEL_WIDTH, _FIGURES_WIDTH = 6, 44
 # A shape as well as a colour, for NO_COLOR. Anything else is a node on its way up.
 _NODE_MARKS = {
@@ -41,28 +42,30 @@ _Row = tuple[str, float | str, str]  # a label; a bar's share, or a curve; and t
 
 
 class Board:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RunRecord) -> None:
         self.record = record
         self.state = record.state
         self.node_states = record.node_states
-        self._progress = Progress()
+        self._start: Start | None = None
+        self._step: Step | None = None
         self._losses: list[float] = []
-        self._scores: dict[int, Event] = {}
+        self._scores: dict[int, Validated] = {}
         self._slow_nodes: set[int] = set()
 
     def add(self, event: Event) -> None:
-        self._progress.add(event)
-        if event["kind"] == "step" and event["loss"] is not None:
-            self._losses.append(event["loss"])
+        if event["kind"] == "step":
+            self._step = event
+            self._losses += [] if event["loss"] is None else [event["loss"]]
         elif event["kind"] == "epoch":
             self._scores[event["epoch"]] = event
         elif event["kind"] == "start":
+            self._start = event
             self._slow_nodes.clear()
-        elif "slow_node" in event:
+        elif event["kind"] == "warning" and "slow_node" in event:
             self._slow_nodes.add(event["slow_node"])
 
     def line(self, event: Event) -> str | None:
-        """What an event leaves on the screen, if anything."""
+        """Returns the line that an event prints above the board, if any."""
         match event["kind"]:
             case "start":
                 verb = "Evaluating" if event["settings"]["evaluate"] else "Training"
@@ -75,9 +78,12 @@ class Board:
                 return "Phase: {size} px, global batch {global_batch:,}".format_map(event)
             case "epoch" | "unvalidated":
                 record = self._record_at(event["epoch"])
+                top1, top5 = (
+                    (event["top1"], event["top5"]) if event["kind"] == "epoch" else (None, None)
+                )
                 return (
-                    f"  epoch {event['epoch']:<3} top-1 {percent(event.get('top1')):>7}  "
-                    f"top-5 {percent(event.get('top5')):>7} "
+                    f"  epoch {event['epoch']:<3} top-1 {percent(top1):>7}  "
+                    f"top-5 {percent(top5):>7} "
                     f"{event['images_per_second'] or 0:>7,.0f} img/s"
                     f" {duration(event['hours'] * 3600):>6}"
                     + (f"  2018: {record}%" if record else "")
@@ -87,8 +93,8 @@ class Board:
         return None
 
     def step_line(self) -> str | None:
-        """For where there is no terminal to draw on."""
-        if not (step := self._progress.latest.get("step")):
+        """Returns the last step as a line, for output that is not a terminal."""
+        if not (step := self._step):
             return None
         return f"    epoch {step['epoch']}, step {step['step']}/{step['steps']}: {self._pace(step)}"
 
@@ -117,7 +123,7 @@ class Board:
         return spent + (f", about {duration(left)} left" if left is not None else "")
 
     def _place(self, width: int) -> Iterator[_Row]:
-        step = self._progress.latest.get("step")
+        step = self._step
         epochs = self._epochs()
         if not (step and epochs):
             return
@@ -134,16 +140,16 @@ class Board:
         yield "Loss", _sparkline(self._losses, width), loss
 
     def _accuracy(self, width: int) -> Iterator[_Row]:
-        def curve(key: str) -> str:
-            return _sparkline([scores[key] for scores in self._scores.values()], width, (0, 100))
-
         if not self._scores:
             return
         last = self._scores[max(self._scores)]
         record = self._record_at(last["epoch"])
         against = f"; the 2018 record had {record}%" if record else ""
-        yield "Top-1", curve("top1"), percent(last["top1"])
-        yield "Top-5", curve("top5"), percent(last["top5"]) + against
+        top1, top5 = zip(
+            *((each["top1"], each["top5"]) for each in self._scores.values()), strict=True
+        )
+        yield "Top-1", _sparkline(top1, width, (0, 100)), percent(last["top1"])
+        yield "Top-5", _sparkline(top5, width, (0, 100)), percent(last["top5"]) + against
 
     def _money(self) -> Iterator[_Row]:
         attempt = self.record.attempts[-1]
@@ -156,7 +162,7 @@ class Board:
 
     def _nodes(self, width: int) -> RenderResult:
         states = [
-            "slow" if rank in self._slow_nodes and state == "running" else state
+            "slow" if rank in self._slow_nodes and state == State.RUNNING else state
             for rank, state in enumerate(self.node_states)
         ]
         marks = Text.assemble(("Nodes  ", "dim"))
@@ -175,18 +181,18 @@ class Board:
         else:
             yield from (marks, Padding.indent(Text(words), _LABEL_WIDTH + 1))
 
-    def _pace(self, step: Event) -> str:
+    def _pace(self, step: Step) -> str:
         waits = {"data": step["data_seconds"], "network": step["network_seconds"]}
         longest = max(waits, key=waits.__getitem__)
         limit = longest if waits[longest] > _WAITING * step["seconds"] else "compute"
         return f"{step['images_per_second']:,.0f} img/s, {limit}-bound"
 
     def _seconds_left(self) -> float | None:
-        """By the estimate's model, scaled to the present pace."""
-        start = self._progress.latest.get("start")
-        step = self._progress.latest.get("step")
+        """Estimates the time left with the estimate's model, scaled to the present pace."""
+        start = self._start
+        step = self._step
         epochs = self._epochs()
-        if not (start and step and step["seconds"] and epochs) or self.state != "running":
+        if not (start and step and step["seconds"] and epochs) or self.state != State.RUNNING:
             return None
         last = (
             epoch_of_the_target(epochs) if start["target_top5"] and self._is_as_in_2018() else None
@@ -213,7 +219,7 @@ class Board:
         return record_top5(self.record.schedule_name, epoch) if self._is_as_in_2018() else None
 
     def _is_as_in_2018(self) -> bool:
-        start = self._progress.latest.get("start")
+        start = self._start
         if not (start and start["full_imagenet"]):
             return False
         return start["arch"] == "resnet50" and not start["settings"]["epochs"]
@@ -225,7 +231,7 @@ def _resolved(schedule: str, flags: tuple[str, ...], world: int) -> tuple[Epoch,
     return apply_config(parse_schedule(schedule, "the run's schedule"), config, world)[1]
 
 
-def _sparkline(values: list[float], width: int, span: tuple[float, float] | None = None) -> str:
+def _sparkline(values: Sequence[float], width: int, span: tuple[float, float] | None = None) -> str:
     count = min(width, len(values))
     groups = [
         values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)

@@ -1,6 +1,7 @@
-"""Line charts as inline SVG. Colours come from the page's CSS, so they follow light and dark."""
+"""Draws line charts as inline SVG. Their colours come from the page's CSS."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -14,12 +15,12 @@ _MOST_POINTS = 600
 class Series:
     name: str
     colour: int
-    points: list[tuple[float, float]]
+    points: Sequence[tuple[float, float]]
     dashed: bool = False
 
 
 def line_chart(title: str, x_label: str, series: list[Series]) -> str:
-    """Nothing, if there is nothing to draw."""
+    """Returns a figure, or "" if there is nothing to draw."""
     if not (drawn := [each for each in series if each.points]):
         return ""
     x_ticks, y_ticks = (
@@ -56,7 +57,7 @@ def line_chart(title: str, x_label: str, series: list[Series]) -> str:
 
 
 def _ticks(highest: float) -> list[float]:
-    """Round numbers from zero to just past `highest`."""
+    """Returns round numbers from zero to just past `highest`."""
     highest = highest if highest > 0 else 1
     power = 10 ** math.floor(math.log10(highest / 5))
     step = next(factor * power for factor in (1, 2, 5, 10) if highest / (factor * power) <= 5)

@@ -1,13 +1,12 @@
-"""A forecast, in a line, in full, and against other fleets'."""
+"""Shows a forecast in a line, in full, or against other fleets'."""
 
 from typing import Any
 
 from imagenet18.plan.forecast import Forecast
-from imagenet18.plan.instances import RETIRED
 from imagenet18.plan.plan import Plan
 from imagenet18.text import duration, print_table, say
 
-_RETIRED = "AWS has retired P3, and may not offer it to you."
+_RETIRED = "Retired, and perhaps not offered to you: {}."
 
 
 def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
@@ -20,14 +19,13 @@ def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         return {"seconds": seconds, "usd": forecast.usd(seconds), **ranges}
 
     target = forecast.seconds_to_target
-    instance = plan.fleet.instance
     return {
-        "instance_type": instance.name if instance else None,
+        "instance_type": plan.fleet.hardware and plan.fleet.hardware.name,
         "machines": plan.fleet.machines,
-        "schedule": plan.schedule.name,
+        "schedule": _schedule(plan),
         "hourly_usd": forecast.hourly_usd,
-        "priced": plan.fleet.priced,
-        "basis": forecast.basis,
+        "priced": plan.fleet.billing and plan.fleet.billing.source,
+        "basis": forecast.basis.text,
         **span(forecast.expected_seconds),
         "to_target": span(target) if target else None,
         "whole_schedule": span(forecast.seconds),
@@ -47,7 +45,7 @@ def headline(forecast: Forecast, seconds: float) -> str:
 
 
 def print_estimate(plan: Plan, forecast: Forecast) -> None:
-    say(f"{plan.fleet.summary}; schedule {plan.schedule.name}")
+    say(f"{plan.fleet.summary}; schedule {_schedule(plan)}")
     if price := plan.fleet.details.get("Price"):
         say(price)
     say()
@@ -58,13 +56,15 @@ def print_estimate(plan: Plan, forecast: Forecast) -> None:
     if forecast.seconds_to_target:
         say(f"To the target   {headline(forecast, forecast.seconds_to_target)}")
     say(f"Whole schedule  {headline(forecast, forecast.seconds)}")
-    say(f"\nThis is an estimate, {forecast.basis}.")
-    if plan.fleet.instance and plan.fleet.instance.name in RETIRED:
-        say(_RETIRED)
+    say(f"\nThis is an estimate, {forecast.basis.text}.")
+    _print_retired([plan])
 
 
-def print_comparison(documents: list[dict[str, Any]]) -> None:
-    """Fastest first, with each fleet's place by cost beside it."""
+def print_comparison(pairs: list[tuple[Plan, Forecast]]) -> None:
+    """Prints the fleets in the given order, with each one's place by cost."""
+    documents: list[dict[str, Any]] = [
+        estimate_document(*pair) | {"basis": pair[1].basis.kind} for pair in pairs
+    ]
     by_cost = sorted(documents, key=lambda document: document["usd"])
     rows = [
         (
@@ -75,32 +75,33 @@ def print_comparison(documents: list[dict[str, Any]]) -> None:
             duration(each["seconds"]),
             f"${each['usd']:,.0f}",
             "${:,.0f}-{:,.0f}".format(*each["usd_range"]),
-            _basis_in_a_word(each["basis"]),
+            each["basis"],
         )
         for place, each in enumerate(documents, 1)
     ]
     print_table([">#time", ">#cost", "fleet", ">recipe", ">time", ">cost", ">range", "basis"], rows)
-    _print_the_price_of_doubling(documents)
-    sources = sorted({each["priced"] for each in documents})
-    say(f"Prices are {', or '.join(sources)}.\n{_RETIRED}")
-
-
-def _print_the_price_of_doubling(documents: list[dict[str, Any]]) -> None:
-    """For the largest fleet, of the type that the model was fitted to if that is there."""
-    large = max(documents, key=lambda d: ("fitted" in d["basis"], d["machines"], -d["usd"]))
+    # What doubling buys the largest fleet, of the type that the model was fitted to if it is there.
+    large = max(documents, key=lambda d: (d["basis"] == "fitted", d["machines"], -d["usd"]))
     name, machines = large["instance_type"], large["machines"]
-    fleets = {(each["instance_type"], each["machines"]): each for each in documents}
-    if small := fleets.get((name, machines // 2)):
+    for small in (
+        d for d in documents if (d["instance_type"], d["machines"]) == (name, machines // 2)
+    ):
         saved = 1 - large["seconds"] / small["seconds"]
         say(
             f"\n{machines} x {name} take {abs(saved):.0%} {'less' if saved > 0 else 'more'} time "
             f"than {machines // 2}, for {large['usd'] / small['usd']:.1f} times the bill."
         )
+    say(f"Prices are {', or '.join(sorted({each['priced'] for each in documents}))}.")
+    _print_retired([plan for plan, _ in pairs])
 
 
-def _basis_in_a_word(basis: str) -> str:
-    first = basis.split()[0]
-    return {"from": "measured", "partly": "mixed"}.get(first, first)
+def _print_retired(plans: list[Plan]) -> None:
+    if names := {each.name for plan in plans if (each := plan.fleet.hardware) and each.retired}:
+        say(_RETIRED.format(", ".join(sorted(names))))
+
+
+def _schedule(plan: Plan) -> str | None:
+    return plan.training.schedule.name if plan.training else None
 
 
 def _usd(forecast: Forecast, seconds: float) -> str:

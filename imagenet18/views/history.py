@@ -1,50 +1,49 @@
-"""A run's events as one story. What a restart did over again is told only the second time."""
+"""Merges a run's attempts into one history, in which redone work counts once."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from imagenet18.formats.events import Event
+from imagenet18.formats.event_types import Event, Start, Step, Unvalidated, Validated, select
 
 
 def without_repeats(events: Iterable[Event]) -> list[Event]:
-    story: list[Event] = []
+    history: list[Event] = []
     for event in events:
         if event["kind"] == "start":
-            position = event["position"]
-            story = [earlier for earlier in story if not _is_redone(earlier, position)]
-        story.append(event)
-    return story
+            history = [earlier for earlier in history if not _is_redone(earlier, event["position"])]
+        history.append(event)
+    return history
 
 
-def of_kind(story: list[Event], *kinds: str) -> list[Event]:
-    return [event for event in story if event["kind"] in kinds]
+def epoch_ends(events: list[Event]) -> list[Validated | Unvalidated]:
+    ends: list[Validated | Unvalidated] = [*select(events, Validated), *select(events, Unvalidated)]
+    return sorted(ends, key=lambda event: event["epoch"])
 
 
-def unfinished_epoch(story: list[Event]) -> list[Event]:
-    """The seconds of the steps that no epoch's event has summed, under that event's keys."""
-    ended = {event["epoch"] for event in of_kind(story, "epoch", "unvalidated")}
+def unfinished_epoch(events: list[Event]) -> list[dict[str, float]]:
+    """Sums the seconds of the steps that no epoch's event covers, under that event's keys."""
+    ended = {event["epoch"] for event in epoch_ends(events)}
     sums, logged = [], 0
-    for step in (event for event in of_kind(story, "step") if event["epoch"] not in ended):
-        count = step["step"] - logged  # an event holds the means since the one before
-        logged = step["step"]
-        waits = {key: count * step[key] for key in ("data_seconds", "network_seconds")}
-        sums.append(
-            waits | {"compute_seconds": max(0, count * step["seconds"] - sum(waits.values()))}
-        )
+    for step in (event for event in select(events, Step) if event["epoch"] not in ended):
+        count, logged = step["step"] - logged, step["step"]  # it holds the means since the last
+        data, network = count * step["data_seconds"], count * step["network_seconds"]
+        compute = max(0, count * step["seconds"] - data - network)
+        sums.append({"data_seconds": data, "network_seconds": network, "compute_seconds": compute})
     return sums
 
 
-def dawnbench_tsv(story: list[Event]) -> str:
-    """Epochs count from 1 there. A run that only evaluated has none."""
-    trained = not any(start["settings"]["evaluate"] for start in of_kind(story, "start"))
+def dawnbench_tsv(events: list[Event]) -> str:
+    """Formats the scores for DAWNBench, which counts epochs from 1."""
+    trained = not any(start["settings"]["evaluate"] for start in select(events, Start))
     rows = [
         f"{event['epoch'] + 1}\t{event['hours']:.5f}\t{event['top1']:.3f}\t{event['top5']:.3f}\n"
-        for event in of_kind(story, "epoch")
+        for event in select(events, Validated)
         if trained
     ]
     return "epoch\thours\ttop1Accuracy\ttop5Accuracy\n" + "".join(rows)
 
 
-def _is_redone(event: Event, position: Event) -> bool:
+def _is_redone(event: Any, position: dict[str, int]) -> bool:
     if event["kind"] in ("epoch", "unvalidated"):
         return bool(event["epoch"] >= position["epoch"])
     return bool(event.get("images_seen", 0) > position["images_seen"])

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 from rich.live import Live
 
-from imagenet18.formats.events import Event
-from imagenet18.formats.record import Record
+from imagenet18.formats.record import RunRecord
+from imagenet18.formats.states import State
+from imagenet18.runs.follow import Update
 from imagenet18.text import clean, console
 from imagenet18.views.board import Board
 
@@ -15,12 +16,12 @@ _PLAIN_STEP_SECONDS = 30
 
 
 class Screen:
-    def __init__(self, record: Callable[[], Record]) -> None:
+    def __init__(self, record: Callable[[], RunRecord]) -> None:
         """`record` gives the run's record as it is at that moment."""
         self._record = record
         self._out = console(stderr=True)
         self._board = Board(record())
-        self._shown: set[tuple[str, float, str]] = set()
+        self._shown: set[int] = set()
         self._last_line = time.monotonic()
 
     @contextmanager
@@ -29,32 +30,38 @@ class Screen:
         with live if self._out.is_terminal else nullcontext():
             yield
 
-    def tell(self, text: str) -> None:
-        self._out.print(clean(text), soft_wrap=True)
+    def log(self, text: str) -> None:
+        with suppress(OSError, SystemExit):  # a closed terminal must not stop a rollback
+            self._out.print(clean(text), soft_wrap=True)
         self._last_line = time.monotonic()
 
-    def watch(self, updates: Iterable[tuple[str, list[str], list[Event]]]) -> None:
-        """Each update is the run's state, its nodes' states, and the events since the last."""
+    def watch(self, updates: Iterable[Update]) -> None:
         self._board = board = Board(self._record())
-        for state, node_states, events in updates:
-            board.state, board.node_states = state, node_states
+        count = 0
+        for seen, events, output in updates:
+            board.state, board.node_states = seen.state, seen.node_states
+            if seen.state == State.QUEUED:
+                self._log_once(0, f"Queued: {seen.error}")
             for event in events:
                 board.add(event)
-                self._tell_once(event, board.line(event))
+                self._log_once(event["time"], board.line(event))
+            for number, text in enumerate(output, count):
+                self._log_once(number, text)
+            count += len(output)
             overdue = time.monotonic() - self._last_line > _PLAIN_STEP_SECONDS
             if overdue and events and not self._out.is_terminal and (line := board.step_line()):
-                self.tell(line)
+                self.log(line)
 
-    def _tell_once(self, event: Event, line: str | None) -> None:
-        """After a restart the events are read again from their beginning."""
-        if line and (key := (event["kind"], event["time"], line)) not in self._shown:
+    def _log_once(self, position: float, line: str | None) -> None:
+        """Prints a line unless it was printed before: a restart reads its files from the start."""
+        if line and (key := hash((position, line))) not in self._shown:
             self._shown.add(key)
-            self.tell(line)
+            self.log(line)
 
     def _draw(self) -> Board | str:
         board = self._board
         board.record = record = self._record()
-        if record.state != "running":  # there are no agents to ask yet, or any more
+        if record.state != State.RUNNING:  # there are no agents to ask yet, or any more
             board.state = record.state
             board.node_states = record.node_states
         return board if record.attempts else ""

@@ -1,87 +1,95 @@
-"""A plan and its checks, for people and for programs."""
+"""Shows a plan and its checks, as text and as JSON."""
 
 import json
 from dataclasses import asdict
 from typing import Any
 
-from imagenet18.plan.commands import NodeCommand, master_address, node_commands
-from imagenet18.plan.fleet import DATA_PLACEHOLDER, MASTER_PLACEHOLDER, Finding
+from imagenet18.formats.job import MASTER_PLACEHOLDER
+from imagenet18.plan.commands import master_address, node_commands
+from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
-from imagenet18.text import duration, say
-from imagenet18.units import plural
+from imagenet18.plan.workload import DATA_PLACEHOLDER
+from imagenet18.text import duration, plural, say, shell_command
 from imagenet18.views.estimate import estimate_document, headline
 from imagenet18.views.schedule import print_phases
 
 
-def plan_document(plan: Plan, requests: list[dict[str, Any]]) -> dict[str, Any]:
-    fleet = plan.fleet
+def plan_document(plan: Plan) -> dict[str, Any]:
+    fleet, workload = plan.fleet, plan.workload
     return {
         "run": plan.run,
         "provider": plan.options.provider,
         "machines": fleet.machines,
         "gpus_per_machine": fleet.gpus_per_machine,
-        "instance_type": fleet.instance.name if fleet.instance else None,
-        "hourly_usd": fleet.hourly_usd,
+        "instance_type": fleet.hardware and fleet.hardware.name,
+        "hourly_usd": fleet.billing and fleet.billing.hourly_usd,
         "limit": asdict(plan.budget) if plan.budget else None,
         "estimate": estimate_document(plan, plan.forecast) if plan.forecast else None,
-        "schedule": plan.schedule.name,
-        "data": fleet.data,
+        "schedule": plan.training and plan.training.schedule.name,
+        "data": workload.data and workload.data.path,
+        "code": workload.code
+        and {"summary": workload.code.summary, "bytes": len(workload.code.archive)},
+        "secrets": plan.options.secret,
         "steps": _steps(plan),
-        "notes": list(plan.notes),
-        "requests": requests,
-        "nodes": [_node(command) for command in node_commands(plan)],
+        "notes": plan.notes,
+        "requests": [],
+        "nodes": [
+            node._asdict() | {"command": shell_command(node.env, node.argv)}
+            for node in node_commands(plan)
+        ],
     }
 
 
 def print_summary(plan: Plan) -> None:
-    settings = plan.settings
-    fleet = plan.fleet
-    forecast = plan.forecast
-    budget = plan.budget
+    options, workload, training = plan.options, plan.workload, plan.training
     lines = {
         "Run": f"{plan.run}, attempt {plan.attempt}" if plan.attempt > 1 else plan.run,
-        "Fleet": fleet.summary,
-        "Data": plan.options.data or fleet.data,
-        "Schedule": f"{plan.schedule.name}: {plural(len(plan.epochs), 'epoch')} of {settings.arch}"
-        + ("" if settings.precision == "auto" else f" in {settings.precision}"),
-    } | fleet.details
-    if forecast and not settings.bench:
+        "Fleet": plan.fleet.summary,
+        "Script": workload.script and shell_command({}, workload.argv),
+        "Code": workload.code and workload.code.summary,
+        "Packages": ", ".join(options.pip),
+        "Secrets": ", ".join(options.secret),
+        "Data": options.data or (workload.data and workload.data.path),
+    }
+    if training:
+        settings, epochs = training.settings, plural(len(training.epochs), "epoch")
+        precision = "" if settings.precision == "auto" else f" in {settings.precision}"
+        lines["Schedule"] = f"{training.schedule.name}: {epochs} of {settings.arch}{precision}"
+    lines |= plan.fleet.details
+    if (forecast := plan.forecast) and not (training and training.settings.bench):
         goal = "to the target" if forecast.seconds_to_target else "in all"
-        lines["Estimate"] = (
-            f"{headline(forecast, forecast.expected_seconds)} {goal},\n{'':10}{forecast.basis}"
-        )
-    if budget:
+        expected = headline(forecast, forecast.expected_seconds)
+        lines["Estimate"] = f"{expected} {goal},\n{'':10}{forecast.basis.text}"
+    if budget := plan.budget:
         most = f", having cost at most ${budget.usd:,.2f}" if budget.usd else ""
-        lines["Limit"] = (
-            f"the machines end after {duration(budget.seconds)} ({budget.reason}){most}"
-        )
-    for label, text in lines.items():
-        say(f"{label:<10}{text}")
-    say()
-    print_phases(plan.epochs)
-    say()
+        what = "the machines end" if plan.fleet.billing else "it is stopped"
+        lines["Limit"] = f"{what} after {duration(budget.seconds)} ({budget.reason}){most}"
+    say("".join(f"{label:<10}{text}\n" for label, text in lines.items() if text))
+    if training:
+        print_phases(training.epochs)
+        say()
     for note in plan.notes:
         say(f"Note: {note}")
 
 
-def print_dry_run(plan: Plan, requests: list[dict[str, Any]]) -> None:
+def print_dry_run(plan: Plan, submission: dict[str, Any]) -> None:
     print_summary(plan)
     say("\nSteps")
     for number, step in enumerate(_steps(plan), 1):
         say(f"  {number}. {step}")
-    for request in requests:
+    for request in submission.get("requests", []):
         say(f"\n# {request['operation']}")
         for name, value in request["parameters"].items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             say(f"  {name}: {text}")
     for node in node_commands(plan):
-        say(f"\n# task-{node.rank}.cmd\n{node.command}")
+        say(f"\n# task-{node.rank}.cmd\n{shell_command(node.env, node.argv)}")
     say()
     if master_address(plan) == MASTER_PLACEHOLDER:
         say(f"{MASTER_PLACEHOLDER} will be node 0's address; --master-addr fills it in.")
     if not plan.fleet.nodes[0].interface:
         say("A launch adds each node's network interface; --interface fills it in.")
-    if plan.fleet.data == DATA_PLACEHOLDER:
+    if DATA_PLACEHOLDER in plan.workload.argv:
         say(f"{DATA_PLACEHOLDER} stands for the dataset; a launch needs --data.")
     say("This was a dry run: nothing was started or written.")
 
@@ -93,17 +101,14 @@ def print_findings(findings: list[Finding]) -> None:
             say(f"{'':<8} Fix: {finding.fix}")
 
 
-def _node(command: NodeCommand) -> dict[str, Any]:
-    return asdict(command) | {"command": command.command}
-
-
 def _steps(plan: Plan) -> list[str]:
-    source = plan.fleet.data_source
-    copying = f"copy {source} to each node, packed, the first phase's images first"
+    how = "packed, the first phase's images first" if plan.training else "as it is"
     return [
         *plan.fleet.setup,
         "upload one archive to each node: imagenet18/, training/, schedules/, setup_scripts/",
-        *([copying] if source else []),
-        "check each node's packages, its GPUs and every phase's data",
+        *(["upload your code to each node's code/"] if plan.workload.code else []),
+        *([f"copy {plan.data_source} to each node, {how}"] if plan.data_source else []),
+        "check each node's packages"
+        + (", its GPUs and every phase's data" if plan.training else ""),
         "start an agent on each node, which saves its command as task-<i>.cmd and runs it",
     ]

@@ -1,37 +1,42 @@
-"""One HTML file about one or more runs. It has no script and needs no network."""
+"""Writes one HTML page about one or more runs. It has no script and needs no network."""
 
 import json
 import shlex
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
+from typing import Any
 
-from imagenet18.formats.events import Event
-from imagenet18.formats.record import Record
-from imagenet18.plan.options import Options
+from imagenet18.formats.event_types import Event, Start, Step, Validated, select
+from imagenet18.formats.record import RunRecord
+from imagenet18.plan.options import flag
+from imagenet18.providers import load_options
 from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
 from imagenet18.text import clean, duration, percent
 from imagenet18.views.charts import COLOURS, Series, line_chart
-from imagenet18.views.history import of_kind, unfinished_epoch
+from imagenet18.views.history import epoch_ends, unfinished_epoch
 
+MARK = "default-src 'none'; style-src 'unsafe-inline'"  # its security policy, which tells our pages
 _MOST_CLASSES = 20
 _SET_BY_THE_LAUNCHER = ("name", "schedule", "spare", "auto_resume")
 
 
 @dataclass(frozen=True)
 class Subject:
-    record: Record
-    story: list[Event]
+    record: RunRecord
+    events: list[Event]
     command: str  # node 0's
 
     @property
-    def best(self) -> Event:
-        return max(of_kind(self.story, "epoch"), key=lambda e: (e["top5"], e["top1"]), default={})
+    def best(self) -> Validated | None:
+        return max(
+            select(self.events, Validated), key=lambda e: (e["top5"], e["top1"]), default=None
+        )
 
 
-_Axis = Callable[[Subject, Event], float | None]
+_Axis = Callable[[Subject, Any], float | None]
 
 
 def report(subjects: list[Subject]) -> str:
@@ -40,8 +45,7 @@ def report(subjects: list[Subject]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<meta http-equiv="Content-Security-Policy" content="{MARK}">'
         f"<title>{title}</title><style>{style}</style><h1>{title}</h1>"
         f'{_overview(subjects)}<div class="charts">{_charts(subjects)}</div>'
         f"{''.join(map(_details, subjects))}</html>\n"
@@ -57,8 +61,8 @@ def _overview(subjects: list[Subject]) -> str:
         cells = [
             record.state,
             f"{record.machines} x {record.gpus_per_machine}",
-            percent(best.get("top5")),
-            percent(best.get("top1")),
+            percent(best["top5"] if best else None),
+            percent(best["top1"] if best else None),
             duration(record.seconds(now)),
             "-" if usd is None else f"${usd:,.2f}",
         ]
@@ -67,22 +71,22 @@ def _overview(subjects: list[Subject]) -> str:
 
 
 def _charts(subjects: list[Subject]) -> str:
-    def lines(kind: str, x: _Axis, key: str, dashed: bool = False) -> list[Series]:
+    def lines(kind: Any, x: _Axis, key: str, dashed: bool = False) -> list[Series]:
         found = []
         for colour, subject in enumerate(subjects):
-            points = [(x(subject, event), event[key]) for event in of_kind(subject.story, kind)]
+            points = [(x(subject, event), event[key]) for event in select(subject.events, kind)]
             whole = [(a, b) for a, b in points if a is not None and b is not None]
             found.append(Series(f"{clean(subject.record.run)}: {key}", colour, whole, dashed))
         return found
 
     def accuracy(x: _Axis) -> list[Series]:
-        return lines("epoch", x, "top5") + lines("epoch", x, "top1", dashed=True)
+        return lines(Validated, x, "top5") + lines(Validated, x, "top1", dashed=True)
 
-    def epochs(_: Subject, event: Event) -> float:
-        return float(event["epoch"] + event["step"] / event["steps"])
+    def epochs(_: Subject, event: Step) -> float:
+        return event["epoch"] + event["step"] / event["steps"]
 
     def sizes(colour: int, subject: Subject) -> Series:
-        ended = of_kind(subject.story, "epoch", "unvalidated")
+        ended = epoch_ends(subject.events)
         stairs = [(event["epoch"] + end, event["size"]) for event in ended for end in (0, 1)]
         return Series(clean(subject.record.run), colour, stairs)
 
@@ -92,17 +96,17 @@ def _charts(subjects: list[Subject]) -> str:
     charts = [
         line_chart(f"By time: {scores}", "minutes of training", by_time),
         line_chart(f"By cost: {scores}", "dollars", by_cost),
-        line_chart("Training loss", "epoch", lines("step", epochs, "loss")),
-        line_chart("Learning rate", "epoch", lines("step", epochs, "lr")),
+        line_chart("Training loss", "epoch", lines(Step, epochs, "loss")),
+        line_chart("Learning rate", "epoch", lines(Step, epochs, "lr")),
         line_chart("Image size, px", "epoch", [sizes(*each) for each in enumerate(subjects)]),
-        line_chart("Images a second", "epoch", lines("step", epochs, "images_per_second")),
+        line_chart("Images a second", "epoch", lines(Step, epochs, "images_per_second")),
     ]
     return "".join(charts)
 
 
 def _details(subject: Subject) -> str:
     record = subject.record
-    starts = of_kind(subject.story, "start")
+    starts = select(subject.events, Start)
     setting = _setting(starts[-1]) if starts else {}
     return (
         f"<h2>{_text(record.run)}</h2>"
@@ -115,9 +119,10 @@ def _details(subject: Subject) -> str:
     )
 
 
-def _protocol(best: Event) -> str:
-    if not (protocol := best.get("validation")):
+def _protocol(best: Validated | None) -> str:
+    if not best:
         return ""
+    protocol = best["validation"]
     shape = f"rectangles, in groups of {protocol['batch']}" if protocol["rect"] else "squares"
     flip = ", each with its mirror image" if protocol["flip"] else ""
     return (
@@ -129,7 +134,7 @@ def _protocol(best: Event) -> str:
 
 
 def _time_split(subject: Subject) -> str:
-    epochs = [*of_kind(subject.story, "epoch", "unvalidated"), *unfinished_epoch(subject.story)]
+    epochs: list[Any] = [*epoch_ends(subject.events), *unfinished_epoch(subject.events)]
     parts = {
         name: sum(event.get(f"{name}_seconds") or 0 for event in epochs)
         for name in ("compute", "data", "network", "validation", "checkpoint")
@@ -146,7 +151,7 @@ def _time_split(subject: Subject) -> str:
     return f'<div class="bar">{bar}</div><p>{" &nbsp; ".join(keys)}</p>'
 
 
-def _attempts(record: Record) -> str:
+def _attempts(record: RunRecord) -> str:
     if record.attempt == 1 and not record.error:
         return "<p>One, with no restart.</p>"
     rows = []
@@ -157,7 +162,7 @@ def _attempts(record: Record) -> str:
     return _table(["Attempt", "Began", "Machines", "End", "Cause"], rows)
 
 
-def _setting(start: Event) -> dict[str, str]:
+def _setting(start: Mapping[str, Any]) -> dict[str, str]:
     names = start.get("class_names", [])
     more = ", ..." if len(names) > _MOST_CLASSES else ""
     return {
@@ -170,21 +175,25 @@ def _setting(start: Event) -> dict[str, str]:
     }
 
 
-def _launch_command(record: Record) -> str:
-    """With the schedule written out, so that it needs no file."""
-    argv = ["imagenet18", "launch"]
-    defaults = asdict(Options())
-    options = asdict(Options.of(record.options)) | {"machines": record.machines}
-    options["data"] = options["data"] or record.data  # or a config file would choose it
-    for key, value in options.items():
-        flag = key.replace("_", "-")
-        if value == defaults[key] or key in ("schedule", "trainer_flags"):
+def _launch_command(record: RunRecord) -> str:
+    """Returns a command that repeats the run. The schedule is written out, so it needs no file."""
+    argv = ["imagenet18", "launch", "--provider", record.provider]
+    stored = load_options(record.options)
+    # With no data, a config file would choose it.
+    options = vars(stored) | {
+        "machines": record.machines,
+        "data": stored.data or record.data or None,
+    }
+    for key in (key for key in stored.declarations() if key != "schedule"):
+        if (value := options[key]) == getattr(type(stored), key):
             continue
         if isinstance(value, bool):
-            argv.append(f"--{flag}" if value else f"--no-{flag}")
+            argv.append(flag(key if value else f"no_{key}"))
         else:
             for each in value if isinstance(value, tuple) else [value]:
-                argv += [f"--{flag}", str(each)]
+                argv += [flag(key), str(each)]
+    if stored.script:
+        return shlex.join([*argv, "--", *stored.trainer_flags])
     flags, _ = parse_flags(record.trainer_flags)
     said = [key for key in ("epochs", "target_top5") if flags.get(key) == options[key]]
     own = {key: value for key, value in flags.items() if key not in (*_SET_BY_THE_LAUNCHER, *said)}

@@ -1,4 +1,4 @@
-"""The rings: their orders, the links that they share, and the hops that leave NVLink."""
+"""Shows the rings: their orders, the links that they share, and the hops that leave NVLink."""
 
 import textwrap
 from collections import Counter

@@ -1,4 +1,4 @@
-"""A schedule as a table of phases, a table of epochs and a curve."""
+"""Shows a schedule as a table of phases, a table of epochs and a curve."""
 
 from itertools import groupby
 from typing import Any
@@ -27,13 +27,13 @@ def epoch_row(epoch: Epoch, images: int = IMAGENET_TRAIN_IMAGES) -> dict[str, An
 
 
 def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
-    """One row for each stretch of epochs with the same data and the same rule for the rate."""
+    """Prints a row for each span of epochs with the same data phase and learning-rate phase."""
     rows = []
-    for _, group in groupby(epochs, key=lambda epoch: (epoch.data, epoch.rate)):
+    for _, group in groupby(epochs, key=lambda epoch: (epoch.data, epoch.lr_phase)):
         first, *rest = group
         last = rest[-1] if rest else first
         steps = first.steps(images or IMAGENET_TRAIN_IMAGES)
-        rates = dict.fromkeys(f"{lr:.3g}" for lr in (first.lr(1, steps), last.lr(steps, steps)))
+        lrs = dict.fromkeys(f"{lr:.3g}" for lr in (first.lr(1, steps), last.lr(steps, steps)))
         rows.append(
             [
                 f"{first.number}-{last.number}" if rest else first.number,
@@ -41,7 +41,7 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
                 f"{first.batch} in {first.passes}" if first.passes > 1 else first.batch,
                 first.global_batch,
                 *([steps] if images else []),
-                " to ".join(rates),
+                " to ".join(lrs),
                 first.data.trndir or "full",
                 first.data.min_scale,
                 "rect" if first.data.rect_val else "square",
@@ -49,17 +49,17 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
         )
     steps_heading = [">steps"] if images else []
     headings = ["epochs", ">px", ">batch", ">global", *steps_heading]
-    headings += ["rate", "data", "scale", "val"]
+    headings += ["lr", "data", "scale", "val"]
     print_table(headings, rows)
 
 
-def print_rate_curve(epochs: tuple[Epoch, ...]) -> None:
-    rates = []
+def print_lr_curve(epochs: tuple[Epoch, ...]) -> None:
+    lrs = []
     for column in range(_CURVE_WIDTH):
         number, part = divmod((column + 0.5) * len(epochs) / _CURVE_WIDTH, 1)
-        rates.append(epochs[int(number)].lr(round(part * 1000), 1000))
+        lrs.append(epochs[int(number)].lr(round(part * 1000), 1000))
     peak = max(epoch.lr(step, 1000) for epoch in epochs for step in (1, 1000))
-    heights = [max(1, round(8 * _CURVE_HEIGHT * rate / (peak or 1))) for rate in rates]
+    heights = [max(1, round(8 * _CURVE_HEIGHT * lr / (peak or 1))) for lr in lrs]
     for row in reversed(range(_CURVE_HEIGHT)):
         label = f"{peak:.3g}" if row == _CURVE_HEIGHT - 1 else "" if row else "0"
         bars = "".join(_EIGHTHS[min(8, max(0, height - 8 * row))] for height in heights)

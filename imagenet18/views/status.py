@@ -1,10 +1,10 @@
-"""The status of one run, and the list of all."""
+"""Shows the status of one run, and the list of all."""
 
 import time
 from collections import Counter
 from typing import Any
 
-from imagenet18.formats.job import FINAL_STATES
+from imagenet18.formats.states import FINAL
 from imagenet18.text import command, duration, percent, print_table, say
 
 
@@ -34,8 +34,14 @@ def print_status(status: dict[str, Any]) -> None:
     if status["usd"] is not None:
         say(f"Cost      about ${status['usd']:,.2f}{_what_remains(status)}")
     waiting = "" if status["fetched"] else f", after `{command('fetch', status['run'])}`"
-    say(f"Results   {status['dir']}{waiting}")
-    for label, key in (("In S3", "output"), ("Cause", "error"), ("Continue", "continue_with")):
+    say(f"Results   {status['results']}{waiting}")
+    labels = {
+        "reason": "Waiting",
+        "output": "Stored",
+        "error": "Cause",
+        "continue_with": "Continue",
+    }
+    for key, label in labels.items():
         if status[key]:
             say(f"{label:<10}{status[key]}")
 
@@ -44,7 +50,7 @@ def _what_remains(status: dict[str, Any]) -> str:
     if status["released"]:
         return "; the machines have been given back"
     latest = time.strftime("%H:%M on %b %d", time.localtime(status["deadline"]))
-    if status["state"] in FINAL_STATES:
+    if status["state"] in FINAL:
         return f"; `{command('down', status['run'])}` makes sure that nothing is left"
     return f" so far, at ${status['hourly_usd']:,.2f} an hour, until {latest} at the latest"
 

@@ -1,10 +1,11 @@
-"""A run's events as TensorBoard's, under the original's tags and against its count of images."""
+"""Writes a run's events for TensorBoard, under the original's tags and by images seen."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from imagenet18.formats.events import Event, read_events
+from imagenet18.formats.event_types import read_events
 from imagenet18.formats.files import replacing
 from imagenet18.views.history import without_repeats
 
@@ -44,9 +45,10 @@ def write_tensorboard(run_folder: Path) -> Path:
 
     content = io.BytesIO()
     writer = RecordWriter(content)
-    shape: Event = {}
+    shape: Mapping[str, Any] = {}
     writer.write(Entry(file_version="brain.Event:2").SerializeToString())
-    for event in without_repeats(read_events(run_folder)):
+    events: Sequence[Mapping[str, Any]] = without_repeats(read_events(run_folder))
+    for event in events:
         shape = event if event["kind"] == "phase" else shape
         values = [
             Summary.Value(tag=tag, simple_value=v)
@@ -63,12 +65,14 @@ def write_tensorboard(run_folder: Path) -> Path:
         with path.open("ab") as file:
             file.write(content.getvalue()[len(old) :])
     else:
-        with replacing(path) as draft:
-            draft.write_bytes(content.getvalue())
+        with replacing(path) as tmp:
+            tmp.write_bytes(content.getvalue())
     return path.parent
 
 
-def _scalars(event: Event, shape: Event) -> Iterator[tuple[str, float | None]]:
+def _scalars(
+    event: Mapping[str, Any], shape: Mapping[str, Any]
+) -> Iterator[tuple[str, float | None]]:
     yield from ((tag, event.get(key)) for tag, key in _TAGS.get(event["kind"], {}).items())
     if event["kind"] == "step" and shape:
         each_gpu = event["images_per_second"] / shape["world"]

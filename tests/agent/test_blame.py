@@ -1,7 +1,9 @@
 """Which rank a failure is blamed on, when NCCL ends or stalls the healthy ones too."""
 
-from imagenet18.agent.nccl_log import watchdog_abort
-from imagenet18.formats.job import BEHIND, Failure, Report, root_cause
+from dataclasses import replace
+
+from imagenet18.agent.workers import watchdog_abort
+from imagenet18.formats.states import Failure, NodeStatus, root_cause
 from imagenet18.runs.observe import conclude
 
 PREFIX = "[E1226 05:00:00.000 ProcessGroupNCCL.cpp:1895] [PG ID 0 PG GUID 0(default_pg) Rank 1]"
@@ -14,16 +16,18 @@ LOG = f"""
 
 
 def failed(failure):
-    return Report("failed", 0, failure)
+    return NodeStatus("failed", 0, failure)
 
 
 def stalled(rank, tick):
-    return Failure(f"no progress for 300 s, and {BEHIND} computing", 0, rank, tick=tick)
+    return Failure("no progress for 300 s", 0, rank, tick=tick, doing="computing")
 
 
 def test_a_rank_that_the_watchdog_ended_is_not_blamed_for_a_node_lost_later():
     for rank in (1, 2):
-        seen = conclude([failed(watchdog_abort(LOG, rank, time=1)), Report.lost("it is gone", 5)])
+        seen = conclude(
+            [failed(watchdog_abort(LOG, rank, time=1)), NodeStatus.lost("it is gone", 5)]
+        )
         assert (seen.state, seen.error) == ("lost", "node 1: it is gone")
 
 
@@ -34,10 +38,12 @@ def test_a_cuda_error_is_the_ranks_own():
 
 
 def test_a_stall_names_only_what_is_behind():
+    def on_one_node(ranks):
+        cause, tied = root_cause([stalled(*rank) for rank in ranks])
+        return failed(replace(cause, rank=None) if tied else cause)
+
     def error(*nodes):
-        return conclude(
-            [failed(root_cause([stalled(*rank) for rank in node])) for node in nodes]
-        ).error
+        return conclude(list(map(on_one_node, nodes))).error
 
     nobody = "no progress for 300 s, and no one rank is behind: each is computing"
     assert error([(0, 7), (1, 7)], [(2, 7), (3, 7)]) == nobody

@@ -4,10 +4,11 @@ import math
 import pytest
 
 from imagenet18.errors import Error
-from imagenet18.formats.events import decode_events, encode_event
+from imagenet18.formats.event_types import decode_events
+from imagenet18.formats.events import encode_event
 from imagenet18.formats.files import replacing
-from imagenet18.formats.job import Failure, Report
-from imagenet18.formats.record import Record
+from imagenet18.formats.record import RunRecord
+from imagenet18.formats.states import Failure, NodeStatus
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
@@ -19,19 +20,19 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
 
 
 def test_events_are_strict_json_and_a_torn_line_is_skipped():
-    line = encode_event("step", loss=math.nan)
+    line = encode_event("speed", loss=math.nan)
     assert b"NaN" not in line
     assert [event["loss"] for event in decode_events([line, line[:20]])] == [None]
 
 
 def test_a_newer_version_is_named():
     newer = json.dumps({"version": 99}).encode()
-    for read in (lambda: Record.decode(newer, "run.json"), lambda: list(decode_events([newer]))):
+    for read in (lambda: RunRecord.decode(newer, "run.json"), lambda: list(decode_events([newer]))):
         with pytest.raises(Error, match="format version 99"):
             read()
 
 
 def test_an_added_key_does_not_trouble_a_reader():
-    report = Report("failed", 1.0, Failure("boom", 1.0, rank=3))
+    report = NodeStatus("failed", 1.0, Failure("boom", 1.0, rank=3))
     extended = json.loads(report.encode()) | {"added": 1}
-    assert Report.decode(json.dumps(extended).encode()) == report
+    assert NodeStatus.decode(json.dumps(extended).encode()) == report

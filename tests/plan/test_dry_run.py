@@ -8,9 +8,8 @@ from torch.distributed import launch, run
 from torch.distributed.elastic.utils import macros
 
 from imagenet18.plan.commands import node_commands
-from imagenet18.plan.options import Options
-from imagenet18.providers import get_provider
-from imagenet18.runs.planning import plan_launch
+from imagenet18.providers import get_provider, load_options
+from imagenet18.runs.planning import Planner
 from training.args import parse_args
 
 AWKWARD = """a b 'c' "d" $(touch pwned) `id` $$ ${local_rank} é"""
@@ -65,14 +64,15 @@ def test_awkward_text_survives_the_shell_and_the_launcher(cli):
 def test_commands_hold_for_every_size_of_fleet():
     for machines in (1, 2, 3, 5, 12, 24, 63, 64):
         for gpus in range(1, 9):
-            plan = plan_launch(
-                get_provider(Options(machines=machines, gpus_per_machine=gpus, data="node:/d"))
+            options = load_options(
+                {"machines": machines, "gpus_per_machine": gpus, "data": "node:/d"}
             )
+            plan = Planner(options).plan(get_provider(options))
             commands = node_commands(plan)
             assert [command.rank for command in commands] == list(range(machines))
             parsed, argv = trainer_argv(commands[-1].argv)
             assert (parsed.node_rank, parsed.nproc_per_node) == (machines - 1, str(gpus))
-            assert parse_args(argv, machines * gpus).epochs == plan.epochs
+            assert parse_args(argv, machines * gpus).epochs == plan.training.epochs
 
 
 def test_defaults(cli):

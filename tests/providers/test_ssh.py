@@ -2,12 +2,14 @@
 
 import os
 import pty
+import re
 import subprocess
 from pathlib import Path
 
-from imagenet18.plan.network import cluster_addresses
+from imagenet18.remote.network import cluster_addresses
 from tests.rig.sandbox import LOGIN, make_key
 from tests.support.cli import wait_for
+from tests.support.script import SCRIPT
 
 
 def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, colours, tiny):
@@ -117,20 +119,10 @@ def test_the_cluster_network_is_the_private_one_that_all_share():
     assert cluster_addresses(nodes, None, "eth0") == ["8.8.1.1", "8.8.2.1"]
 
 
-def test_a_run_whose_host_is_gone_moves_on_from_the_fetched_copy(cli, hosts, colours, tiny):
+def test_a_run_whose_host_is_gone_moves_on_from_the_fetched_copy(cli, hosts):
     old, new = hosts.add(), hosts.add()
-    cli(
-        "launch",
-        *hosts.options(old.name),
-        "--data",
-        f"node:{colours}",
-        "--schedule",
-        tiny,
-        "--epochs",
-        500,
-        "--detach",
-    )
-    wait_for(lambda: list(old.home.rglob("last.pt")))
+    cli("launch", *hosts.options(old.name), *SCRIPT, "--detach")
+    wait_for(lambda: any("ranks/0.json" in p.read_text() for p in old.home.rglob("output-0.json")))
     cli("fetch")
     old.kill()
     (cli.folder / "new.txt").write_text(new.name)
@@ -139,4 +131,4 @@ def test_a_run_whose_host_is_gone_moves_on_from_the_fetched_copy(cli, hosts, col
     assert "the run is ended" in cli.error("down", "--yes", status=1)
     assert "Any later work is lost" in cli.error(*resume)
     cli(*resume, "--yes")
-    wait_for(lambda: "Resuming after step" in cli("logs").stdout, pause=2)
+    wait_for(lambda: re.search(r"from [1-9]\d* in attempt 2", cli("logs").stdout), pause=1)

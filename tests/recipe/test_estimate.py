@@ -3,8 +3,9 @@ from dataclasses import astuple, replace
 import pytest
 
 from benchmarks.fit_estimate import RECORDS, fit, read_runs, seconds_to_target
+from imagenet18.formats.record import Speed
 from imagenet18.recipe.catalog import load_schedule
-from imagenet18.recipe.estimate import V100_COSTS, Speed, Workload, estimate, seconds_left
+from imagenet18.recipe.estimate import V100_COSTS, Scenario, estimate, seconds_left
 from imagenet18.recipe.record_runs import record_top5
 from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import shared
@@ -26,7 +27,7 @@ def test_the_shipped_costs_are_the_fit():
 def test_a_measurement_beats_the_table():
     epochs = resolve(load_schedule("1"), 8)
     measured = (Speed(128, 512, 1, 8, 10_000), Speed(224, 224, 1, 8, 1000))
-    found = estimate(Workload(epochs, 1_000_000, 1, "H100", 100, measured=measured))
+    found = estimate(Scenario(epochs, 1_000_000, 1, "H100", 100, measured=measured))
     assert [found.epochs[n] - V100_COSTS.epoch for n in (1, 14)] == pytest.approx([100, 1000])
 
 
@@ -50,7 +51,7 @@ def test_the_comparison_shows_what_doubling_the_v100s_buys(cli):
 
 
 def test_a_run_on_tiny_images_says_nothing_of_large_ones():
-    work = Workload(resolve(load_schedule("1"), 8), 1_000_000, 1, "H100", 100)
+    work = Scenario(resolve(load_schedule("1"), 8), 1_000_000, 1, "H100", 100)
     assert estimate(replace(work, measured=(Speed(32, 64, 1, 8, 9000),))) == estimate(work)
 
 
@@ -75,7 +76,7 @@ def test_a_cpus_own_runs_at_the_same_batch_are_the_whole_estimate():
     epochs = resolve(load_schedule("demo"), 2)
     other_batch = Speed(24, 4, 1, 2, 10)
     own = [Speed(epoch.data.size, epoch.batch, 1, 2, 100) for epoch in epochs]
-    work = Workload(epochs, 2000, 1, "GPU", 25, measured=(other_batch, *own), on_gpu=False)
+    work = Scenario(epochs, 2000, 1, "GPU", 25, measured=(other_batch, *own), on_gpu=False)
     assert estimate(work).epochs == pytest.approx([20] * 5)
 
 

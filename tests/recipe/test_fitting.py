@@ -38,14 +38,16 @@ def test_a_stretched_schedule_keeps_its_ends_and_never_leaves_its_rates(schedule
     assert stretched[-1].data.size == original[-1].data.size
     assert count == 1 or stretched[0].data.size == original[0].data.size
     for epoch in stretched:
-        low, high = sorted([epoch.rate.first, epoch.rate.last])
-        assert all(low - 1e-9 <= epoch.rate.at(epoch.number, s, 7) <= high + 1e-9 for s in (1, 7))
+        low, high = sorted([epoch.lr_phase.first, epoch.lr_phase.last])
+        assert all(
+            low - 1e-9 <= epoch.lr_phase.at(epoch.number, s, 7) <= high + 1e-9 for s in (1, 7)
+        )
 
 
 def test_doubling_the_epochs_doubles_every_boundary():
     doubled = stretch(load_schedule("1"), 56)
     assert [phase.start for phase in doubled.data] == [0, 26, 50]
-    assert [(phase.start, phase.end) for phase in doubled.rates][:2] == [(0, 14), (14, 26)]
+    assert [(phase.start, phase.end) for phase in doubled.lr_phases][:2] == [(0, 14), (14, 26)]
 
 
 @pytest.mark.parametrize(

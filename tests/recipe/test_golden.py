@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,10 +9,13 @@ from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import shared
 from training.data.wordnet import imagenet_classes
 
+# Figures of the original scripts, cybertronai/imagenet18.
+GOLDEN = Path(__file__).parents[1] / "golden"
+
 
 @pytest.mark.parametrize("name", ["1", "4", "8", "16"])
 def test_every_epoch_matches_the_original(cli, name):
-    golden = json.loads(shared("golden/schedules.json").read_text())[name]
+    golden = json.loads((GOLDEN / "schedules.json").read_text())[name]
     shown = cli.json("schedule", "show", name)["epochs"]
     assert shown == [pytest.approx(row, abs=1e-11) for row in golden["epochs"]]
 
@@ -20,12 +24,12 @@ def test_every_epoch_matches_the_original(cli, name):
         for phase in golden["phases"]
     ]
     literal, shipped = parse_schedule(repr(as_python), "--phases"), load_schedule(name)
-    assert (literal.data, literal.rates) == (shipped.data, shipped.rates)
+    assert (literal.data, literal.lr_phases) == (shipped.data, shipped.lr_phases)
 
 
 @pytest.mark.parametrize("machines", ["2", "4", "8", "16"])
 def test_rings_match_the_original(cli, machines):
-    golden = json.loads(shared("golden/rings.json").read_text())[machines]
+    golden = json.loads((GOLDEN / "rings.json").read_text())[machines]
     rings = cli.json("rings", "--machines", machines)["rings"]
     assert " | ".join(" ".join(map(str, ring)) for ring in rings) == golden
     plan = cli.json("launch", "--dry-run", "--machines", machines)

@@ -23,7 +23,7 @@ START = "{ep: 0, sz: 64, bs: 8}, {ep: [0, 4], lr: 1}"
 
 
 def meaning(schedule):
-    return schedule.data, schedule.rates, schedule.trainer
+    return schedule.data, schedule.lr_phases, schedule.trainer
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
     (tmp_path / "s.yaml").write_bytes(saved)
     schedule = load_schedule(str(tmp_path / "s.yaml"))
     assert meaning(schedule) == meaning(parse_schedule(CLEAN, "clean"))
-    assert (schedule.data[0].batch, schedule.rates[0].first) == (10, 0.0001)
+    assert (schedule.data[0].batch, schedule.lr_phases[0].first) == (10, 0.0001)
 
 
 @pytest.mark.parametrize(
@@ -134,4 +134,4 @@ def test_a_damaged_schedule_is_refused_or_usable(at, removed, inserted):
     with suppress(UsageError):
         schedule = parse_schedule(CLEAN[:at] + inserted + CLEAN[at + removed :], "s")
         assert all(epoch.lr(1, 1) >= 0 for epoch in resolve(schedule, 1))
-        assert parse_schedule(json.dumps(schedule.written), "s").rates == schedule.rates
+        assert parse_schedule(json.dumps(schedule.written), "s").lr_phases == schedule.lr_phases

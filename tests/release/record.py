@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from imagenet18.formats.events import read_events
+from imagenet18.formats.event_types import read_events
 from tests.support.datasets import COLOURS, TINY_SCHEDULE, picture
 from tests.support.release import FIXTURE_FOLDER, FIXTURES, check_out, key_paths, released_cli
 

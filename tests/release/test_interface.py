@@ -28,6 +28,14 @@ FLAG_VALUES = {
 }
 
 
+def choices_of(annotation):
+    return (
+        {annotation}
+        if isinstance(annotation, str)
+        else set().union(*map(choices_of, get_args(annotation)))
+    )
+
+
 def command_named(name):
     command = APP
     for word in name.split():
@@ -40,7 +48,7 @@ def test_a_command_keeps_its_options_their_choices_and_its_config_keys(name):
     command = command_named(name)
     now = {flag: each for each in command.params for flag in (*each.opts, *each.secondary_opts)}
     for flag, choices in offered("options")[name].items():
-        assert set(choices) <= set(get_args(now[flag].type_descriptor.annotation)), flag
+        assert set(choices) <= choices_of(now[flag].type_descriptor.annotation), flag
     assert set(offered("config_keys")[name]) <= config._readers(command, None).keys()
 
 

@@ -8,16 +8,16 @@ import sys
 import pytest
 import torch
 
-from imagenet18.formats.events import read_events
+from imagenet18.formats.event_types import read_events
 from tests.release.record import write_images
 from tests.support.cli import wait_for
 from tests.support.datasets import TINY_SCHEDULE
 from tests.support.release import (
     COMMIT,
-    FIXTURE_FOLDER,
     FIXTURES,
     assert_has_released_keys,
     check_out,
+    install_released_run,
     offered,
     released_cli,
 )
@@ -44,10 +44,7 @@ def released_code(tmp_path_factory):
 
 
 def test_a_record_and_its_events_open(cli):
-    (run := cli.home / "runs/imagenet-1").mkdir(parents=True)
-    for name in ("run.json", "events.jsonl"):
-        text = (FIXTURES / name).read_text()
-        (run / name).write_text(text.replace(FIXTURE_FOLDER, str(cli.folder)))
+    install_released_run(cli)
     assert offered("status").items() <= cli.json("status").items()
     assert [each["run"] for each in cli.json("ls")["runs"]] == ["imagenet-1"]
     cli("report", "-o", "report.html")
@@ -88,6 +85,7 @@ def test_a_run_that_the_release_started_is_stopped_resumed_scored_and_exported(r
     events = cli.node_folder("imagenet-1", 0) / "results/events.jsonl"
     wait_for(lambda: events.exists() and events.stat().st_size)
     assert cli.json("stop")["state"] == "stopped"
+    assert torch.load(cli.home / "runs/imagenet-1/last.pt")["position"]["images_seen"] > 0
 
     status = cli.json("resume")
     assert (status["state"], status["attempt"], status["epoch"]) == ("succeeded", 2, 7)

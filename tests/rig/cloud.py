@@ -30,9 +30,8 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
-from imagenet18.plan.options import Options
+from imagenet18.providers.aws.config import IMAGE_PARAMETER, AwsOptions
 from imagenet18.providers.aws.policy import iam_policy
-from imagenet18.providers.aws.site import IMAGE_PARAMETER
 from tests.rig.ec2 import IMAGE, REGIONS, Refusal, StrictEc2
 
 logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
@@ -67,7 +66,7 @@ class Cloud:
         self.account = str(random.SystemRandom().randrange(10**11, 10**12))
         self.ec2 = StrictEc2(self)
         self.calls, self.denied, self._seen = [], [], Counter()
-        self.policy = iam_policy(Options(data="s3://data-*"))
+        self.policy = iam_policy(AwsOptions(data="s3://data-*"))
         self.interfere = lambda call, perform: (
             perform()
         )  # may raise Refusal, or return None to hang up

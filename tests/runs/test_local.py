@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from imagenet18.formats.job import Failure, Report
+from imagenet18.formats.states import Failure, NodeStatus
 from imagenet18.runs.observe import conclude
+from tests.support import script
 from tests.support.cli import read_events, wait_for
 from tests.support.datasets import make_dataset, shared
 
@@ -87,10 +88,10 @@ def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tin
     assert not list(cli.folder.rglob("pwned"))
 
 
-def test_ctrl_c_leaves_it_running_and_stop_leaves_no_process(cli, colours, tiny):
-    arguments = [*local(colours, tiny), "--epochs", 5000]
+def test_ctrl_c_leaves_it_running_and_stop_leaves_no_process(cli):
+    arguments = script.local(2)
     launch = cli.spawn(*arguments)
-    cli.wait_for_event("imagenet-2", "step")
+    script.wait_until_counting(cli, 2)
     launch.send_signal(signal.SIGINT)
     assert "imagenet18 stop imagenet-2" in launch.communicate()[0]
     assert launch.returncode == 130
@@ -100,13 +101,13 @@ def test_ctrl_c_leaves_it_running_and_stop_leaves_no_process(cli, colours, tiny)
     cli("stop")
     status = cli.json("status")
     assert [node["state"] for node in status["nodes"]] == ["stopped", "stopped"]
-    assert torch.load(Path(status["dir"], "last.pt"))["position"]["images_seen"] > 0
+    assert script.saved(status)["saved"]
     wait_for(lambda: not cli.processes(), 2)
     assert "already ended" in cli("stop").stderr
 
 
-def test_a_rank_that_dies_before_joining_stops_all_and_is_named(cli, colours, tiny):
-    launch = cli.spawn(*local(colours, tiny))
+def test_a_rank_that_dies_before_joining_stops_all_and_is_named(cli):
+    launch = cli.spawn(*script.local(2, "--max-restarts", 0))
     os.kill(cli.pid("imagenet-2", 1, "workers/1.lock"), signal.SIGKILL)
     output = launch.communicate(timeout=120)[0]
     assert launch.returncode == 1
@@ -144,8 +145,8 @@ def test_a_rank_that_starts_after_its_launcher_died_ends_itself(alive, status):
     assert subprocess.run(argv, env=env, capture_output=True).returncode == status
 
 
-def test_a_killed_agent_takes_its_workers_with_it(cli, colours, tiny):
-    cli(*local(colours, tiny), "--epochs", 5000, "--detach")
+def test_a_killed_agent_takes_its_workers_with_it(cli):
+    cli(*script.local(2, "--detach"))
     cli.pid("imagenet-2", 1, "workers/1.lock")
     os.kill(cli.pid("imagenet-2", 1, "agent.lock"), signal.SIGKILL)
     wait_for(lambda: not cli.processes(), 60)
@@ -154,6 +155,6 @@ def test_a_killed_agent_takes_its_workers_with_it(cli, colours, tiny):
 
 
 def test_the_root_cause_beats_an_earlier_echo():
-    echo = Report("failed", 1, Failure("Connection reset", 1, rank=0, echo=True))
-    cause = Report("failed", 2, Failure("out of memory", 2, rank=9))
+    echo = NodeStatus("failed", 1, Failure("Connection reset", 1, rank=0, secondary=True))
+    cause = NodeStatus("failed", 2, Failure("out of memory", 2, rank=9))
     assert conclude([echo, cause]).error == "rank 9, on node 1: out of memory"

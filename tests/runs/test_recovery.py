@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from imagenet18.formats.record import Attempt
-from imagenet18.runs.recovery import pause_before, why_not_restart
+from imagenet18.runs.controller import pause_before, why_not_restart
+from tests.support import script
 from tests.support.cli import read_events, wait_for
 
 
@@ -41,7 +42,7 @@ def test_a_frozen_rank_is_named_and_every_stack_is_logged(cli, colours, tiny):
     wait_for(lambda: not cli.processes(), 2)
 
 
-def test_after_node_0_is_lost_cron_resumes_from_the_spare_on_another_size(cli, colours, tiny):
+def test_after_node_0_is_lost_cron_resumes_from_the_replica_on_another_size(cli, colours, tiny):
     cli(*launch(colours, tiny, "--epochs", 8, "--detach"))
     assert "Nothing to do" in cli("resume", "--when-needed").stdout
     wait_for((cli.node_folder("imagenet-2", 1) / "results/spare/last.pt").exists)
@@ -64,14 +65,14 @@ def test_after_node_0_is_lost_cron_resumes_from_the_spare_on_another_size(cli, c
 
 
 def test_only_bad_luck_is_worth_a_restart():
-    def attempt(state="failed", step=7, error="rank 1: status 9 at 0x12", lasting=False):
-        return Attempt(0, 1, state=state, step=step, error=error, lasting=lasting)
+    def attempt(state="failed", step=7, error="rank 1: status 9 at 0x12", non_retryable=False):
+        return Attempt(0, 1, state=state, step=step, error=error, non_retryable=non_retryable)
 
     assert why_not_restart([attempt()]) is None
     assert why_not_restart([attempt(), attempt(step=8)]) is None
     assert why_not_restart([attempt("lost"), attempt("lost")]) is None
     assert "is a bug" in why_not_restart([attempt(), attempt(error="rank 1: status 9 at 0x34")])
-    assert why_not_restart([attempt(lasting=True)])
+    assert why_not_restart([attempt(non_retryable=True)])
     assert why_not_restart([attempt("stopped")])
 
 
@@ -80,8 +81,8 @@ def test_a_restart_that_found_no_machines_waits_longest():
     assert pause_before(2, False) == 60
 
 
-def test_a_machine_that_shuts_down_is_lost_and_not_stopped(cli, colours, tiny):
-    cli(*launch(colours, tiny, "--epochs", 5000, "--detach"))
+def test_a_machine_that_shuts_down_is_lost_and_not_stopped(cli):
+    cli(*script.local(2, "--detach"))
     os.kill(cli.pid("imagenet-2", 1, "agent.lock"), signal.SIGTERM)
     wait_for(lambda: not cli.processes())
     status = cli.json("status")

@@ -1,7 +1,5 @@
 """Shorthand for tests of the AWS provider."""
 
-from tests.support.cli import wait_for
-
 
 def launch(data, schedule, machines, *options):
     """The emulated machines have no GPU, and the user must say so like anyone else."""
@@ -27,11 +25,3 @@ def published(cloud, name):
             if each["Key"].endswith(f"/{name}"):
                 return s3.get_object(Bucket=bucket, Key=each["Key"])["Body"].read()
     return b""
-
-
-def wait_for_step(cloud, command=None):
-    def has_stepped():
-        assert not command or command.poll() is None, command.stdout.read()
-        return b'"step"' in published(cloud, "events.jsonl")
-
-    wait_for(has_stepped, pause=0.3)

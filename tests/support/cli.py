@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from imagenet18.formats import events
+from imagenet18.formats import event_types
 
 ROOT = Path(__file__).parents[2]
 GUARD = ROOT / "tests/rig/guard"
@@ -29,7 +29,7 @@ def wait_for(condition, seconds=180, pause=0.05):
 
 
 def read_events(folder, kind):
-    return [event for event in events.read_events(Path(folder)) if event["kind"] == kind]
+    return [event for event in event_types.read_events(Path(folder)) if event["kind"] == kind]
 
 
 class Cli:
@@ -56,7 +56,7 @@ class Cli:
             env=self.env,
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=500,
             **options,
         )
         assert status is None or done.returncode == status, done.stdout + done.stderr

@@ -25,6 +25,16 @@ def shared(name):
     return SHARED / name
 
 
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def read_files(folder):
+    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+
+
 def picture(colour, seed, size=None):
     chance = np.random.default_rng(seed)
     width, height = size or chance.integers(30, 60, 2)

@@ -28,6 +28,7 @@ class Command:
     def wait(self):
         self._process.join(120)
         print(self.log.read_text())
+        assert self._process.exitcode is not None, "the command hangs"
         assert "This is a bug" not in self.log.read_text()
         return self._process.exitcode
 
@@ -44,14 +45,14 @@ def hurried(cli, *arguments):
 def _main(folder, env, arguments, log):
     import botocore.endpoint
 
+    from imagenet18 import polling
     from imagenet18.cli.app import main
-    from imagenet18.providers.aws import patience
 
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    patience.time, botocore.endpoint.time = Clock(), Clock()
+    polling.time, botocore.endpoint.time = Clock(), Clock()
     sys.argv = ["imagenet18", *arguments]
     main()

@@ -25,6 +25,18 @@ def released_cli(code, folder):
     return Cli(folder, (sys.executable, "-c", main))
 
 
+def install_released_run(cli, made_in=None, name="imagenet-1", **changes):
+    """Puts the release's record and events in the state folder, and returns the run's folder."""
+    (run := cli.home / "runs" / name).mkdir(parents=True)
+    for file in ("run.json", "events.jsonl"):
+        text = (FIXTURES / file).read_text()
+        (run / file).write_text(text.replace(FIXTURE_FOLDER, str(made_in or cli.folder)))
+    if changes:
+        record = json.loads((run / "run.json").read_text())
+        (run / "run.json").write_text(json.dumps(record | changes))
+    return run
+
+
 def offered(kind):
     return json.loads((FIXTURES / "interface.json").read_text())[kind]
 

@@ -12,12 +12,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from imagenet18.errors import UsageError
-from imagenet18.formats.record import Machine
-from imagenet18.plan.options import Options
-from imagenet18.providers import get_provider
-from imagenet18.providers.nodes import packages_command
+from imagenet18.providers import get_provider, load_options
 from imagenet18.recipe.architectures import listed
-from imagenet18.runs.planning import plan_launch
+from imagenet18.runs.planning import Planner
 from tests.support.cli import ROOT, Cli, read_events
 from tests.support.trainer import assert_identical, train_here, weights
 from training.models import build_model
@@ -187,8 +184,8 @@ def test_another_model_and_another_optimizer_are_one_file_each(tmp_path):
 
 def test_nodes_install_timm_only_for_its_models_and_it_needs_no_other_package(tmp_path):
     def packages(arch):
-        plan = plan_launch(get_provider(Options(provider="local", trainer_flags=("--arch", arch))))
-        return packages_command(plan, Machine(0, "host", "python", "w", "f", "r"), needs_s3=False)
+        options = load_options({"provider": "local", "trainer_flags": ("--arch", arch)})
+        return Planner(options).plan(get_provider(options)).workload.packages
 
     with patch.dict(os.environ, IMAGENET18_HOME=str(tmp_path)):
         assert set(packages("timm:resnet18")) - set(packages("resnet18")) == {"timm=timm"}

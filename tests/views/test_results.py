@@ -19,12 +19,12 @@ from rich.console import Console
 from safetensors.torch import load_file
 from torchvision import transforms
 
-from imagenet18.formats.events import read_events
-from imagenet18.formats.record import Attempt, Record
+from imagenet18.formats.event_types import Validated, read_events, select
+from imagenet18.formats.record import Attempt, RunRecord
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.text import clean
 from imagenet18.views.board import Board
-from imagenet18.views.history import of_kind, unfinished_epoch, without_repeats
+from imagenet18.views.history import unfinished_epoch, without_repeats
 from tests.support.cli import Cli
 from tests.support.datasets import TINY_SCHEDULE, make_dataset
 from training.checkpoint.files import write_checkpoint
@@ -99,7 +99,7 @@ def check_tensorboard(cli):
         "net/recv_gbit",
     }
     assert original <= set(loaded.Tags()["scalars"])
-    top1 = [event["top1"] for event in of_kind(list(read_events(cli.results)), "epoch")]
+    top1 = [event["top1"] for event in select(read_events(cli.results), Validated)]
     assert [(s.step, s.value) for s in loaded.Scalars("losses/test_1")] == [
         (36, pytest.approx(top1[0])),
         (72, pytest.approx(top1[1])),
@@ -143,7 +143,7 @@ def test_stock_torchvision_loads_an_export_and_predicts_as_eval_does(tmp_path, c
 @pytest.mark.parametrize("machines", [16, 64])
 def test_the_board_fits_80_columns_and_shows_the_record(machines):
     attempt = Attempt(time.time() - 600, machines, hourly_usd=391.68, deadline=time.time() + 3000)
-    record = Record(
+    record = RunRecord(
         NAME,
         "id",
         "aws",
@@ -156,13 +156,10 @@ def test_the_board_fits_80_columns_and_shows_the_record(machines):
         {},
         load_schedule("16").written,
         [],
+        [attempt],
         "16",
     )
-    board = Board(
-        replace(
-            record, attempts=[attempt], node_states=["running"] * (machines - 1) + ["unreachable"]
-        )
-    )
+    board = Board(replace(record, node_states=["running"] * (machines - 1) + ["unreachable"]))
     pace = {
         "seconds": 0.2,
         "data_seconds": 0.01,
@@ -215,7 +212,7 @@ def test_what_a_restart_does_again_is_told_once():
         return {"kind": "epoch", "epoch": number, "attempt": attempt}
 
     story = without_repeats([start(0, 0), epoch(0, 1), epoch(1, 1), start(1, 36), epoch(1, 2)])
-    assert of_kind(story, "epoch") == [epoch(0, 1), epoch(1, 2)]
+    assert select(story, Validated) == [epoch(0, 1), epoch(1, 2)]
 
 
 def test_the_time_of_an_unfinished_epoch_is_counted_from_its_steps():

@@ -91,7 +91,7 @@ class Checkpointer:
         if files.PREVIOUS in damaged:  # starting over would replace any good copy elsewhere
             raise UsageError(
                 f"no checkpoint in {self.logdir} is whole: {', '.join(damaged)} failed the check",
-                "resume again, which tries a spare or the fetched copy; else launch a new run",
+                "resume again, which tries the replica or the fetched copy; else launch a new run",
             )
         return self.world.broadcast(found.encode()).decode() or None
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from imagenet18.errors import UsageError
+from imagenet18.recipe.architectures import is_users
 from training.models import build_model
 
 _NAMELESS_FIX = (
@@ -14,11 +15,23 @@ _NAMELESS_FIX = (
 )
 
 
-def load_model(saved: Mapping[str, Any], origin: str) -> tuple[nn.Module, int]:
-    """Returns the model and its number of classes."""
+def load_model(
+    saved: Mapping[str, Any], origin: str, named: str | None = None
+) -> tuple[nn.Module, int]:
+    """Returns the model and its number of classes.
+
+    The user's code is imported only if they have `named` it, never because a file does.
+    """
     weights = saved["model"]
     if "arch" in saved:
         arch, classes = saved["arch"], len(saved["classes"])
+        if is_users(arch) and not is_users(arch := named or ""):
+            problem = (
+                f"{origin} names a model in code, {saved['arch']}, which is not imported unasked"
+            )
+            raise UsageError(
+                problem, "if you trust that code, give --code DIR --arch MODULE:FUNCTION"
+            )
     else:
         arch, classes = _guess_resnet(weights, origin), len(weights["fc.weight"])
     model = build_model(arch, classes, blurpool=saved.get("blurpool", False))

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 from imagenet18.recipe.schedule import Epoch
-from imagenet18.units import amount
+from imagenet18.text import amount
 from training.data import shared_memory
 from training.data.packed import PackedImages
 from training.data.source import Dataset

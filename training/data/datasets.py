@@ -5,7 +5,7 @@ from pathlib import Path
 
 from imagenet18.paths import absolute
 from imagenet18.recipe.schedule import Epoch
-from imagenet18.units import plural
+from imagenet18.text import plural
 from training.data import folders, generated, packed
 from training.data.classes import check_several
 from training.data.source import Dataset, Part

@@ -1,9 +1,11 @@
 """Any image file to RGB pixels, through Pillow. EXIF orientation is ignored, as in torchvision."""
 
+import stat
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -29,6 +31,8 @@ class DamagedImageError(Error):
 def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
     """Reads only the header. Whatever goes wrong in the block is reported under `name`."""
     try:
+        if isinstance(file, str) and not stat.S_ISREG(Path(file).stat().st_mode):
+            raise OSError("not a regular file")  # a FIFO's open would never return
         with Image.open(file, formats=_FORMATS) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError

@@ -29,8 +29,8 @@ def draw_sheet(path: str, output: Path) -> None:
             sheet.paste(Image.fromarray(crop), (x, y))
             caption = f"{short_name} {label}: {dataset.classes[label]}"
             pen.text((x + 2, y + _CELL + 2), caption[:24], fill="black")
-    with replacing(output) as draft:
-        sheet.save(draft, "JPEG" if output.suffix.lower() in (".jpg", ".jpeg") else "PNG")
+    with replacing(output) as tmp:
+        sheet.save(tmp, "JPEG" if output.suffix.lower() in (".jpg", ".jpeg") else "PNG")
 
 
 def _crops(images: Images, indices: Integers, split: Split) -> Pixels:

@@ -3,15 +3,16 @@
 import io
 import os
 import posixpath
+import stat
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
 from imagenet18.errors import UsageError
-from imagenet18.store.s3 import S3Store, s3_client
+from imagenet18.store import open_store
 from training.data import names
 
 _ZIP_UTF8_FLAG = 0x800
@@ -55,6 +56,8 @@ class Disk:
             raise UsageError(f"cannot read {self.where(folder)}: {error.strerror}") from error
 
     def open(self, path: str) -> IO[bytes]:
+        if not stat.S_ISREG((self.root / path).stat().st_mode):  # a FIFO's open would never return
+            raise OSError("not a regular file")
         file = (self.root / path).open("rb", buffering=0)
         size = os.fstat(file.fileno()).st_size
         return _seekable(
@@ -98,11 +101,14 @@ class _Listed:
 class Bucket(_Listed):
     def __init__(self, url: str, profile: str | None) -> None:
         self._profile = profile
-        super().__init__(url, {name: (size, 0) for name, size in s3_store(url, profile).walk()})
+        files = list(open_store(url, profile).walk())
+        self.modified = max((file.modified for file in files), default=0)
+        versions = {file.name: f"{file.version or file.modified}".encode() for file in files}
+        super().__init__(url, {f.name: (f.size, zlib.crc32(versions[f.name])) for f in files})
 
     def open(self, path: str) -> IO[bytes]:
         def read(offset: int, count: int) -> bytes:
-            return s3_store(self._name, self._profile).read(path, offset, count)
+            return open_store(self._name, self._profile).read(path, offset, count)
 
         return _seekable(read, self._stamps[path][0], _S3_READ_BYTES)
 
@@ -131,18 +137,6 @@ def _zipped_name(member: zipfile.ZipInfo) -> str:
         return name if member.flag_bits & _ZIP_UTF8_FLAG else name.encode("cp437").decode()
     except UnicodeError:
         return name
-
-
-def s3_store(url: str, profile: str | None) -> S3Store:
-    return S3Store(_client(profile, os.getpid()), url)
-
-
-@cache
-def _client(profile: str | None, process: int) -> Any:
-    """Returns this process's client. A fork must not share its parent's connections."""
-    import boto3
-
-    return s3_client(boto3.Session(profile_name=profile))
 
 
 def _sorted(found: Iterable[tuple[str, bool]]) -> Entries:

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from imagenet18.errors import UsageError
+from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 # Below this a ResNet's last strided convolution gets one pixel, and its gradient is uninitialised.
-SMALLEST_CPU_BF16_SIZE = 17
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 

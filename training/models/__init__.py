@@ -1,9 +1,10 @@
-"""Builds a model by name: a file of this package, `timm:NAME`, or a torchvision classifier.
+"""Builds a model by name: a file of this package, `timm:NAME`, the user's, or torchvision's.
 
 To add a model, add NAME.py here with a function `build(classes) -> nn.Module`.
 """
 
 import importlib
+import inspect
 from difflib import get_close_matches
 
 import torch
@@ -13,13 +14,17 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
-from imagenet18.recipe.architectures import TIMM_PREFIX
+from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
 from training.extras import needing
 from training.models._blurpool import add_blurpool
 
 # Left alone, these two return auxiliary logits in training, and warn about their initialisation.
 _PLAIN_OUTPUT = {"aux_logits": False, "init_weights": True}
 _TORCHVISION_OPTIONS = {"googlenet": _PLAIN_OUTPUT, "inception_v3": _PLAIN_OUTPUT}
+
+
+class MissingPackageError(UsageError):
+    package: str
 
 
 def build_model(
@@ -41,11 +46,33 @@ def _create(arch: str, classes: int) -> nn.Module:
         model = importlib.import_module(f"{__name__}.{arch}").build(classes)
     elif arch.startswith(TIMM_PREFIX):
         model = _from_timm(arch.removeprefix(TIMM_PREFIX), classes)
+    elif is_users(arch):
+        model = _from_users_code(arch, classes)
     elif arch in torchvision.models.list_models(torchvision.models):
         options = _TORCHVISION_OPTIONS.get(arch, {})
         model = torchvision.models.get_model(arch, num_classes=classes, **options)
     else:
         raise UsageError(f"torchvision {torchvision.__version__} has no classifier {arch!r}")
+    return model
+
+
+def _from_users_code(arch: str, classes: int) -> nn.Module:
+    name, _, attribute = arch.partition(":")
+    try:
+        build = getattr(importlib.import_module(name), attribute)
+        by_keyword = "num_classes" in inspect.signature(build).parameters
+        model = build(num_classes=classes) if by_keyword else build(classes)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise UsageError(f"--arch {arch}: there is no module {name}", "check --code") from error
+        missing = MissingPackageError(f"{arch} needs {error.name}", "install it, or add --pip")
+        missing.package = str(error.name)
+        raise missing from error
+    except Exception as error:
+        fix = "the function is called with the number of classes, and returns an nn.Module"
+        raise UsageError(f"--arch {arch}: {type(error).__name__}: {error}", fix) from error
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{arch} returned {type(model).__name__}", "return an nn.Module")
     return model
 
 

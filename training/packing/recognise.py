@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imagenet18.errors import UsageError
+from imagenet18.store import is_url
 from training.data import names
 from training.data.classes import find_split
 from training.data.trees import Bucket, Disk, Tree, Zip, join
@@ -74,7 +75,7 @@ def recognise(source: str, val_fraction: float | None, profile: str | None) -> L
 
 def _open(source: str, profile: str | None) -> Tree:
     """Opens SOURCE. For an archive other than a zip, opens its folder, with the other parts."""
-    remote = source.startswith("s3://")
+    remote = is_url(source)
     if not remote and not Path(source).exists():
         raise UsageError(f"there is no {source}", "give a folder, a zip, or s3://BUCKET/PREFIX")
     is_file = source.lower().endswith(_ARCHIVES) if remote else Path(source).is_file()

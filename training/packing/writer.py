@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -22,12 +23,14 @@ from numpy.typing import NDArray
 
 from imagenet18.errors import UsageError
 from imagenet18.formats import locks, pack
-from imagenet18.store.folder import FolderStore
-from imagenet18.store.s3 import MissingError, S3Store
+from imagenet18.store import is_url, open_store
+from imagenet18.store.base import FileInfo, MissingError, Store
+from training.data.names import is_litter
 from training.data.packed import INDEX
-from training.data.trees import s3_store
 from training.packing.encoding import Encoded
 
+_PACK_FILE = re.compile(r"(train|validation)-(full|\d+)(\.index|-\d{5}\.shard)")
+_SCRATCH = ".imagenet18-scratch"
 _NAME_BYTES = 40  # of a file's name: enough to put each class's images in the order of their names
 
 
@@ -46,7 +49,7 @@ class Volume:
 class Destination:
     """A folder or an S3 prefix that a pack is being written to."""
 
-    def __init__(self, place: str, store: FolderStore | S3Store, scratch: Path) -> None:
+    def __init__(self, place: str, store: Store, scratch: Path) -> None:
         self.place = place
         self.store = store
         self._scratch = scratch
@@ -55,21 +58,43 @@ class Destination:
 
     @property
     def remote(self) -> bool:
-        return isinstance(self.store, S3Store)
+        return is_url(self.place)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._scratch).free
 
-    def begin(self, fingerprint: str) -> None:
-        theirs = self.store.read(pack.UNFINISHED).decode()
-        try:
-            taken = theirs != fingerprint if theirs else bool(self.store.sizes())
-        except MissingError as error:
-            raise UsageError(error.problem, "create the bucket first") from error
+    def begun(self) -> float:
+        """Returns when the pack that is here was begun or finished, or 0 if there is none."""
+        found = self._find(pack.FILE) or self._find(pack.UNFINISHED)
+        return found[0].modified if found else 0
+
+    def holds_only_a_pack(self) -> bool:
+        names = set(self.store.sizes()) if self._find(pack.FILE) else set()
+        return len(names) > 1 and all(map(_PACK_FILE.fullmatch, names - {pack.FILE}))
+
+    def reopen(self, fingerprint: str) -> None:
+        """Turns a damaged pack back into an unfinished one."""
+        self.store.write(pack.UNFINISHED, fingerprint.encode())
+        self.store.remove([pack.FILE])
+
+    def begin(self, fingerprints: list[str]) -> None:
+        """Raises unless DEST is empty, or holds an unfinished pack with one of the fingerprints."""
+        if theirs := self.store.read(pack.UNFINISHED).decode(errors="replace"):
+            taken = theirs not in fingerprints
+        elif self.remote:
+            taken = any(file.name[0] != "." for file in self.store.walk())
+        else:
+            taken = any(not is_litter(path.name) for path in Path(self.place).iterdir())
         if taken:
             what = "an unfinished pack of other data or options" if theirs else "other files"
             raise UsageError(f"{self.place} holds {what}", "give an empty DEST, or empty this one")
-        self.store.write(pack.UNFINISHED, fingerprint.encode())
+        self.store.write(pack.UNFINISHED, fingerprints[0].encode())
+
+    def _find(self, name: str) -> list[FileInfo]:
+        try:
+            return self.store.find(name)
+        except MissingError as error:
+            raise UsageError(error.problem, "create the bucket first") from error
 
     def stored_volumes(self, split: str) -> list[Volume]:
         volumes: list[Volume] = []
@@ -160,19 +185,23 @@ class Destination:
 @contextmanager
 def writing_to(place: str, profile: str | None) -> Iterator[Destination]:
     with ExitStack() as stack:
-        if place.startswith("s3://"):
+        if is_url(place):
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="imagenet18-")))
-            destination = Destination(place, s3_store(place, profile), scratch)
         else:
-            scratch = Path(place, ".scratch")
-            lock = Path(place, ".packing.lock")
+            scratch, lock = Path(place, _SCRATCH), Path(place, ".packing.lock")
             if locks.holder(lock):
                 raise UsageError(f"another command is packing into {place}")
-            locks.hold(lock)
-            stack.callback(locks.let_go, lock)
+            try:
+                locks.hold(lock)
+            except OSError as error:
+                why = "it is a file" if Path(place).is_file() else error.strerror
+                raise UsageError(
+                    f"cannot write in {place}: {why}", "give a folder as DEST"
+                ) from error
+            stack.callback(locks.release, lock)
             scratch.mkdir(exist_ok=True)
             stack.callback(shutil.rmtree, scratch)
-            destination = Destination(place, FolderStore(Path(place)), scratch)
+        destination = Destination(place, open_store(place, profile), scratch)
         try:
             yield destination
         finally:

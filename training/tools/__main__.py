@@ -1,4 +1,7 @@
-"""python -m training.tools TOOL: keyword arguments in, and one answer out, both as JSON."""
+"""python -m training.tools TOOL [ARGUMENTS]: keyword arguments in, one answer out, as JSON.
+
+Left out, the arguments are read from standard input.
+"""
 
 import importlib
 import json
@@ -6,7 +9,7 @@ import sys
 import traceback
 
 from imagenet18.errors import Error
-from imagenet18.lifeline import die_with_parent
+from imagenet18.pdeathsig import die_with_parent
 from training.extras import importing, needing
 
 _NEED_NO_TORCH = ("forecast", "prepare", "check", "bench_loader")
@@ -14,7 +17,7 @@ _NEED_NO_TORCH = ("forecast", "prepare", "check", "bench_loader")
 
 def main(tool: str) -> int:
     die_with_parent()
-    arguments = json.load(sys.stdin)
+    arguments = json.loads(sys.argv[2]) if sys.argv[2:] else json.load(sys.stdin)
     answers, sys.stdout = sys.stdout, sys.stderr  # a library's chatter must not spoil the answer
     try:
         with needing("data" if tool in _NEED_NO_TORCH else "train"):

@@ -1,46 +1,42 @@
 """Verifies a dataset: a pack by its checksums, and anything else by decoding every image."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
-from imagenet18.parallel import in_parallel
-from imagenet18.store.base import Store
-from imagenet18.store.folder import FolderStore
+from imagenet18.store import is_url, open_store
+from training.data import names
 from training.data.classes import find_split
-from training.data.packed import read_manifest
 from training.data.sheet import draw_sheet
-from training.data.trees import Disk, s3_store
+from training.data.trees import Disk
 from training.packing import encoding
 from training.packing.progress import progress
 from training.packing.recognise import recognise
-from training.tools.prepare import class_names, damage_error, summary
-
-_BLOCK = 16 << 20
+from training.tools.prepare import class_names, damage_error, damaged_files, summary
 
 
 def check(
     path: str, val_fraction: float | None, skip_bad: bool, sheet: str | None, profile: str | None
 ) -> dict[str, Any]:
-    if path.startswith("s3://"):
-        if sheet:
-            raise UsageError("a contact sheet needs data on this computer")
-        store: Store = s3_store(path, profile)
-        manifest = Manifest.decode(store.read(pack.FILE), path)
-    else:
-        store = FolderStore(Path(path))
-        manifest = read_manifest(Path(path))
+    if sheet and is_url(path):
+        raise UsageError("a contact sheet needs data on this computer")
+    in_the_data = sheet and Path(sheet).resolve().is_relative_to(Path(path).resolve())
+    if sheet and Path(sheet).exists() and (in_the_data or not names.is_image(sheet)):
+        raise UsageError(f"{sheet} exists, and is no earlier sheet", "give --sheet a new FILE.png")
+    store = open_store(path, profile)
+    manifest = Manifest.decode(store.read(pack.FILE), path)
     if sheet and not (manifest or _has_a_train_folder(Path(path))):
         problem = "a contact sheet needs a pack, or a train folder"
         raise UsageError(problem, "run `data prepare` first")
     if manifest:
-        found = _check_pack(store, manifest, path)
+        if damaged := damaged_files(store, manifest):
+            raise damage_error(damaged, path, pack.REPAIR)
+        found = summary(manifest)
     else:
         found = _check_source(path, val_fraction, skip_bad, profile)
-    if not manifest and not path.startswith("s3://"):
+    if not manifest and not is_url(path):
         for resized in sorted(Path(f"{Path(path).absolute()}-sz").glob("[0-9]*/")):
             _check_source(str(resized), val_fraction, skip_bad, profile)
     if sheet:
@@ -50,25 +46,6 @@ def check(
 
 def _has_a_train_folder(root: Path) -> bool:
     return root.is_dir() and bool(find_split(Disk(root), "", "train"))
-
-
-def _check_pack(store: Store, manifest: Manifest, path: str) -> dict[str, Any]:
-    def trouble(name: str) -> str | None:
-        if name not in sizes:
-            return f"{name}: missing"
-        digest = hashlib.sha256()
-        for offset in range(0, sizes[name], _BLOCK):
-            digest.update(block := store.read(name, offset, _BLOCK))
-            advance(len(block))
-        sound = digest.hexdigest() == manifest.files[name]["sha256"]
-        return None if sound else f"{name}: wrong checksum"
-
-    sizes = store.sizes()
-    with progress("Checking", manifest.size(manifest.files)) as advance:
-        damaged = list(filter(None, in_parallel(trouble, manifest.files, width=8)))
-    if damaged:
-        raise damage_error(damaged, path, "copy those files again, or prepare the pack afresh")
-    return summary(manifest)
 
 
 def _check_source(

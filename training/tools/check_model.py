@@ -6,14 +6,25 @@ import torch
 from torch import nn
 
 from imagenet18.errors import UsageError
+from imagenet18.recipe.architectures import is_users
 from imagenet18.recipe.schedule import MIN_BATCH, DataPhase
-from training.models import build_model
+from training.models import MissingPackageError, build_model
 
 
-def check_model(arch: str, phases: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each of `phases` is a DataPhase, as a dictionary."""
-    # On the meta device a forward pass checks shapes and computes nothing.
-    model = build_model(arch, classes=2).to("meta")
+def check_model(arch: str, phases: list[dict[str, Any]], partial: bool = False) -> dict[str, Any]:
+    """Tries each of `phases`, a DataPhase as a dictionary.
+
+    With `partial`, a package that the user's code needs and this computer lacks is only named.
+    """
+    try:
+        model = build_model(arch, classes=2)
+    except MissingPackageError as error:
+        if partial:
+            return {"lacking": error.package}
+        raise
+    # On the meta device a forward pass checks shapes and computes nothing. The user's own model
+    # may need real values.
+    model = model if is_users(arch) else model.to("meta")
     for phase in (DataPhase(**phase) for phase in phases):
         side = phase.val_size or phase.size
         shapes = [(phase.size, phase.size, True), (side, side + 8 * phase.rect_val, False)]

@@ -6,19 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import UsageError
-from imagenet18.recipe.architectures import listed
-from training.args import parse_args
 from training.extras import missing
 
 
-def check_node(argv: list[str], world: int, node: int, gpus: int, has_data: bool) -> dict[str, Any]:
-    """Imports torch, which takes seconds, only to try `gpus` or an unlisted model."""
-    torch, _ = (_package_folder(name) for name in ("torch", "torchvision"))
+def check_node(
+    argv: list[str] | None, world: int, node: int, gpus: int, has_data: bool
+) -> dict[str, Any]:
+    """Imports torch, which takes seconds, only to try `gpus` or an unlisted model.
+
+    `argv` is the trainer's. With None, for a user's script, it only looks for torch.
+    """
+    distributed = _package_folder("torch") / "distributed"
+    found = {"has_launch_module": (distributed / "launch.py").exists(), "data": "its own copy"}
+    if argv is None:
+        return found
+    from imagenet18.recipe.architectures import listed
+    from training.args import parse_args
+
+    _package_folder("torchvision")
     args = parse_args(argv, world)
     resume = None if args.flags.get("auto_resume") else args.flags.get("resume")
     if resume and node == 0 and not Path(resume).expanduser().is_file():
         raise UsageError(f"there is no file {resume} to resume from", "give its path on node 0")
-    distributed = torch / "distributed"
     groups_source = (distributed / "distributed_c10d.py").read_bytes()
     if args.flags.get("striped") and b"sort_ranks" not in groups_source:
         from training.distributed.gradients import cannot_stripe
@@ -32,14 +41,13 @@ def check_node(argv: list[str], world: int, node: int, gpus: int, has_data: bool
         from training.tools.check_model import check_model
 
         check_model(args.arch, [asdict(phase) for phase in args.schedule.data])
-    data = "its copy from S3"
     if has_data:
         from training.data.datasets import open_for_training
 
         dataset = open_for_training(args.data, args.epochs)
         counts = dataset.count("train"), dataset.count("validation")
-        data = f"{len(dataset.classes):,} classes and {counts[0]:,} + {counts[1]:,} images"
-    return {"has_launch_module": (distributed / "launch.py").exists(), "data": data}
+        found["data"] = f"{len(dataset.classes):,} classes and {counts[0]:,} + {counts[1]:,} images"
+    return found
 
 
 def _package_folder(name: str) -> Path:

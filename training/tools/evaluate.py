@@ -29,10 +29,15 @@ _LARGEST_CPU_BATCH = 16  # more is no faster there, and takes gigabytes
 
 
 def evaluate(
-    weights: str, data: str, size: int | None, rect: bool | None, batch: int | None
+    weights: str,
+    data: str,
+    size: int | None,
+    rect: bool | None,
+    batch: int | None,
+    arch: str | None = None,
 ) -> dict[str, Any]:
     saved = read_sidecar(weights) | decode_checkpoint(read_file(weights), weights)
-    model, outputs = load_model(saved, weights)
+    model, outputs = load_model(saved, weights, arch)
     dataset = open_for_scoring(data)
     for warning in dataset.warnings:
         warn(f"Warning: {warning}")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from imagenet18.errors import UsageError
 from imagenet18.formats.files import atomic_write, decode, encode, replacing
 from training.checkpoint import files
 from training.devices.base import MEAN, STD
@@ -12,10 +13,18 @@ VERSION = 1
 FORMAT = "imagenet18-export"
 
 
-def export(checkpoint: str, output: str) -> dict[str, Any]:
-    saved = files.decode_checkpoint(files.read_file(checkpoint), checkpoint)
-    eval_config = saved["validation"]
+def export(checkpoint: str, output: str, named: bool = True) -> dict[str, Any]:
+    """Replaces only an earlier export's files, or an `output` that the user has `named`."""
     path = Path(output)
+    for taken in [_sidecar(path)] + ([] if named else [path]):
+        if taken.exists() and not read_sidecar(output):
+            raise UsageError(f"{taken} is not part of an export of ours", "give -o another name")
+    try:
+        saved = files.decode_checkpoint(files.read_file(checkpoint), checkpoint)
+    except UsageError as error:
+        other = "--last" if Path(checkpoint).name == "best.pt" else "without --last"
+        raise UsageError(error.problem, f"export the run's other weights, {other}") from error
+    eval_config = saved["validation"]
     about = {
         "format": FORMAT,
         "arch": saved["arch"],

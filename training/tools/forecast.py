@@ -46,9 +46,12 @@ def expected_size(layout: Layout, recipe: Recipe) -> tuple[int, int]:
     return round(count * scale), round(size * scale)
 
 
-def fingerprint(layout: Layout, recipe: Recipe, val_fraction: float | None) -> str:
-    """Returns a hash of the options and of each file's name, size and date."""
+def fingerprint(
+    layout: Layout, recipe: Recipe, val_fraction: float | None, versions: bool = True
+) -> str:
+    """Returns a hash of the options and of each file's name, size, and date or version."""
     digest = hashlib.sha256(json.dumps([pack.VERSION, asdict(recipe), val_fraction]).encode())
     for path in layout.files():
-        digest.update(ascii((path, layout.tree.stamp(path))).encode())
+        size, version = layout.tree.stamp(path)
+        digest.update(ascii((path, (size, version if versions else 0))).encode())
     return digest.hexdigest()

@@ -11,12 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from imagenet18.errors import UsageError
+from imagenet18.errors import Error, UsageError
 from imagenet18.formats import pack
+from imagenet18.formats.files import NewerFormatError
 from imagenet18.formats.pack import Manifest
-from imagenet18.text import warn
+from imagenet18.parallel import in_parallel
+from imagenet18.store import is_url
+from imagenet18.store.base import Store
+from imagenet18.text import amount, warn
 from training.data import names
 from training.data.classes import check_classes, check_several
+from training.data.trees import Bucket
 from training.packing import encoding
 from training.packing.encoding import Encoded, Recipe
 from training.packing.layout import Layout
@@ -28,6 +33,7 @@ from training.tools.forecast import expected_size, fingerprint
 SHARD_IMAGES = 16_384  # about 1 GB at full size
 _SPLITS = ("validation", "train")  # the small one first, since its labels are likelier to be wrong
 _MOST_NAMED = 100
+_BLOCK = 16 << 20
 
 Volumes = dict[str, list[Volume]]
 
@@ -43,7 +49,7 @@ def prepare(
     shard_images: int | None = None,
     profile: str | None = None,
 ) -> dict[str, Any]:
-    on_disk = not (source.startswith("s3://") or destination.startswith("s3://"))
+    on_disk = not (is_url(source) or is_url(destination))
     if on_disk and Path(destination).resolve() == Path(source).resolve():
         raise UsageError("DEST is SOURCE, which must stay as it is", "give another DEST")
     layout = recognise(source, val_fraction, profile)
@@ -51,9 +57,13 @@ def prepare(
     mark = fingerprint(layout, recipe, val_fraction)
     made_from = {"source": source, "layout": layout.kind, **asdict(recipe), "fingerprint": mark}
     with encoding.workers(layout.tree) as pool, writing_to(destination, profile) as target:
-        if finished := _finished_pack(target, mark):
+        marks = [mark]
+        if isinstance(layout.tree, Bucket) and layout.tree.modified <= target.begun():
+            # The first release knew a bucket's files by name and size alone.
+            marks.append(fingerprint(layout, recipe, val_fraction, versions=False))
+        if finished := _finished_pack(target, marks):
             return summary(finished)
-        target.begin(mark)
+        target.begin(marks)
         volumes = _write_volumes(target, layout, recipe, pool, shard_images or SHARD_IMAGES)
         damaged = [line for split in _SPLITS for each in volumes[split] for line in each.damaged]
         if damaged and not skip_bad:
@@ -101,16 +111,45 @@ def class_names(layout: Layout, keys: dict[str, set[str]], source: str) -> dict[
     return {key: layout.class_names.get(key, key) for key in names.in_label_order(keys["train"])}
 
 
-def _finished_pack(target: Destination, mark: str) -> Manifest | None:
-    """Raises if the existing pack is incomplete, or differs from the one asked for."""
-    if not (manifest := Manifest.decode(target.store.read(pack.FILE), target.place)):
+def damaged_files(store: Store, manifest: Manifest) -> list[str]:
+    """Verifies a pack's checksums, and returns a line for each file that fails."""
+
+    def trouble(name: str) -> str | None:
+        if name not in sizes:
+            return f"{name}: missing"
+        digest = hashlib.sha256()
+        for offset in range(0, sizes[name], _BLOCK):
+            digest.update(block := store.read(name, offset, _BLOCK))
+            advance(len(block))
+        sound = digest.hexdigest() == manifest.files[name]["sha256"]
+        return None if sound else f"{name}: wrong checksum"
+
+    sizes = store.sizes()
+    with progress("Checking", manifest.size(manifest.files)) as advance:
+        return list(filter(None, in_parallel(trouble, manifest.files, width=8)))
+
+
+def _finished_pack(target: Destination, marks: list[str]) -> Manifest | None:
+    """Returns the pack that was asked for, if it is there and sound. Raises if another one is."""
+    raw = target.store.read(pack.FILE)
+    try:
+        manifest = Manifest.decode(raw, target.place)
+    except NewerFormatError:
+        raise
+    except Error:
+        manifest = None
+    if not manifest:
+        if target.holds_only_a_pack() and (pack.FORMAT.encode() in raw or not raw.strip()):
+            warn(f"The manifest in {target.place} is damaged, so the pack is made again")
+            target.reopen(marks[0])
         return None
-    if manifest.made_from["fingerprint"] != mark:
+    if manifest.made_from["fingerprint"] not in marks:
         raise UsageError(f"{target.place} is a pack of other data or options", "give another DEST")
-    sizes = target.store.sizes()
-    if lost := [name for name in manifest.files if sizes.get(name) != manifest.size([name])]:
-        raise damage_error(lost, target.place, "empty that DEST, and prepare it again")
-    return manifest
+    if not (damaged := damaged_files(target.store, manifest)):
+        return manifest
+    warn(f"The pack in {target.place} is damaged ({damaged[0]}), so it is made again")
+    target.reopen(marks[0])
+    return None
 
 
 def _write_volumes(
@@ -151,7 +190,7 @@ def _check_room(
     if needed * 1.1 > (free := target.free_bytes()):
         where = "the temporary folder" if target.remote else target.place
         raise UsageError(
-            f"about {needed / 1e9:,.2f} GB are needed in {where}, which has {free / 1e9:,.2f}",
+            f"about {amount(needed * 1.1)} are needed in {where}, which has {amount(free)} free",
             "make room, or shrink the pack with --max-side",
         )
 

@@ -1,1 +1,1 @@
-"""EC2. Requests are built in `requests`, apart from the calls, so a dry run shows the real ones."""
+"""The AWS provider. Requests are built apart from the calls, so a dry run shows the real ones."""

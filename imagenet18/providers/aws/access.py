@@ -1,4 +1,4 @@
-"""Who may reach a run's nodes: its keys, its pinned host key, and its firewall."""
+"""Controls who may reach a run's nodes: its login key, its pinned host key and its firewall."""
 
 import os
 from dataclasses import replace
@@ -8,20 +8,20 @@ from typing import Any
 
 from imagenet18.errors import Error
 from imagenet18.formats.files import atomic_write
+from imagenet18.polling import poll
 from imagenet18.providers.aws import requests
 from imagenet18.providers.aws.account import Account, AwsError
-from imagenet18.providers.aws.patience import patiently
-from imagenet18.providers.aws.requests import Keys, Order
-from imagenet18.providers.aws.site import ID_TAG, LOGIN
+from imagenet18.providers.aws.config import ID_TAG, LOGIN
+from imagenet18.providers.aws.requests import FleetRequest, Keys
 from imagenet18.remote.endpoint import Endpoint, resolve
 from imagenet18.remote.hosts import Host
 
 KEY_FILE, PIN_FILE = ".ssh-key", ".known_hosts"
-_HOST_KEY_ALIAS = "imagenet18-node"  # addresses are reused, so the pin goes by no address
+_HOST_KEY_ALIAS = "imagenet18-node"  # addresses are reused, so the key is pinned to this name
 
 
 def make_keys(folder: Path) -> Keys:
-    """The host's private key is not kept: only the nodes need it."""
+    """Makes and saves the keys, except the host's private key, which only the nodes need."""
     (client_private, client_public) = _key_pair()
     (host_private, host_public) = _key_pair()
     atomic_write(folder / KEY_FILE, client_private.encode(), mode=0o600)
@@ -30,7 +30,7 @@ def make_keys(folder: Path) -> Keys:
 
 
 def endpoint(folder: Path, address: str, jump: str | None) -> Endpoint:
-    """The user's ssh config may say how to get there. The login and the keys are the run's."""
+    """Takes the route from the user's ssh config, and the login and the keys from the run."""
     route = resolve(Host(address), jump=jump)
     return replace(
         route,
@@ -61,20 +61,20 @@ def own_groups(account: Account, run_id: str) -> list[dict[str, Any]]:
     return account.describe("DescribeSecurityGroups", "SecurityGroups", {f"tag:{ID_TAG}": run_id})
 
 
-def make_group(account: Account, order: Order) -> str:
-    request = requests.security_group(order)
+def make_group(account: Account, fleet: FleetRequest) -> str:
+    request = requests.security_group(fleet)
     made = account.call("ec2", "CreateSecurityGroup", request, tolerate=["InvalidGroup.Duplicate"])
-    for _ in patiently(60):
+    for _ in poll(60):
         try:
-            for group in [made] if made else own_groups(account, order.run_id):
+            for group in [made] if made else own_groups(account, fleet.run_id):
                 for way in ("Ingress", "Egress"):
                     _authorize(account, way, requests.group_rule(group["GroupId"]))
-                admit_only(account, group, order.site.ssh_cidr)
+                admit_only(account, group, fleet.resolved.ssh_cidr)
                 return str(group["GroupId"])
         except AwsError as error:
             if error.code != "InvalidGroup.NotFound":
                 raise
-    raise Error(f"the security group {order.resource_name} never became visible")
+    raise Error(f"the security group {fleet.resource_name} never became visible")
 
 
 def admit_only(account: Account, group: dict[str, Any], cidr: str) -> None:

@@ -1,4 +1,4 @@
-"""The user's AWS account in one region: clients, identity, and errors in our terms."""
+"""Calls AWS as the user, and translates its errors."""
 
 import getpass
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import Error
-from imagenet18.store.s3 import S3Store, s3_client
+from imagenet18.store.s3 import S3Store, open_url
 
 DEFAULT_REGION = "us-east-1"
 UNANSWERED = "Unanswered"  # in place of a code: the request may or may not have been carried out
@@ -26,7 +26,7 @@ class AwsError(Error):
 
 
 def has_credentials() -> bool:
-    """A guess that needs no boto3, so that users who never touch AWS never wait for it."""
+    """Guesses without boto3, so that users who never touch AWS never wait for its import."""
     names = ("ACCESS_KEY_ID", "PROFILE", "CONFIG_FILE", "SHARED_CREDENTIALS_FILE", "ROLE_ARN")
     in_files = any((Path.home() / ".aws" / name).exists() for name in ("config", "credentials"))
     return in_files or any(f"AWS_{name}" in os.environ for name in names)
@@ -43,6 +43,7 @@ class Account:
             raise AwsError("credentials", type(error).__name__, str(error)) from error
         chosen = region or os.environ.get("AWS_REGION") or self._session.region_name
         self.region: str = chosen or DEFAULT_REGION
+        self._profile = profile
         self._clients: dict[tuple[str, str, bool], Any] = {}
         self._lock = threading.Lock()  # making a client is not thread-safe; using one is
 
@@ -56,8 +57,8 @@ class Account:
         region: str | None = None,
         retry: bool = True,
     ) -> dict[str, Any]:
-        """An error whose code is in `tolerate` gives an empty answer."""
-        from botocore import exceptions, xform_name
+        """Makes one call. An error whose code is in `tolerate` gives an empty answer."""
+        from botocore import exceptions, parsers, xform_name
 
         try:
             client = self._client(service, region or self.region, retry)
@@ -67,7 +68,11 @@ class Account:
             if (code := details.get("Code", "")) in tolerate:
                 return {}
             raise AwsError(operation, code, details.get("Message", "")) from error
-        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            parsers.ResponseParserError,
+        ) as error:
             raise AwsError(operation, UNANSWERED, str(error)) from error
         except exceptions.BotoCoreError as error:
             raise AwsError(operation, type(error).__name__, str(error)) from error
@@ -80,7 +85,7 @@ class Account:
         region: str | None = None,
         **parameters: Any,
     ) -> list[dict[str, Any]]:
-        """Every page of an EC2 listing."""
+        """Returns every page of an EC2 listing."""
         if filters:
             parameters["Filters"] = [
                 {"Name": name, "Values": [values] if isinstance(values, str) else list(values)}
@@ -101,7 +106,7 @@ class Account:
         return [instance for group in groups for instance in group["Instances"]]
 
     def store(self, url: str, region: str | None = None) -> S3Store:
-        return S3Store(self._client("s3", region or self.region, True), url)
+        return open_url(url, self._profile, region or self.region)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -122,16 +127,12 @@ class Account:
             if (key := (service, region, retry)) not in self._clients:
                 tries = {"mode": "standard", "total_max_attempts": 6 if retry else 1}
                 config = Config(connect_timeout=10, read_timeout=60, retries=tries)
-                self._clients[key] = (
-                    s3_client(self._session, region)
-                    if service == "s3"
-                    else self._session.client(service, region_name=region, config=config)
-                )
+                self._clients[key] = self._session.client(service, region, config=config)
             return self._clients[key]
 
 
 def owner_of(arn: str, login: str) -> str:
-    """The same for one person at every login: a session's name counts unless a tool made it up."""
+    """Names a person the same at every login. A session name that a tool made up is replaced."""
     kind, *names = arn.split(":", 5)[5].split("/")
     if kind == "assumed-role" and re.search(r"\d{8}|[0-9a-f]{12}", names[-1]):
         names[-1] = login

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from imagenet18.plan.options import Options
-from imagenet18.providers.aws.site import ID_TAG, NODE_ROLE
+from imagenet18.providers.aws.config import ID_TAG, NODE_ROLE, AwsOptions
 from imagenet18.store.s3 import split_url
 
 
-def iam_policy(options: Options) -> dict[str, Any]:
-    """Narrower where the options bring their own profile, groups or bucket."""
+def iam_policy(options: AwsOptions) -> dict[str, Any]:
+    """Returns the policy, narrowed if the options give a profile, groups or a bucket."""
     statements = [
         _allow("Look", _LOOK),
         _allow("FindTheImage", "ssm:GetParameter", "arn:*:ssm:*::parameter/aws/service/*"),

@@ -1,14 +1,14 @@
-"""What a machine costs an hour, from AWS where it will say and from the dated table where not."""
+"""Looks up a machine's hourly price: from AWS if it answers, and else from the dated table."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Any
 
-from imagenet18.plan.options import Options
+from imagenet18.debug import ignoring
 from imagenet18.providers.aws.account import Account, AwsError
+from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
 from imagenet18.providers.aws.requests import disk_gb
-from imagenet18.providers.aws.site import Site
 
 _GP3_USD_PER_GB_HOUR = 0.08 / 730
 _FAST_DISK_USD_PER_HOUR = 625 * 0.04 / 730
@@ -16,12 +16,15 @@ _PUBLIC_ADDRESS_USD_PER_HOUR = 0.005
 _SPOT_HEADROOM = 1.25  # spot prices drift, and never pass the on-demand price
 
 
-def quote(account: Account, options: Options, site: Site, zones: set[str] | None = None) -> None:
-    if live := on_demand_price(account, site.instance.name):
-        site.instance = replace(site.instance, usd_per_hour=live)
-        site.priced_live = True
-    if options.spot:
-        site.spot_usd_per_hour = spot_price(account, site.instance.name, zones)
+def quote(account: Account, options: AwsOptions, resolved: ResolvedAwsConfig) -> dict[str, Any]:
+    """Returns today's prices, as fields of ResolvedAwsConfig."""
+    instance, zones = resolved.instance, {each.zone for each in resolved.subnets if resolved.vpc}
+    live = on_demand_price(account, instance.name)
+    return {
+        "instance": replace(instance, usd_per_hour=live or instance.usd_per_hour),
+        "priced_live": bool(live),
+        "spot_usd_per_hour": spot_price(account, instance.name, zones) if options.spot else None,
+    }
 
 
 def on_demand_price(account: Account, instance_type: str) -> float | None:
@@ -34,7 +37,7 @@ def on_demand_price(account: Account, instance_type: str) -> float | None:
         "capacitystatus": "Used",
     }
     filters = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms.items()]
-    with suppress(AwsError, KeyError, ValueError):
+    with ignoring(AwsError, KeyError, ValueError):
         answer = account.call(
             "pricing",
             "GetProducts",
@@ -51,9 +54,9 @@ def on_demand_price(account: Account, instance_type: str) -> float | None:
     return None
 
 
-def spot_price(account: Account, instance_type: str, zones: set[str] | None = None) -> float | None:
-    """In the dearest of the zones, since the fleet may land in any."""
-    with suppress(AwsError, ValueError):
+def spot_price(account: Account, instance_type: str, zones: set[str]) -> float | None:
+    """Returns the highest price among the zones, since the fleet may be put in any."""
+    with ignoring(AwsError, ValueError):
         history = account.describe(
             "DescribeSpotPriceHistory",
             "SpotPriceHistory",
@@ -68,15 +71,15 @@ def spot_price(account: Account, instance_type: str, zones: set[str] | None = No
     return None
 
 
-def hourly(options: Options, site: Site) -> tuple[float, float] | None:
-    """One machine's expected price and the most that it may be, with its disk and address."""
-    on_demand = site.instance.usd_per_hour
-    spot = site.spot_usd_per_hour if options.spot else None
+def hourly(options: AwsOptions, resolved: ResolvedAwsConfig) -> tuple[float, float] | None:
+    """Returns one machine's expected and highest price, with its disk and address."""
+    on_demand = resolved.instance.usd_per_hour
+    spot = resolved.spot_usd_per_hour if options.spot else None
     if not (expected := spot or on_demand):
         return None
     ceiling = min(expected * _SPOT_HEADROOM, on_demand or float("inf")) if spot else expected
-    extras = disk_gb(options, site) * _GP3_USD_PER_GB_HOUR
-    if site.data_gb and not site.instance.store_gb:
+    extras = disk_gb(options, resolved) * _GP3_USD_PER_GB_HOUR
+    if resolved.data_gb and not resolved.instance.store_gb:
         extras += _FAST_DISK_USD_PER_HOUR
     if not options.private_ips:
         extras += _PUBLIC_ADDRESS_USD_PER_HOUR

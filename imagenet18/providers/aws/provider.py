@@ -1,272 +1,306 @@
-"""EC2 behind the provider's interface."""
+"""Runs a job on rented EC2 instances, with its record and results in S3."""
 
 import secrets
 import threading
 import time
-from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from imagenet18.errors import Error, UnreachableError, UsageError
-from imagenet18.formats.job import Rental
-from imagenet18.formats.record import Machine, Record
+from pydantic import TypeAdapter
+
+from imagenet18.debug import ignoring
+from imagenet18.errors import Error, UnreachableError, UsageError, suggest
+from imagenet18.formats.job import LeaseConfig, NodeJob, state_name, stop_name
+from imagenet18.formats.record import Node, RunRecord
+from imagenet18.formats.states import NodeStatus, State
+from imagenet18.formats.transitions import Held, NodeProgressed
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.fleet import Finding, Fleet, NodeFacts
-from imagenet18.plan.instances import INSTANCE_TYPES, InstanceType
-from imagenet18.plan.money import parse_duration
-from imagenet18.plan.network import Facts, interface_of
-from imagenet18.plan.options import MACHINE_OPTIONS, Options
+from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
+from imagenet18.plan.options import OnResume, Options, seconds_in
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.aws import access, prices, renting, requests, shared, teardown
-from imagenet18.providers.aws import site as names
+from imagenet18.polling import poll
+from imagenet18.providers import data
+from imagenet18.providers.aws import access, config, offer, prices, renting, shared, teardown
 from imagenet18.providers.aws.account import Account, AwsError, has_credentials
-from imagenet18.providers.aws.description import NODE_ENV, describe, planned_requests
-from imagenet18.providers.aws.patience import patiently
-from imagenet18.providers.aws.requests import Order
-from imagenet18.providers.aws.site import Site
-from imagenet18.providers.base import Ledger, Provider, Tell
-from imagenet18.providers.nodes import ask_facts, lay_out, packages_command
+from imagenet18.providers.aws.config import AwsHandle, AwsOptions, ResolvedAwsConfig, save_handle
+from imagenet18.providers.aws.instances import INSTANCE_TYPES
+from imagenet18.providers.aws.policy import iam_policy
+from imagenet18.providers.aws.requests import FleetRequest, output_root
+from imagenet18.providers.base import Job, Log, RunContext, Search, User
+from imagenet18.providers.deploy import Deployment, call_agent
+from imagenet18.providers.nodes import is_fresh, read_status
+from imagenet18.providers.remote_nodes import RemoteProvider, lay_out
+from imagenet18.remote.connection import RefusedError
 from imagenet18.remote.endpoint import Endpoint
-from imagenet18.remote.node import RefusedError
+from imagenet18.remote.network import HostInfo, interface_of
+from imagenet18.store.base import Store
 from imagenet18.store.s3 import S3Store
-
-if TYPE_CHECKING:
-    from imagenet18.remote.ssh import SshNode
 
 _SSH_SECONDS = 900
 _REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
 _STALE_CLAIM_SECONDS = 300
+_HOLD_SECONDS = 240  # inside the lease that the agent's `hold` gives
+_FRESH_SECONDS = 6
+_DOUBTFUL_SECONDS, _STALE_SECONDS = 30, 300  # the age of a heartbeat, by S3's clock
 
 
-class AwsProvider(Provider):
+class AwsProvider(RemoteProvider):
+    options: AwsOptions
+    options_type = AwsOptions
+    default_python = config.PYTHON
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        name = options.instance_type
-        unknown = InstanceType(name, options.gpus_per_machine or 1, "GPU", 0, 10, 0, 0, None)
-        self.site = Site(INSTANCE_TYPES.get(name, unknown), region=options.region or Site.region)
-        self._python = options.python or names.PYTHON
-        self._found: list[NodeFacts] = []
-        self._nodes: dict[str, SshNode] = {}
         self._lock = threading.Lock()
-        self._admitted = self._listed = 0.0
+        self._admitted_at = self._listed_at = -float("inf")
         self._ended: dict[str, str] = {}
+        self._behind: set[int] = set()  # ranks whose copy in S3 is out of date
 
     @cached_property
     def account(self) -> Account:
         return Account(self.options.profile, self.options.region)
 
-    def describe(self, tuned_machines: int | None, device: str | None) -> Fleet:
-        return describe(self.options, self.site, tuple(self._found), tuned_machines, device)
+    def plan(self, spec: Spec) -> Fleet:
+        return offer.make_offer(self.options, spec)
 
-    def check(self, plan: Plan) -> list[Finding]:
+    def dry_run(self, plan: Plan) -> dict[str, Any]:
+        return {"requests": offer.planned_requests(self._request(plan, plan.run_id or "<RUN_ID>"))}
+
+    def check(self, plan: Plan) -> tuple[list[Finding], ResolvedAwsConfig | None]:
+        from imagenet18.providers.aws.checks import run_checks
+        from imagenet18.providers.aws.checks.context import CheckContext
+
         try:
-            account = self.account
+            context = CheckContext(self.account, plan, self.options, plan.fleet.resolved)
         except AwsError as error:
-            return [Finding("credentials", "failure", error.message, "give another --profile")]
-        from imagenet18.providers.aws.checks import inspect
-        from imagenet18.providers.aws.checks.case import Case
+            return [
+                Finding("credentials", "failure", error.message, "give another --profile")
+            ], None
+        findings, resolved = run_checks(context)
+        return findings + self.check_wheelhouse(), resolved
 
-        return inspect(Case(account, plan, self._order(plan)))
+    def quote(self) -> ResolvedAwsConfig:
+        if (name := self.options.instance_type) not in INSTANCE_TYPES:
+            problem = f"{name!r} is not in the table of types; `launch` takes any, and estimates it"
+            raise UsageError(problem, suggest(name, INSTANCE_TYPES))
+        resolved = offer.unresolved(self.options)
+        with ignoring(AwsError):
+            if self.options.profile or has_credentials():
+                quoted = prices.quote(self.account, self.options, resolved)
+                return replace(resolved, region=self.account.region, **quoted)
+        return resolved
 
-    def quote(self) -> None:
-        if self.options.profile or has_credentials():
-            with suppress(AwsError):
-                self.site.region = self.account.region
-                prices.quote(self.account, self.options, self.site)
+    def alternatives(self) -> list[Options]:
+        names = [name for name, instance in INSTANCE_TYPES.items() if instance.gpus == 8]
+        chosen = dict.fromkeys([*names, self.options.instance_type])
+        return [self.options.changed(instance_type=name) for name in chosen]
 
-    def requests(self, plan: Plan) -> list[dict[str, Any]]:
-        return planned_requests(self._order(plan))
+    def permissions(self) -> dict[str, Any]:
+        return iam_policy(self.options)
 
-    def data_store(self) -> str:
-        return f"{requests.output_root(self.options, self.site)}/data"
+    def stage(self, plan: Plan, user: User) -> str | None:
+        root, profile = (
+            f"{output_root(self.options, plan.fleet.resolved)}/data",
+            self.options.profile,
+        )
+        return data.stage(plan, user, root, lambda: self._ensure_bucket(plan), profile)
 
-    def open_store(self, place: str) -> S3Store:
-        return self.account.store(place)
+    def find_runs(self, known: set[str], log: Log) -> Search:
+        from imagenet18.providers.aws.search import find_runs
 
-    def make_storage(self) -> None:
-        if not self.options.output:
-            shared.ensure_bucket(self.account, self.site)
+        return find_runs(self.options, known, log)
 
-    def claim(self, plan: Plan, record: Record) -> dict[str, Any]:
-        cloud: dict[str, Any] = record.cloud | {
-            "region": self.site.region,
-            "grants": not self.options.instance_profile,
-        }
-        if any(record.options.get(key) != getattr(self.options, key) for key in MACHINE_OPTIONS):
-            cloud.pop("held_until", None)
-        if self.options.spot and record.attempt > 1 and record.attempts[-2].state == "lost":
-            cloud["dry_zone"] = cloud.get("zone")
-        cloud.setdefault("output", self._order(plan, record.id).output)
-        vault = self.account.store(cloud["output"])
-        name = f".claim-{record.attempt}"
-        # A claim with no attempt behind it is that of a command that died in this very spot.
-        while not vault.create(name, secrets.token_hex().encode()):
-            if (vault.age(name) or 0) < _STALE_CLAIM_SECONDS:
+    def claim(self, plan: Plan, record: RunRecord) -> AwsHandle:
+        self._ensure_bucket(plan)
+        before = AwsHandle.of(record)
+        machine = [
+            n for n, d in AwsOptions.declarations().items() if d.on_resume == OnResume.NEW_MACHINES
+        ]
+        same = all(record.options.get(name) == getattr(self.options, name) for name in machine)
+        handle = replace(
+            before,
+            region=plan.fleet.resolved.region,
+            output=before.output or self._request(plan, record.id).output,
+            grants=not self.options.instance_profile,
+            held_until=before.held_until if same else 0,
+            dry_zone=before.zone if self.options.spot and record.state == State.LOST else None,
+        )
+        store, name = self.account.store(str(handle.output)), f".claim-{plan.attempt}"
+        # An old claim with no attempt behind it is that of a command that died right here.
+        while not store.create(name, secrets.token_hex().encode()):
+            if (store.age(name) or 0) < _STALE_CLAIM_SECONDS:
                 raise UsageError(f"another command has just resumed {record.run}")
             name += "+"
-        return cloud
+        return handle
 
-    def acquire(self, plan: Plan, run: Ledger, tell: Tell) -> list[Machine]:
-        order = self._order(plan, run.record.id)
-        if order.options.instance_profile is None:
-            shared.grant_node_access(self.account, order)
-        if instances := self._survivors(plan, run):
-            tell("Using the same machines again")
-        else:
-            instances = self._rent(order, run, tell)
-
-        self._admitted = time.monotonic()
+    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
+        request = self._request(job.plan, run.record.id)
+        if self.options.instance_profile is None:
+            shared.grant_node_access(self.account, request)
+        instances = renting.held_instances(self.account, run.record)
+        log("Using the same machines again" if instances else "Renting the machines")
+        instances = instances or renting.rent(self.account, request, run, log)
+        self._admitted_at = time.monotonic()
         key = "PrivateIpAddress" if self.options.private_ips else "PublicIpAddress"
         hosts = [instance[key] for instance in instances]
-        tell("Waiting for SSH")
-        run.stage("booting")
-        machines, self._found = [], []
-        for rank, facts in enumerate(self._wait_for_ssh(run, hosts)):
-            address = instances[rank]["PrivateIpAddress"]
-            instance_id = instances[rank]["InstanceId"]
-            interface = self.options.interface or interface_of(facts, address)
-            self._found.append(NodeFacts(facts["program"], address, NODE_ENV, interface))
-            machines.append(lay_out(plan, run.record.id, rank, hosts[rank], facts, instance_id))
-        return machines
+        log("Waiting for SSH")
+        run.apply(NodeProgressed("booting"))
+        nodes, configs = [], []
+        for rank, info in enumerate(self._wait_for_ssh(run, hosts)):
+            address, name = instances[rank]["PrivateIpAddress"], instances[rank]["InstanceId"]
+            interface = self.options.interface or interface_of(info, address)
+            configs.append(NodeConfig(info["executable"], address, offer.NODE_ENV, interface))
+            nodes.append(lay_out(job, run.record.id, rank, hosts[rank], info, name))
+        return nodes, replace(job.plan.fleet, nodes=tuple(configs))
 
-    def connect(self, run: Ledger, machine: Machine) -> "SshNode":
-        self.endpoint(run, machine)
-        return self._node(run, machine.host)
-
-    def setup_commands(self, plan: Plan, machine: Machine) -> list[list[str]]:
-        as_root = ["sudo", "-n", "sh"]
-        return [
-            [*as_root, "setup_scripts/system.sh", names.LOGIN],
-            [*as_root, "setup_scripts/scratch.sh", names.LOGIN, names.SCRATCH],
-            packages_command(plan, machine, needs_s3=True),
-        ]
-
-    def endpoint(self, run: Ledger, machine: Machine) -> Endpoint:
+    def endpoint(self, run: RunContext, host: str) -> Endpoint:
         if not (run.folder / access.KEY_FILE).exists():
             raise UnreachableError(
                 f"there is no key for {run.record.run} here: it stays on the computer that "
                 "launched the run, until the machines are given back"
             )
-        self._follow_the_caller(run.record)
-        return access.endpoint(run.folder, machine.host, self.options.jump)
+        # This computer may have changed networks since the firewall admitted it.
+        with self._lock, ignoring(Error):
+            own_rule = not (self.options.ssh_cidr or self.options.security_group)
+            if own_rule and time.monotonic() - self._admitted_at > 60:
+                self._admitted_at = time.monotonic()
+                for group in access.own_groups(self.account, run.record.id):
+                    access.admit_only(self.account, group, access.caller_cidr())
+        return access.endpoint(run.folder, host, self.options.jump)
 
-    def vault(self, record: Record) -> S3Store:
-        return self.account.store(record.cloud["output"])
+    def set_up(self, deployment: Deployment) -> None:
+        sudo, user = ["sudo", "-n", "sh"], config.LOGIN
+        deployment.run_setup("system.sh", lambda _: [*sudo, "setup_scripts/system.sh", user])
+        scratch = [*sudo, "setup_scripts/scratch.sh", user, config.SCRATCH]
+        deployment.run_setup("scratch.sh", lambda _: scratch)
+        super().set_up(deployment)
+        for node in deployment.nodes:  # the new limits apply only to a new login
+            self.connect(deployment.run, node).close()
 
-    def rental(self, record: Record) -> Rental:
-        cloud = record.cloud
-        keep = parse_duration(self.options.keep, "--keep")
-        place = cloud["output"], cloud["region"]
-        return Rental(*place, cloud["deadline"], names.LEASE_FILE, keep, self.options.spot)
-
-    def gone(self, record: Record) -> dict[int, str]:
-        with self._lock, suppress(AwsError):
-            if time.monotonic() - self._listed > 3:  # one question serves every node
-                self._ended = self._ended_instances(record)
-                self._listed = time.monotonic()
-        return {
-            m.rank: self._ended[m.instance_id] for m in record.nodes if m.instance_id in self._ended
-        }
-
-    def release(self, run: Ledger, tell: Tell) -> None:
-        teardown.end_instances(self.account, run, tell)
-        teardown.remove_the_rest(self.account, run, patience=300)
-
-    def tidy(self, run: Ledger) -> None:
-        if teardown.all_ended(self.account, run):
-            teardown.remove_the_rest(self.account, run, patience=0)
-
-    def _order(self, plan: Plan, run_id: str | None = None) -> Order:
-        return Order(
-            options=self.options,
-            site=self.site,
-            run=plan.run,
-            run_id=run_id or plan.run_id or "<RUN_ID>",
-            attempt=plan.attempt,
-            machines=plan.fleet.machines,
-            data_source=plan.fleet.data_source,
+    def add_hooks(self, job: NodeJob, run: RunContext) -> NodeJob:
+        handle = AwsHandle.of(run.record)
+        return replace(
+            job,
+            upload_to=handle.output,
+            region=handle.region,
+            deadline=handle.deadline,
+            lease=LeaseConfig(config.LEASE_FILE, seconds_in(self.options.keep)),
+            spot_notices=self.options.spot,
         )
 
-    def _rent(self, order: Order, run: Ledger, tell: Tell) -> list[renting.Instance]:
-        if run.record.attempt > 1:
-            teardown.end_instances(self.account, run, tell)
-        groups = list(self.options.security_group)
-        if not groups:
-            groups = [access.make_group(self.account, order)]
-            run.save(cloud=run.record.cloud | {"group": groups[0]})
-        deadline = int(run.record.attempts[-1].deadline or 0)
-        run.save(cloud=run.record.cloud | {"deadline": deadline})
-        user_data = requests.user_data(access.make_keys(run.folder), deadline)
-        self._nodes.clear()
-        return renting.rent(self.account, order, groups, user_data, run, tell)
+    def seed(self, job: Job, run: RunContext) -> None:
+        """Does nothing, since each agent downloads its own files from S3."""
 
-    def _ended_instances(self, record: Record) -> dict[str, str]:
-        """Each one's id, with what became of it."""
-        listed = self.account.instances({f"tag:{names.ID_TAG}": record.id})
-        ended = {}
-        # Absence counts only once the fleet is too old to be merely not visible yet.
-        if time.time() - record.attempts[-1].started > _SSH_SECONDS:
-            absent = set(record.cloud.get("instances", [])) - {i["InstanceId"] for i in listed}
-            ended = dict.fromkeys(absent, "its machine no longer exists")
-        for instance in listed:
-            if instance["State"]["Name"] not in ("pending", "running"):
-                reason = instance.get("StateReason", {}).get("Message", "no reason")
-                ended[instance["InstanceId"]] = f"its machine ended: {reason}"
-        return ended
+    def node_status(self, run: RunContext, node: Node) -> NodeStatus | None:
+        """Reads S3 first. If the heartbeat there is late, it asks EC2, and then the node."""
+        record, store, published, age = run.record, self._store(run), None, None
+        with ignoring(UnreachableError):
+            published = read_status(run, store, node)
+            if published and is_fresh(published, _FRESH_SECONDS):
+                self._behind.discard(node.rank)
+                return published
+            age = store.age(state_name(node.rank)) if published else time.time() - record.updated
+            if why := self._why_gone(record, node):
+                if (last := read_status(run, store, node)) and last.final:  # written meanwhile
+                    return last
+                return NodeStatus.lost(why, last.time if last else record.updated)
+        if direct := super().node_status(run, node):
+            self._behind.add(node.rank)
+            return direct
+        if age is not None and age < _DOUBTFUL_SECONDS:
+            return published or NodeStatus(State.PREPARING, time.time())
+        if age is not None and age > _STALE_SECONDS:
+            why = f"it has sent no heartbeat for {age / 60:.0f} minutes"
+            return NodeStatus.lost(why, time.time() - age)
+        return None
 
-    def _survivors(self, plan: Plan, run: Ledger) -> list[renting.Instance]:
-        """The last attempt's fleet, if the command that follows the run is holding all of it."""
+    def results(self, run: RunContext, rank: int) -> Store:
         record = run.record
-        held = time.time() < record.cloud.get("held_until", 0)
-        if not held or len(record.nodes) != plan.fleet.machines:
-            return []
-        filters = {f"tag:{names.ID_TAG}": record.id, "instance-state-name": "running"}
-        running = {i["InstanceId"]: i for i in self.account.instances(filters)}
-        fleet = [running[m.instance_id] for m in record.nodes if m.instance_id in running]
-        return fleet if len(fleet) == len(record.nodes) else []
+        on_node = rank in (record.unsaved if record.final else self._behind) and not record.released
+        if on_node and not self._why_gone(record, record.nodes[rank]):
+            return super().results(run, rank)
+        return self._store(run)
 
-    def _node(self, run: Ledger, host: str) -> "SshNode":
-        from imagenet18.remote.ssh import SshNode
+    def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
+        if not graceful:
+            return teardown.end_instances(self.account, run, log)
+        with ignoring(UnreachableError):
+            self._store(run).write(stop_name(run.record.attempt), b"stop\n")
+            if len(self._behind) < run.record.machines:
+                return None
+        return super().cancel(run, graceful, log)
 
-        endpoint = access.endpoint(run.folder, host, self.options.jump)
-        return self._nodes.setdefault(host, SshNode(endpoint, self._python))
+    def hold(self, run: RunContext) -> bool:
+        def extend_lease(node: Node) -> bool:
+            with ignoring(UnreachableError):
+                return call_agent(self.connect(run, node), node, "hold").status == 0
+            return False
 
-    def _wait_for_ssh(self, run: Ledger, hosts: list[str]) -> list[Facts]:
-        found: dict[str, Facts] = {}
-        trouble: list[UnreachableError] = []
+        if held := all(in_parallel(extend_lease, run.record.nodes)):
+            save_handle(run, held_until=time.time() + _HOLD_SECONDS)
+            run.apply(Held(time.time() + _HOLD_SECONDS))
+        return held
+
+    def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
+        if wait:
+            teardown.end_instances(self.account, run, log)
+        elif not teardown.all_ended(self.account, run.record):
+            return False
+        return teardown.remove_the_rest(self.account, run, timeout=300 * wait)
+
+    def has_machines(self, record: RunRecord) -> bool:
+        return bool(AwsHandle.of(record).instances)
+
+    @staticmethod
+    def load(record: RunRecord, folder: Path) -> RunRecord:
+        TypeAdapter(AwsHandle).validate_python(record.handle)
+        return record
+
+    def remove(self, run: RunContext) -> None:
+        """Does nothing, since the folders went with the machines."""
+
+    def _request(self, plan: Plan, run_id: str) -> FleetRequest:
+        return FleetRequest(plan, self.options, plan.fleet.resolved, run_id)
+
+    def _store(self, run: RunContext) -> S3Store:
+        return self.account.store(AwsHandle.of(run.record).output or "")
+
+    def _ensure_bucket(self, plan: Plan) -> None:
+        if not (self.options.output or plan.fleet.resolved.bucket_exists):
+            shared.create_bucket(self.account, plan.fleet.resolved.bucket)
+
+    def _why_gone(self, record: RunRecord, node: Node) -> str | None:
+        with self._lock, ignoring(AwsError):
+            if time.monotonic() - self._listed_at > 3:  # one listing serves every node
+                self._ended = renting.ended_instances(self.account, record)
+                self._listed_at = time.monotonic()
+        return self._ended.get(node.instance_id or "")
+
+    def _wait_for_ssh(self, run: RunContext, hosts: list[str]) -> list[HostInfo]:
+        found: dict[str, HostInfo] = {}
+        errors: list[UnreachableError] = []
         first_refusal = None
 
         def ask(host: str) -> None:
             try:
-                node = self._node(run, host)
-                found[host] = ask_facts(node, self._python, self.options.workdir, host)
-                run.stage("reached", hosts.index(host))
+                found[host] = self.host_info(access.endpoint(run.folder, host, self.options.jump))
+                run.apply(NodeProgressed("reached", hosts.index(host)))
             except UnreachableError as error:
-                trouble.append(error)
+                errors.append(error)
 
-        for spent in patiently(_SSH_SECONDS, longest_pause=8):
-            trouble.clear()
+        for spent in poll(_SSH_SECONDS, longest_pause=8):
+            errors.clear()
             in_parallel(ask, [host for host in hosts if host not in found])
-            if not trouble:
+            if not errors:
                 return [found[host] for host in hosts]
-            if refusals := [error for error in trouble if isinstance(error, RefusedError)]:
+            if refusals := [error for error in errors if isinstance(error, RefusedError)]:
                 first_refusal = spent if first_refusal is None else first_refusal
                 if spent - first_refusal > _REFUSAL_SECONDS:
                     raise Error(refusals[0].problem, refusals[0].fix)
-            ended = self._ended_instances(run.record)
-            if early := ended.keys() & run.record.cloud["instances"]:
-                first = min(early)
-                raise Error(f"{first} did not last until it could be reached: {ended[first]}")
-        raise Error(
-            trouble[0].problem, "check that this network allows SSH, and --ssh-cidr and --jump"
-        )
-
-    def _follow_the_caller(self, record: Record) -> None:
-        """A laptop changes networks. The firewall must admit its new address, and not its old."""
-        if self.options.ssh_cidr or self.options.security_group:
-            return
-        with self._lock, suppress(Error):  # SSH may work all the same
-            if not self._admitted or time.monotonic() - self._admitted > 60:
-                self._admitted = time.monotonic()
-                for group in access.own_groups(self.account, record.id):
-                    access.admit_only(self.account, group, access.caller_cidr())
+            ended = renting.ended_instances(self.account, run.record)
+            if early := sorted(ended.keys() & AwsHandle.of(run.record).instances):
+                raise Error(f"{early[0]} ended before it could be reached: {ended[early[0]]}")
+        fix = "check that this network allows SSH, and --ssh-cidr and --jump"
+        raise Error(errors[0].problem, fix)

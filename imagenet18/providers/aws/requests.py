@@ -1,4 +1,4 @@
-"""The requests that make a fleet, as plain data. Nothing here calls AWS."""
+"""Builds the requests that make a fleet, as plain data. Nothing here calls AWS."""
 
 import json
 import math
@@ -8,12 +8,11 @@ from typing import Any
 import yaml
 
 from imagenet18 import bundle
-from imagenet18.errors import UsageError
 from imagenet18.formats import record
 from imagenet18.plan.fleet import short_hash
-from imagenet18.plan.options import Options
-from imagenet18.providers.aws import site as names
-from imagenet18.providers.aws.site import Site, Subnet
+from imagenet18.plan.plan import Plan
+from imagenet18.providers.aws import config
+from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig, Subnet
 from imagenet18.store.s3 import split_url
 
 Request = dict[str, Any]
@@ -30,16 +29,17 @@ class Keys:
 
 
 @dataclass(frozen=True)
-class Order:
+class FleetRequest:
     """One attempt's fleet."""
 
-    options: Options
-    site: Site
-    run: str
+    plan: Plan
+    options: AwsOptions
+    resolved: ResolvedAwsConfig
     run_id: str
-    attempt: int
-    machines: int
-    data_source: str | None
+
+    @property
+    def machines(self) -> int:
+        return self.plan.fleet.machines
 
     @property
     def resource_name(self) -> str:
@@ -47,56 +47,49 @@ class Order:
 
     @property
     def output(self) -> str:
-        return f"{runs_url(output_root(self.options, self.site), self.site.owner)}/{self.run_id}"
+        root = output_root(self.options, self.resolved)
+        return f"{runs_url(root, self.resolved.owner)}/{self.run_id}"
 
     @property
     def wants_placement_group(self) -> bool:
-        return self.options.placement_group and self.machines > 1 and not self.site.capacity_block
+        return (
+            self.options.placement_group and self.machines > 1 and not self.resolved.capacity_block
+        )
 
     @property
     def efa_cards(self) -> int:
-        wanted = {"off": 0, "one": 1, "all": self.site.instance.efa_cards}[self.options.efa]
-        return min(wanted, self.site.instance.efa_cards) if self.machines > 1 else 0
+        wanted = {"off": 0, "one": 1, "all": self.resolved.instance.efa_cards}[self.options.efa]
+        return min(wanted, self.resolved.instance.efa_cards) if self.machines > 1 else 0
 
 
 def resource_name(run_id: str) -> str:
     return f"imagenet18-{run_id}"
 
 
-def output_root(options: Options, site: Site) -> str:
-    return (options.output or f"s3://{site.bucket}").rstrip("/")
+def output_root(options: AwsOptions, resolved: ResolvedAwsConfig) -> str:
+    return (options.output or f"s3://{resolved.bucket}").rstrip("/")
 
 
 def runs_url(output: str, owner: str) -> str:
     return f"{output.rstrip('/')}/runs/{short_hash(owner)}"
 
 
-def user_tags(options: Options) -> dict[str, str]:
-    tags = {}
-    for text in options.tag:
-        key, equals, value = text.partition("=")
-        if not (key and equals) or key.lower().startswith(("aws:", "imagenet18:")):
-            raise UsageError(f"--tag cannot be {text!r}", "write KEY=VALUE, with a key of your own")
-        tags[key] = value
-    return tags
+def disk_gb(options: AwsOptions, resolved: ResolvedAwsConfig) -> int:
+    data = 0 if resolved.instance.store_gb else math.ceil(resolved.data_gb * 1.1)
+    return options.disk_gb or resolved.image_gb + _WORKING_GB + data
 
 
-def disk_gb(options: Options, site: Site) -> int:
-    data = 0 if site.instance.store_gb else math.ceil(site.data_gb * 1.1)
-    return options.disk_gb or site.image_gb + _WORKING_GB + data
-
-
-def security_group(order: Order) -> Request:
+def security_group(fleet: FleetRequest) -> Request:
     return {
-        "GroupName": order.resource_name,
+        "GroupName": fleet.resource_name,
         "Description": "The nodes of one imagenet18 run",
-        "VpcId": order.site.vpc,
-        "TagSpecifications": _tagging(order, "security-group"),
+        "VpcId": fleet.resolved.vpc or "<VPC>",
+        "TagSpecifications": _tagging(fleet, "security-group"),
     }
 
 
 def group_rule(group: str) -> Request:
-    """EFA needs this both ways: the default rule for outgoing traffic does not cover it."""
+    """Allows all traffic within the group. EFA needs it as an outgoing rule too."""
     rule = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group}]}
     return {"GroupId": group, "IpPermissions": [rule]}
 
@@ -106,45 +99,47 @@ def ssh_rule(group: str, cidr: str) -> Request:
     return {"GroupId": group, "IpPermissions": [rule]}
 
 
-def placement_group(order: Order) -> Request:
+def placement_group(fleet: FleetRequest) -> Request:
     return {
-        "GroupName": order.resource_name,
+        "GroupName": fleet.resource_name,
         "Strategy": "cluster",
-        "TagSpecifications": _tagging(order, "placement-group"),
+        "TagSpecifications": _tagging(fleet, "placement-group"),
     }
 
 
-def run_instances(order: Order, subnet: Subnet, groups: list[str], user_data: str) -> Request:
-    options, site = order.options, order.site
-    disk = {"VolumeType": "gp3", "VolumeSize": disk_gb(options, site), "Encrypted": True}
-    if site.data_gb and not site.instance.store_gb:
+def run_instances(
+    fleet: FleetRequest, subnet: Subnet, groups: list[str], user_data: str
+) -> Request:
+    options, resolved = fleet.options, fleet.resolved
+    disk = {"VolumeType": "gp3", "VolumeSize": disk_gb(options, resolved), "Encrypted": True}
+    if resolved.data_gb and not resolved.instance.store_gb:
         disk["Throughput"] = _FAST_DISK_MIB_PER_SECOND
     tagged = ["instance", "volume", "network-interface"]
     if options.spot:
         tagged.append("spot-instances-request")
     request: Request = {
         # EC2 scopes a token to a zone, so each zone gets its own.
-        "ClientToken": f"{order.run_id}-{order.attempt}-{subnet.id}",
-        "MinCount": order.machines,
-        "MaxCount": order.machines,
-        "InstanceType": site.instance.name,
-        "ImageId": site.image,
+        "ClientToken": f"{fleet.run_id}-{fleet.plan.attempt}-{subnet.id}",
+        "MinCount": fleet.machines,
+        "MaxCount": fleet.machines,
+        "InstanceType": resolved.instance.name,
+        "ImageId": resolved.image,
         "IamInstanceProfile": _profile(options),
         "InstanceInitiatedShutdownBehavior": "terminate",
         "MetadataOptions": {"HttpEndpoint": "enabled", "HttpTokens": "required"},
         "BlockDeviceMappings": [
-            {"DeviceName": site.root_device, "Ebs": disk | {"DeleteOnTermination": True}}
+            {"DeviceName": resolved.root_device, "Ebs": disk | {"DeleteOnTermination": True}}
         ],
-        "NetworkInterfaces": _interfaces(order, subnet, groups),
-        "TagSpecifications": _tagging(order, *tagged),
+        "NetworkInterfaces": _interfaces(fleet, subnet, groups),
+        "TagSpecifications": _tagging(fleet, *tagged),
         "UserData": user_data,
     }
-    if order.wants_placement_group:
-        request["Placement"] = {"GroupName": order.resource_name}
+    if fleet.wants_placement_group:
+        request["Placement"] = {"GroupName": fleet.resource_name}
     if options.spot:
         once = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
         request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": once}
-    if site.capacity_block:
+    if resolved.capacity_block:
         request["InstanceMarketOptions"] = {"MarketType": "capacity-block"}
     if options.capacity_reservation:
         target = {"CapacityReservationId": options.capacity_reservation}
@@ -154,12 +149,12 @@ def run_instances(order: Order, subnet: Subnet, groups: list[str], user_data: st
 
 def user_data(keys: Keys, deadline: object) -> str:
     boot, guard = ((bundle.ROOT / "setup_scripts" / n).read_text() for n in ("boot.sh", "guard.sh"))
-    arguments = [str(deadline), str(names.JOBLESS_SECONDS), names.LEASE_FILE, guard]
-    config = {
+    arguments = [str(deadline), str(config.JOBLESS_SECONDS), config.LEASE_FILE, guard]
+    cloud_config = {
         "bootcmd": [["sh", "-c", boot, "boot.sh", *arguments]],
         "users": [
             {
-                "name": names.LOGIN,
+                "name": config.LOGIN,
                 "shell": "/bin/bash",
                 "sudo": "ALL=(ALL) NOPASSWD:ALL",
                 "ssh_authorized_keys": [keys.client_public],
@@ -168,12 +163,12 @@ def user_data(keys: Keys, deadline: object) -> str:
         "ssh_pwauth": False,
         "ssh_keys": {"ed25519_private": keys.host_private, "ed25519_public": keys.host_public},
     }
-    return "#cloud-config\n" + yaml.safe_dump(config, sort_keys=False)
+    return "#cloud-config\n" + yaml.safe_dump(cloud_config, sort_keys=False)
 
 
-def node_policy(order: Order) -> Request:
-    """What this run adds to the nodes' role: write its own results, and read its data."""
-    partition = order.site.partition
+def node_policy(fleet: FleetRequest) -> Request:
+    """Returns what this run adds to the nodes' role: writing its results and reading its data."""
+    partition = fleet.resolved.partition
 
     def allow(actions: list[str], url: str, tail: str) -> list[Request]:
         bucket, prefix = split_url(url)
@@ -188,51 +183,51 @@ def node_policy(order: Order) -> Request:
         ]
 
     statements = allow(
-        ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"], order.output, "/"
+        ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"], fleet.output, "/"
     )
     # The record tells the user's computer what to run, so no node may write it.
-    bucket, prefix = split_url(order.output)
+    bucket, prefix = split_url(fleet.output)
     own_record = f"arn:{partition}:s3:::{bucket}/{prefix}{record.FILE}"
     statements.append({"Effect": "Deny", "Action": ["s3:PutObject"], "Resource": own_record})
-    if order.data_source and order.data_source.startswith("s3://"):
-        # Resized copies stand beside class folders, as PREFIX-sz/160.
-        for tail in ("/", "-sz/"):
-            statements += allow(["s3:GetObject"], order.data_source, tail)
+    if (source := fleet.plan.data_source) and source.startswith("s3://"):
+        # Resized copies stand beside class folders, as PREFIX-sz/160. A script's may be one file.
+        for tail in ("",) if fleet.plan.workload.script else ("/", "-sz/"):
+            statements += allow(["s3:GetObject"], source, tail)
     document = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow"} | s for s in statements]}
     return {
-        "RoleName": names.NODE_ROLE,
-        "PolicyName": order.resource_name,
+        "RoleName": config.NODE_ROLE,
+        "PolicyName": fleet.resource_name,
         "PolicyDocument": json.dumps(document, separators=(",", ":")),
     }
 
 
-def _profile(options: Options) -> Request:
-    profile = options.instance_profile or names.NODE_ROLE
+def _profile(options: AwsOptions) -> Request:
+    profile = options.instance_profile or config.NODE_ROLE
     return {"Arn" if profile.startswith("arn:") else "Name": profile}
 
 
-def _interfaces(order: Order, subnet: Subnet, groups: list[str]) -> list[Request]:
+def _interfaces(fleet: FleetRequest, subnet: Subnet, groups: list[str]) -> list[Request]:
     common = {"SubnetId": subnet.id, "Groups": groups, "DeleteOnTermination": True}
     primary = common | {"DeviceIndex": 0}
-    if order.efa_cards <= 1:  # only a lone interface can be given a public address
-        kind = "efa" if order.efa_cards else "interface"
-        public = not order.options.private_ips
+    if fleet.efa_cards <= 1:  # only a lone interface can be given a public address
+        kind = "efa" if fleet.efa_cards else "interface"
+        public = not fleet.options.private_ips
         return [primary | {"InterfaceType": kind, "AssociatePublicIpAddress": public}]
     return [primary | {"NetworkCardIndex": 0, "InterfaceType": "interface"}] + [
         common
         | {"NetworkCardIndex": card, "DeviceIndex": int(card == 0), "InterfaceType": "efa-only"}
-        for card in range(order.efa_cards)
+        for card in range(fleet.efa_cards)
     ]
 
 
-def _tagging(order: Order, *kinds: str) -> list[Request]:
+def _tagging(fleet: FleetRequest, *kinds: str) -> list[Request]:
     ours = {
-        names.ID_TAG: order.run_id,
-        names.RUN_TAG: order.run,
-        names.OWNER_TAG: order.site.owner,
-        names.ATTEMPT_TAG: str(order.attempt),
-        names.OUTPUT_TAG: order.output,
+        config.ID_TAG: fleet.run_id,
+        config.RUN_TAG: fleet.plan.run,
+        config.OWNER_TAG: fleet.resolved.owner,
+        config.ATTEMPT_TAG: str(fleet.plan.attempt),
+        config.OUTPUT_TAG: fleet.output,
     }
-    tags = {"Name": order.run} | user_tags(order.options) | ours
+    tags = {"Name": fleet.plan.run} | dict(text.split("=", 1) for text in fleet.options.tag) | ours
     listed = [{"Key": key, "Value": value} for key, value in tags.items()]
     return [{"ResourceType": kind, "Tags": listed} for kind in kinds]

@@ -1,101 +1,104 @@
 """Finds the caller's runs from tags and S3 alone, in every region, as from another computer."""
 
-from contextlib import suppress
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
 
+from imagenet18.debug import ignoring
 from imagenet18.errors import Error
 from imagenet18.formats import record as record_format
-from imagenet18.formats.record import Attempt, Record
+from imagenet18.formats.record import RunRecord
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import Options
-from imagenet18.providers.aws import site as names
-from imagenet18.providers.aws.account import Account, tags_of
+from imagenet18.providers.aws.account import Account, AwsError, has_credentials, tags_of
+from imagenet18.providers.aws.config import ID_TAG, OUTPUT_TAG, OWNER_TAG, RUN_TAG, AwsOptions
 from imagenet18.providers.aws.requests import runs_url
-from imagenet18.store.s3 import MissingError
+from imagenet18.providers.base import Log, Search
+from imagenet18.store.base import MissingError
 
-_UNFINISHED = ["pending", "running", "shutting-down", "stopping", "stopped"]
+T = TypeVar("T")
+_UNFINISHED = {
+    "instance-state-name": ["pending", "running", "shutting-down", "stopping", "stopped"]
+}
 
 
-def find_runs(options: Options, known: set[str]) -> tuple[list[Record], set[str], list[Error]]:
-    """Records of the runs not `known`; the ids of all that still hold something; what failed."""
-    account = Account(options.profile, options.region)
-    owner, problems = account.owner, []
-    regions = [options.region] if options.region else _enabled_regions(account)
+def find_runs(options: AwsOptions, known: set[str], log: Log) -> Search:
+    """Searches as much as it can. No failed look-up hides what another one finds."""
+    found = Search([], set(), [])
+    if not ((asked := options.profile or options.region or options.output) or has_credentials()):
+        return found
+    try:
+        account = Account(options.profile, options.region)
+        mine = {f"tag:{OWNER_TAG}": account.owner}
+    except AwsError as error:
+        if error.code == "NoCredentialsError" and not asked:
+            log("Warning: AWS was not searched, since there are no credentials for it.")
+        else:
+            found.problems.append(Error(f"AWS could not be searched: {error.problem}", error.fix))
+        return found
 
-    def search(region: str) -> tuple[list[Record], set[str]]:
+    def look(place: str, lookup: Callable[[], Iterable[T]]) -> list[T]:
         try:
-            tagged = _tagged(account, region, owner)
-            places = {id: tags_of(found[0])[names.OUTPUT_TAG] for id, found in tagged.items()}
-            for output in _outputs(account, options, region):
-                with suppress(MissingError):
-                    url = runs_url(output, owner)
-                    places |= {id: f"{url}/{id}" for id in account.store(url, region).folders()}
+            return list(lookup())
         except Error as error:
-            problems.append(Error(f"{region} could not be searched: {error.problem}"))
-            return [], set()
-        new = {run_id: url for run_id, url in places.items() if run_id not in known}
-        records = [_record(account, region, url, tagged.get(id, [])) for id, url in new.items()]
-        return [record for record in records if record], set(tagged)
+            found.problems.append(Error(f"{place} could not be searched: {error.problem}"))
+            return []
 
-    found = in_parallel(search, regions)
-    records = {record.id: record for records, _ in found for record in records}
-    return list(records.values()), {run_id for _, ids in found for run_id in ids}, problems
+    def search(region: str) -> None:
+        def groups(kind: str) -> list[dict[str, Any]]:
+            return look(region, lambda: account.describe(f"Describe{kind}", kind, mine, region))
+
+        instances = look(region, lambda: account.instances(mine | _UNFINISHED, region))
+        tagged: dict[str, list[dict[str, Any]]] = {}
+        for resource in (*instances, *groups("SecurityGroups"), *groups("PlacementGroups")):
+            tags = tags_of(resource)
+            if tags.get(OWNER_TAG) == account.owner and {ID_TAG, OUTPUT_TAG} <= tags.keys():
+                tagged.setdefault(tags[ID_TAG], []).append(resource)
+        urls = {run_id: tags_of(resources[0])[OUTPUT_TAG] for run_id, resources in tagged.items()}
+        urls |= dict(look(region, lambda: _stored_runs(account, options, region)))
+        found.holding.update(tagged)
+        for run_id in urls.keys() - known:
+            if record := _record(account, region, urls[run_id], tagged.get(run_id, [])):
+                ours = {"profile": options.profile}
+                found.records.append(replace(record, options=record.options | ours))
+
+    enabled = (each["RegionName"] for each in _regions(account))
+    regions = [options.region] if options.region else look("other regions", lambda: enabled)
+    in_parallel(search, regions or [account.region])
+    return found._replace(records=list({record.id: record for record in found.records}.values()))
 
 
-def _enabled_regions(account: Account) -> list[str]:
-    return [region["RegionName"] for region in account.describe("DescribeRegions", "Regions", {})]
+def _regions(account: Account) -> Iterable[dict[str, Any]]:
+    yield from account.describe("DescribeRegions", "Regions", {})
 
 
-def _outputs(account: Account, options: Options, region: str) -> list[str]:
+def _stored_runs(account: Account, options: AwsOptions, region: str) -> list[tuple[str, str]]:
+    """Lists the id and the URL of each run whose results are in a region's bucket."""
+    root = options.output or f"s3://{account.default_bucket(region)}"
     if options.output:
-        return [options.output] if region == account.region else []
-    # Anyone could make a bucket of that name, and a record says what a resume will run.
-    bucket = account.default_bucket(region)
-    mine = {"Bucket": bucket, "ExpectedBucketOwner": account.identity["Account"]}
-    exists = account.call("s3", "HeadBucket", mine, region=region, tolerate=["404", "403"])
-    return [f"s3://{bucket}"] if exists else []
+        is_ours = region == account.region
+    else:  # anyone could make a bucket of that name, and a record says what a resume will run
+        mine = {"Bucket": root[5:], "ExpectedBucketOwner": account.identity["Account"]}
+        is_ours = bool(
+            account.call("s3", "HeadBucket", mine, region=region, tolerate=["404", "403"])
+        )
+    url = runs_url(root, account.owner)
+    with ignoring(MissingError):
+        return (
+            [(id, f"{url}/{id}") for id in account.store(url, region).folders()] if is_ours else []
+        )
+    return []
 
 
-def _tagged(account: Account, region: str, owner: str) -> dict[str, list[dict[str, Any]]]:
-    mine = {f"tag:{names.OWNER_TAG}": owner}
-    resources = [
-        *account.instances(mine | {"instance-state-name": _UNFINISHED}, region),
-        *account.describe("DescribeSecurityGroups", "SecurityGroups", mine, region=region),
-        *account.describe("DescribePlacementGroups", "PlacementGroups", mine, region=region),
-    ]
-    by_run: dict[str, list[dict[str, Any]]] = {}
-    for resource in resources:
-        tags = tags_of(resource)
-        if tags[names.OWNER_TAG] == owner and {names.ID_TAG, names.OUTPUT_TAG} <= tags.keys():
-            by_run.setdefault(tags[names.ID_TAG], []).append(resource)
-    return by_run
-
-
-def _record(account: Account, region: str, url: str, tagged: list[dict[str, Any]]) -> Record | None:
-    """With no record in S3, the tags still say enough to list a fleet and to end it."""
-    with suppress(Error):
+def _record(account: Account, region: str, url: str, tagged: list[Any]) -> RunRecord | None:
+    """Reads a run's record. Without one in S3, the tags say enough to list a fleet and end it."""
+    with ignoring(Error):
         if raw := account.store(url, region).read(record_format.FILE):
-            return replace(Record.decode(raw, url), fetched=False)
+            return replace(RunRecord.decode(raw, url), fetched=False)
     if not tagged:
         return None
     tags = tags_of(tagged[0])
-    instances = [resource for resource in tagged if "InstanceId" in resource]
-    began = min((instance["LaunchTime"].timestamp() for instance in instances), default=0)
+    launched = [each["LaunchTime"].timestamp() for each in tagged if "InstanceId" in each]
     why = "its record is missing from S3, so only `down` can act on it"
-    return Record(
-        run=tags.get(names.RUN_TAG, tags[names.ID_TAG]),
-        id=tags[names.ID_TAG],
-        provider="aws",
-        created=began,
-        state="lost",
-        machines=len(instances),
-        gpus_per_machine=0,
-        data="",
-        epochs=0,
-        options=asdict(Options(region=region)),
-        schedule={},
-        trainer_flags=[],
-        attempts=[Attempt(began, len(instances), ended=began, error=why, lasting=True)],
-        cloud={"region": region, "output": url},
-    )
+    blank = RunRecord.blank(tags.get(RUN_TAG, tags[ID_TAG]), "aws", min(launched, default=0), why)
+    options, handle = {"region": region}, {"region": region, "output": url}
+    return replace(blank, id=tags[ID_TAG], machines=len(launched), options=options, handle=handle)

@@ -1,13 +1,13 @@
-"""The two things that runs share, each made once and kept: the bucket and the nodes' role."""
+"""Makes the two things that runs share and keep: the bucket and the nodes' role."""
 
 import json
 
 from imagenet18.errors import Error
+from imagenet18.polling import poll
 from imagenet18.providers.aws import requests
 from imagenet18.providers.aws.account import Account, AwsError
-from imagenet18.providers.aws.patience import patiently
-from imagenet18.providers.aws.requests import Order
-from imagenet18.providers.aws.site import NODE_ROLE, Site
+from imagenet18.providers.aws.config import NODE_ROLE
+from imagenet18.providers.aws.requests import FleetRequest
 
 _TRUST = {
     "Version": "2012-10-17",
@@ -29,12 +29,10 @@ _DROP_UNFINISHED_UPLOADS = {
 }
 
 
-def ensure_bucket(account: Account, site: Site) -> None:
-    if site.bucket_exists:
-        return
-    bucket = {"Bucket": site.bucket}
-    where = {"CreateBucketConfiguration": {"LocationConstraint": site.region}}
-    request = bucket | ({} if site.region == "us-east-1" else where)
+def create_bucket(account: Account, name: str) -> None:
+    bucket = {"Bucket": name}
+    where = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
+    request = bucket | ({} if account.region == "us-east-1" else where)
     account.call("s3", "CreateBucket", request, tolerate=["BucketAlreadyOwnedByYou"])
     private = dict.fromkeys(_BLOCKS, True)
     account.call("s3", "PutPublicAccessBlock", bucket | {"PublicAccessBlockConfiguration": private})
@@ -42,11 +40,10 @@ def ensure_bucket(account: Account, site: Site) -> None:
     account.call(
         "s3", "PutBucketLifecycleConfiguration", bucket | {"LifecycleConfiguration": rules}
     )
-    site.bucket_exists = True
 
 
-def grant_node_access(account: Account, order: Order) -> None:
-    """Makes the role if need be. It can do nothing but what its live runs have added to it."""
+def grant_node_access(account: Account, fleet: FleetRequest) -> None:
+    """Adds this run's policy to the nodes' role, which is made first if it is missing."""
     profile, role = {"InstanceProfileName": NODE_ROLE}, {"RoleName": NODE_ROLE}
     found = account.call("iam", "GetInstanceProfile", profile, tolerate=["NoSuchEntity"])
     if not (found and found["InstanceProfile"]["Roles"]):
@@ -56,9 +53,9 @@ def grant_node_access(account: Account, order: Order) -> None:
             "iam", "CreateRole", role | {"AssumeRolePolicyDocument": trust}, tolerate=exists
         )
         account.call("iam", "CreateInstanceProfile", profile, tolerate=exists)
-        _soon(account, "AddRoleToInstanceProfile", ["LimitExceeded", *exists], profile | role)
+        _call_iam(account, "AddRoleToInstanceProfile", ["LimitExceeded", *exists], profile | role)
     try:
-        _soon(account, "PutRolePolicy", [], requests.node_policy(order))
+        _call_iam(account, "PutRolePolicy", [], requests.node_policy(fleet))
     except AwsError as error:
         if error.code != "LimitExceeded":
             raise
@@ -71,9 +68,11 @@ def revoke_node_access(account: Account, run_id: str) -> None:
     account.call("iam", "DeleteRolePolicy", policy, tolerate=["NoSuchEntity"])
 
 
-def _soon(account: Account, operation: str, tolerate: list[str], request: dict[str, str]) -> None:
-    """IAM may not know yet of what it has just made."""
-    for spent in patiently(60):
+def _call_iam(
+    account: Account, operation: str, tolerate: list[str], request: dict[str, str]
+) -> None:
+    """Calls IAM, retrying while it does not yet know of what it has just made."""
+    for spent in poll(60):
         try:
             account.call("iam", operation, request, tolerate=tolerate)
             return

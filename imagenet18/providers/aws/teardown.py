@@ -4,14 +4,15 @@ import math
 import time
 from typing import Any
 
+from imagenet18.debug import ignoring
 from imagenet18.errors import Error
-from imagenet18.formats.record import Record
+from imagenet18.formats.record import RunRecord
+from imagenet18.polling import poll
 from imagenet18.providers.aws import access, shared
 from imagenet18.providers.aws.account import DENIED, Account, AwsError, tags_of
-from imagenet18.providers.aws.patience import patiently
-from imagenet18.providers.aws.site import ATTEMPT_TAG, ID_TAG
-from imagenet18.providers.base import Ledger, Tell
-from imagenet18.units import plural
+from imagenet18.providers.aws.config import ATTEMPT_TAG, ID_TAG, AwsHandle, save_handle
+from imagenet18.providers.base import Log, RunContext
+from imagenet18.text import plural
 
 _VISIBLE_WITHIN_SECONDS = 90  # how long EC2 is given to list what it may have started
 _LISTED_FOR_SECONDS = 1800  # a terminated instance stays listed for about an hour
@@ -19,75 +20,79 @@ _TERMINATION_SECONDS = 1200
 _IN_USE = ("DependencyViolation", "InvalidPlacementGroup.InUse")
 
 
-def end_instances(account: Account, run: Ledger, tell: Tell) -> None:
-    """Returns once EC2 has confirmed every termination. An empty listing alone proves nothing."""
-    cloud, now = run.record.cloud, time.time()
-    recent = now - run.record.attempts[-1].started < _LISTED_FOR_SECONDS
-    expected = set(cloud.get("instances", []) if recent else [])
-    doubt_seconds = _VISIBLE_WITHIN_SECONDS - (now - (cloud.get("unanswered_since") or 0))
-    alive: set[str] = set()
-    told = False
-    for spent in patiently(_TERMINATION_SECONDS):
+def end_instances(account: Account, run: RunContext, log: Log) -> None:
+    """Terminates the instances, and waits for EC2 to confirm it. An empty listing is no proof."""
+    record, handle, now = run.record, AwsHandle.of(run.record), time.time()
+    recent = now - record.attempts[-1].started < _LISTED_FOR_SECONDS
+    expected = set(handle.instances if recent else [])
+    doubt_seconds = _VISIBLE_WITHIN_SECONDS - (now - (handle.unanswered_since or 0))
+    why, logged = "", False
+    for spent in poll(_TERMINATION_SECONDS):
         try:
-            listed = _instances(account, run.record)
+            listed = _instances(account, record)
             states = {each["InstanceId"]: each["State"]["Name"] for each in listed}
             alive = {id for id, state in states.items() if state != "terminated"}
             unseen = expected - states.keys() if spent < 3 * _VISIBLE_WITHIN_SECONDS else set()
             _terminate(account, unseen | {id for id in alive if states[id] != "shutting-down"})
         except AwsError as error:
+            with ignoring(AwsError):  # the ids that we know need no listing
+                _terminate(account, set(handle.instances))
+            why = error.problem
             if spent > 60:
-                raise _still_there(run, error.problem) from error
+                break
             continue
-        asked_for = sum(each.get("ClientToken") == cloud.get("token") for each in listed)
-        in_doubt = spent < doubt_seconds and asked_for < run.record.machines
-        if not (alive or unseen or in_doubt):
-            run.save(cloud=cloud | {"instances": [], "unanswered_since": None, "held_until": 0})
-            return
-        if alive and not told:
-            told = True
-            tell(f"Terminating {plural(len(alive), 'machine')}; billing stops at shutdown.")
-    raise _still_there(run, f"{', '.join(sorted(alive))} did not terminate")
+        asked_for = sum(each.get("ClientToken") == handle.token for each in listed)
+        if not (alive or unseen or (spent < doubt_seconds and asked_for < record.machines)):
+            return save_handle(run, instances=[], unanswered_since=None, held_until=0)
+        if alive and not logged:
+            logged = True
+            log(f"Terminating {plural(len(alive), 'machine')}; billing stops at shutdown.")
+        why = f"{', '.join(sorted(alive))} did not terminate"
+    raise Error(
+        f"the machines of {record.run} may still be running: {why}",
+        "run `imagenet18 down` again. Left alone, they end themselves by their deadline",
+    )
 
 
-def all_ended(account: Account, run: Ledger) -> bool:
-    listed = account.instances({f"tag:{ID_TAG}": run.record.id})
-    old = time.time() - run.record.attempts[-1].started > _LISTED_FOR_SECONDS
-    cloud = run.record.cloud
-    accounted_for = set(cloud.get("instances", [])) <= {each["InstanceId"] for each in listed}
-    trusted = old or (accounted_for and not cloud.get("unanswered_since"))
+def all_ended(account: Account, record: RunRecord) -> bool:
+    listed, handle = account.instances({f"tag:{ID_TAG}": record.id}), AwsHandle.of(record)
+    old = time.time() - record.attempts[-1].started > _LISTED_FOR_SECONDS
+    accounted_for = set(handle.instances) <= {each["InstanceId"] for each in listed}
+    trusted = old or (accounted_for and not handle.unanswered_since)
     return trusted and all(each["State"]["Name"] == "terminated" for each in listed)
 
 
-def remove_the_rest(account: Account, run: Ledger, patience: float) -> None:
-    """The groups, the nodes' access and the keys. A group may stay in use for a while."""
+def remove_the_rest(account: Account, run: RunContext, timeout: float) -> bool:
+    """Removes the groups, the nodes' access and the keys, unless a later attempt uses them."""
     if run.is_superseded():
-        return
-    record = run.record
-    if record.cloud.get("grants", True):
-        try:
+        return False
+    record, handle = run.record, AwsHandle.of(run.record)
+    try:
+        if handle.grants is not False:
             shared.revoke_node_access(account, record.id)
-        except AwsError as error:
-            if "grants" in record.cloud or error.code not in DENIED:
-                raise
+    except AwsError as error:
+        if handle.grants or error.code not in DENIED:
+            raise
     ours = {f"tag:{ID_TAG}": record.id}
-    placements = account.describe("DescribePlacementGroups", "PlacementGroups", ours)
-    groups = {group["GroupId"] for group in access.own_groups(account, record.id)}
-    for placement in placements:
+    groups = {handle.group, *(each["GroupId"] for each in access.own_groups(account, record.id))}
+    for placement in account.describe("DescribePlacementGroups", "PlacementGroups", ours):
         name = {"GroupName": placement["GroupName"]}
-        _delete(account, "DeletePlacementGroup", "InvalidPlacementGroup.Unknown", name, patience)
-    for group in groups | set(filter(None, [record.cloud.get("group")])):
+        _delete(account, "DeletePlacementGroup", "InvalidPlacementGroup.Unknown", name, timeout)
+    for group in filter(None, groups):
         _delete(
-            account, "DeleteSecurityGroup", "InvalidGroup.NotFound", {"GroupId": group}, patience
+            account, "DeleteSecurityGroup", "InvalidGroup.NotFound", {"GroupId": group}, timeout
         )
-    for name_of_file in (access.KEY_FILE, access.PIN_FILE):
-        (run.folder / name_of_file).unlink(missing_ok=True)
-    run.save(released=True, cloud=run.record.cloud | {"group": None})
+    for file in (access.KEY_FILE, access.PIN_FILE):
+        with ignoring(OSError):
+            (run.folder / file).unlink(missing_ok=True)
+    save_handle(run, group=None)
+    return True
 
 
-def _instances(account: Account, record: Record) -> list[dict[str, Any]]:
-    """Not those of a later attempt, which another computer may have started meanwhile."""
+def _instances(account: Account, record: RunRecord) -> list[dict[str, Any]]:
+    """Lists a run's instances, less those of a later attempt that another computer started."""
     listed = account.instances({f"tag:{ID_TAG}": record.id})
-    known = record.attempt if record.schedule else math.inf  # a record from tags alone knows none
+    known = record.attempt if record.has_workload else math.inf
     return [each for each in listed if int(tags_of(each).get(ATTEMPT_TAG, 0)) <= known]
 
 
@@ -98,20 +103,12 @@ def _terminate(account: Account, ids: set[str]) -> None:
         account.call("ec2", "TerminateInstances", {"InstanceIds": sorted(ids)}, tolerate=late)
 
 
-def _delete(
-    account: Account, operation: str, gone: str, which: dict[str, Any], patience: float
-) -> None:
-    for spent in patiently(patience + 60):
+def _delete(account: Account, operation: str, gone: str, which: Any, timeout: float) -> None:
+    """Deletes a group, which may stay in use for a while after its instances have ended."""
+    for spent in poll(timeout + 60):
         try:
             account.call("ec2", operation, which, tolerate=[gone])
             return
         except AwsError as error:
-            if error.code not in _IN_USE or spent >= patience:
+            if error.code not in _IN_USE or spent >= timeout:
                 raise
-
-
-def _still_there(run: Ledger, why: str) -> Error:
-    return Error(
-        f"the machines of {run.record.run} may still be running: {why}",
-        "run `imagenet18 down` again. Left alone, they end themselves by their deadline",
-    )

@@ -1,5 +1,6 @@
 """The user-data, run for real: a node ends itself whatever becomes of the laptop."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,12 +10,13 @@ import zipfile
 import pytest
 import yaml
 
-from imagenet18.providers.aws import site
+from imagenet18.providers.aws import config
 from imagenet18.providers.aws.access import make_keys
 from imagenet18.providers.aws.requests import user_data
 from tests.rig.sandbox import Sandbox, free_port
-from tests.support.aws import launch, published, wait_for_step
+from tests.support.aws import published
 from tests.support.cli import ROOT, wait_for
+from tests.support.script import rented
 
 
 @pytest.fixture
@@ -49,18 +51,17 @@ def test_no_lease_outlasts_the_deadline_even_across_a_reboot(boot):
 
 
 def test_a_node_that_gets_no_job_ends_itself(boot, monkeypatch):
-    monkeypatch.setattr(site, "JOBLESS_SECONDS", 2)
+    monkeypatch.setattr(config, "JOBLESS_SECONDS", 2)
     node = boot(time.time() + 9999)
     assert wait_for(lambda: node.powered_off, 30)
 
 
-def test_the_run_is_saved_before_the_deadline(cli, cloud, colours, tiny):
-    cli(*launch(f"node:{colours}", tiny, 1, "--epochs", 9000, "--max-hours", 1 / 40, "--detach"))
-    wait_for_step(cloud)
+def test_the_run_is_saved_before_the_deadline(cli, cloud):
+    cli(*rented(1, "--max-hours", 1 / 60, "--detach"))
     wait_for(lambda: not cloud.ec2.alive(), pause=0.5)
     status = cli.json("status")
     assert (status["state"], "--max-hours" in status["error"]) == ("stopped", True)
-    assert published(cloud, "final.pt")
+    assert json.loads(published(cloud, "ranks/0.json"))["saved"]
     assert "already spent" in cli.error("resume", "--yes")
 
 

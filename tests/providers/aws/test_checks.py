@@ -5,8 +5,8 @@ import pty
 
 import pytest
 
-from imagenet18.plan.options import Options
 from imagenet18.providers.aws.account import owner_of
+from imagenet18.providers.aws.config import AwsOptions
 from imagenet18.providers.aws.policy import iam_policy
 from tests.rig.ec2 import IMAGE
 from tests.support.aws import launch
@@ -76,7 +76,7 @@ def test_a_company_account_launches_with_what_it_brings(cli, dry_cloud):
     ]["SubnetId"]
     group = ec2.create_security_group(GroupName="theirs", Description="x", VpcId=vpc)["GroupId"]
     brought = {"instance_profile": "theirs", "output": f"s3://{bucket}/out"}
-    dry_cloud.policy = iam_policy(Options(**brought, security_group=(group,)))
+    dry_cloud.policy = iam_policy(AwsOptions(**brought, security_group=(group,)))
     allowed = {
         action for statement in dry_cloud.policy["Statement"] for action in statement["Action"]
     }

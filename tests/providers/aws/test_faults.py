@@ -64,7 +64,12 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig)
             started = []
             cloud.interfere = interference(fault, target, lambda started=started: started[0])
             started.append(hurried(laptop, *ARGUMENTS))
-            assert started[0].wait() != 0, target
+            # These machines never boot, so a launch that gets past its fault ends for that.
+            status, said = started[0].wait(), started[0].log.read_text()
+            expected = {"sigkill": [-signal.SIGKILL], "ctrl-c": [130, 1]}.get(fault, [1, 2])
+            assert status in expected, target
+            assert status != 1 or fault != "ctrl-c" or number >= rollback_begins, target
+            assert status not in (1, 2) or "Error: " in said, target
             assert target in [(call.name, call.occurrence) for call in cloud.calls]
             if fault != "sigkill":
                 assert not cloud.ec2.alive(), target

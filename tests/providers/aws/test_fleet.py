@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from tests.rig.cloud import USER, Refusal
-from tests.support.aws import launch, published, wait_for_step
+from tests.support.aws import launch, published
 from tests.support.cli import Cli, wait_for
+from tests.support.script import rented
 
 
 def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, cloud, colours, tiny):
@@ -36,31 +37,26 @@ def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, clou
     assert [key for key in cloud.stored() if key.startswith("runs/")] == []
 
 
-def test_with_the_command_killed_the_run_finishes_and_the_fleet_ends_itself(
-    cli, cloud, colours, tiny
-):
+def test_with_the_command_killed_the_run_finishes_and_the_fleet_ends_itself(cli, cloud):
     cloud.moto("s3").create_bucket(Bucket=f"data-{cloud.account}")
-    for image in colours.rglob("*.jpg"):
-        cloud.moto("s3").upload_file(
-            image, f"data-{cloud.account}", f"d/{image.relative_to(colours)}"
-        )
-    command = cli.spawn(*launch(f"s3://data-{cloud.account}/d", tiny, 1, "--epochs", 3))
-    wait_for_step(cloud, command)
+    cloud.moto("s3").put_object(Bucket=f"data-{cloud.account}", Key="d/one.csv", Body=b"1,2")
+    command = cli.spawn(*rented(1, "--data", f"s3://data-{cloud.account}/d/one.csv", "--", "once"))
+    wait_for(lambda: published(cloud, "node-0.json") or command.poll())
     command.kill()
     wait_for(lambda: not cloud.ec2.alive())
     assert {each.reason for each in cloud.ec2.instances.values()} == {
         "Client.InstanceInitiatedShutdown"
     }
-    assert published(cloud, "final.pt")
+    assert json.loads(published(cloud, "ranks/0.json"))["data"] == {"one.csv": "1,2"}
     assert cli.json("status")["state"] == "succeeded"
     for _ in range(2):
         cli("down")
     assert cloud.leftovers() == []
 
 
-def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, colours, tiny):
-    cli(*launch(f"node:{colours}", tiny, 1, "--epochs", 5000, "--detach", "--max-cost", 5))
-    wait_for_step(cloud)
+def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, tiny):
+    cli(*rented(1, "--detach"))
+    wait_for(lambda: published(cloud, "ranks/0.json"), pause=0.3)
 
     cloud.caller_address = "198.51.100.9"
     assert cli("ssh", "--", "printf", "%s", "a b $(id)").stdout == "a b $(id)"
@@ -77,14 +73,15 @@ def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, col
     assert "add --yes" in elsewhere.error("down")
     stopped = elsewhere.json("stop")
     assert (stopped["state"], cloud.leftovers()) == ("stopped", [])
-    assert "Training ended: stopped" in tail.communicate(timeout=60)[0]
+    assert "saved on SIGTERM" in tail.communicate(timeout=60)[0]
 
     cloud.sign_in(cli)
     rivals = [each.spawn("resume", "--yes", "--detach") for each in (cli, elsewhere)]
     assert sorted(rival.wait() for rival in rivals) == [0, 2]
     assert cloud.ec2.most_at_once == 1
-    wait_for(lambda: b"Resuming after step" in published(cloud, "node-0.log"))
-    assert b"Training ended: stopped" in published(cloud, "node-0.log")
+    wait_for(lambda: b"in attempt 2" in published(cloud, "node-0.log"))
+    assert b"saved on SIGTERM" in published(cloud, "node-0.log")
+    assert b"from 0 in attempt 2" not in published(cloud, "node-0.log")
     resumed = cli.json("status")
     assert (resumed["attempt"], resumed["usd"] > stopped["usd"]) == (2, True)
     elsewhere("down", "--all", "--yes")

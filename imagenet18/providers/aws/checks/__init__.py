@@ -1,57 +1,70 @@
-"""Everything that can be known to go wrong before money is spent.
+"""Checks all that can be known before money is spent. A check returns its findings, or raises."""
 
-A check returns what it found, or raises. As they pass, the checks fill in the site.
-"""
-
-from collections.abc import Callable
 from dataclasses import replace
 
 from imagenet18.errors import Error
 from imagenet18.plan.fleet import Finding
 from imagenet18.providers.aws.checks import machines, network, storage
-from imagenet18.providers.aws.checks.case import Alternative, Case, Doubt
+from imagenet18.providers.aws.checks.context import (
+    AlternativeError,
+    CheckContext,
+    CheckWarning,
+    Found,
+)
+from imagenet18.providers.aws.config import ResolvedAwsConfig
 
 
-def inspect(case: Case) -> list[Finding]:
-    first = _attempt("credentials", check_credentials, case)
-    if first.level == "failure":
-        return [replace(first, fix="run `aws configure` or `aws sso login`, or give --profile")]
-    allowance = ("quota", machines.check_quota)
-    if case.plan.options.capacity_reservation:  # which needs no quota
-        allowance = ("reservation", machines.check_reservation)
-    checks = [
-        ("name", machines.check_name),
-        ("instance type", machines.check_instance_type),
-        allowance,
-        ("image", machines.check_image),
-        ("subnet", network.check_subnets),
-        ("firewall", network.check_firewall),
-        ("ssh", network.check_way_in),
-        ("data", storage.check_data),
-        ("bucket", storage.check_bucket),
-        ("instance profile", storage.check_instance_profile),
-        ("price", machines.check_price),
-    ]
-    findings = [first, *(_attempt(name, check, case) for name, check in checks)]
-    if all(finding.level != "failure" for finding in findings):
-        findings.append(_attempt("permission", machines.check_permission, case))
-    return findings
+def run_checks(context: CheckContext) -> tuple[list[Finding], ResolvedAwsConfig]:
+    reserved = context.options.capacity_reservation  # which needs no quota
+    checks = {
+        "credentials": _check_credentials,
+        "name": machines.check_name,
+        "instance type": machines.check_instance_type,
+        **(
+            {"reservation": machines.check_reservation}
+            if reserved
+            else {"quota": machines.check_quota}
+        ),
+        "image": machines.check_image,
+        "subnet": network.check_subnets,
+        "firewall": network.check_firewall,
+        "ssh": network.check_jump_host,
+        "data": storage.check_data,
+        "bucket": storage.check_bucket,
+        "instance profile": storage.check_instance_profile,
+        "price": machines.check_price,
+        "permission": machines.check_permission,
+    }
+    findings: list[Finding] = []
+    for name, check in checks.items():
+        failed = [finding.check for finding in findings if finding.level == "failure"]
+        if "credentials" in failed or (failed and name == "permission"):
+            break
+        try:
+            detail, resolved = check(context)
+            findings.append(Finding(name, "ok", detail))
+        except CheckWarning as warning:
+            findings.append(Finding(name, "warning", warning.problem, warning.fix))
+            resolved = warning.resolved
+        except Error as error:
+            instead = error.instead if isinstance(error, AlternativeError) else {}
+            findings.append(Finding(name, "failure", error.problem, error.fix, instead))
+            resolved = {}
+        context = replace(context, resolved=replace(context.resolved, **resolved))
+    return findings, context.resolved
 
 
-def check_credentials(case: Case) -> str:
-    account, site = case.account, case.site
-    site.region = account.region
-    site.owner = account.owner
-    site.bucket = account.default_bucket()
-    site.checked = True
-    site.partition = account.identity["Arn"].split(":")[1]
-    return f"{site.owner} in account {account.identity['Account']}, {site.region}"
-
-
-def _attempt(name: str, check: Callable[[Case], str], case: Case) -> Finding:
+def _check_credentials(context: CheckContext) -> Found:
+    account = context.account
     try:
-        return Finding(name, "ok", check(case))
+        identity = account.identity
     except Error as error:
-        level = "warning" if isinstance(error, Doubt) else "failure"
-        instead = error.instead if isinstance(error, Alternative) else {}
-        return Finding(name, level, error.problem, error.fix, instead)
+        fix = "run `aws configure` or `aws sso login`, or give --profile"
+        raise Error(error.problem, fix) from error
+    return f"{account.owner} in account {identity['Account']}, {account.region}", {
+        "region": account.region,
+        "owner": account.owner,
+        "bucket": account.default_bucket(),
+        "partition": identity["Arn"].split(":")[1],
+        "checked": True,
+    }

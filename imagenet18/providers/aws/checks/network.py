@@ -1,64 +1,68 @@
-"""Can the nodes reach each other and S3, and can this computer reach them?"""
+"""Checks that the nodes can reach each other and S3, and that this computer can reach them."""
 
 from typing import Any
 
 from imagenet18.errors import Error
 from imagenet18.providers.aws import access
-from imagenet18.providers.aws.checks.case import Case, Doubt
-from imagenet18.providers.aws.site import Subnet
+from imagenet18.providers.aws.checks.context import CheckContext, CheckWarning, Found
+from imagenet18.providers.aws.config import Subnet
 from imagenet18.remote.endpoint import resolve
 from imagenet18.remote.hosts import Host
 
 
-def check_subnets(case: Case) -> str:
-    options = case.plan.options
-    site = case.site
+def check_subnets(context: CheckContext) -> Found:
+    options = context.options
+    resolved = context.resolved
     wanted = {"subnet-id": options.subnet} if options.subnet else {"default-for-az": "true"}
-    subnets = case.account.describe("DescribeSubnets", "Subnets", wanted)
+    subnets = context.account.describe("DescribeSubnets", "Subnets", wanted)
     if len(subnets) < max(1, len(set(options.subnet))):
         lacking = " or ".join(options.subnet) or "default VPC"
         raise Error(
-            f"{site.region} has no {lacking}",
+            f"{resolved.region} has no {lacking}",
             "give --subnet, or make a default VPC with `aws ec2 create-default-vpc`",
         )
     if len({subnet["VpcId"] for subnet in subnets}) > 1:
         raise Error("the subnets are in different VPCs", "give subnets of one")
-    site.vpc = subnets[0]["VpcId"]
+    vpc = subnets[0]["VpcId"]
     usable = [
         Subnet(subnet["SubnetId"], subnet["AvailabilityZone"])
         for subnet in subnets
         if options.zone in (None, subnet["AvailabilityZone"])
-        and (subnet["AvailabilityZone"] in case.zones or not case.zones)
+        and (subnet["AvailabilityZone"] in context.resolved.zones or not context.resolved.zones)
     ]
     if not usable:
-        zones = ", ".join(sorted(case.zones))
+        zones = ", ".join(sorted(context.resolved.zones))
         raise Error("no subnet is in a zone that will do", f"give --subnet or --zone in {zones}")
-    tables = case.account.describe("DescribeRouteTables", "RouteTables", {"vpc-id": site.vpc})
+    tables = context.account.describe("DescribeRouteTables", "RouteTables", {"vpc-id": vpc})
     problems = {s: _route_problem(tables, s.id, options.private_ips) for s in usable}
-    site.subnets = sorted((s for s in usable if not problems[s]), key=lambda s: s.zone)
-    if not site.subnets:
+    routed = tuple(sorted((s for s in usable if not problems[s]), key=lambda s: s.zone))
+    if not routed:
         raise next(filter(None, problems.values()))
     if options.private_ips and not options.wheelhouse:
-        raise Doubt("with no way out to a package index, the nodes will need --wheelhouse")
-    return ", ".join(f"{subnet.id} in {subnet.zone}" for subnet in site.subnets)
+        problem = "with no way out to a package index, the nodes will need --wheelhouse"
+        raise CheckWarning(problem, vpc=vpc, subnets=routed)
+    return ", ".join(f"{subnet.id} in {subnet.zone}" for subnet in routed), {
+        "vpc": vpc,
+        "subnets": routed,
+    }
 
 
-def check_way_in(case: Case) -> str:
-    """The ssh config and any jump host, which would otherwise first be tried at full price."""
-    from imagenet18.remote.connection import connect
+def check_jump_host(context: CheckContext) -> Found:
+    """Reads the ssh config and logs in to any jump host, before the machines are paid for."""
+    from imagenet18.remote.transport import connect
 
-    if not (jump := resolve(Host("*"), jump=case.plan.options.jump).jump):
-        return "direct"
+    if not (jump := resolve(Host("*"), jump=context.options.jump).jump):
+        return "direct", {}
     connect(jump).close()
-    return f"through {jump}"
+    return f"through {jump}", {}
 
 
-def check_firewall(case: Case) -> str:
-    options = case.plan.options
+def check_firewall(context: CheckContext) -> Found:
+    options = context.options
     if not options.security_group:
-        case.site.ssh_cidr = options.ssh_cidr or access.caller_cidr()
-        return f"SSH will be open to {case.site.ssh_cidr} only"
-    groups = case.account.describe(
+        cidr = options.ssh_cidr or access.caller_cidr()
+        return f"SSH will be open to {cidr} only", {"ssh_cidr": cidr}
+    groups = context.account.describe(
         "DescribeSecurityGroups", "SecurityGroups", {}, GroupIds=list(options.security_group)
     )
 
@@ -71,13 +75,13 @@ def check_firewall(case: Case) -> str:
         )
 
     fix = "add one: the nodes need it coming in, and EFA needs it going out too"
-    if case.order.machines > 1 and not open_to_itself("IpPermissions"):
+    if context.request.machines > 1 and not open_to_itself("IpPermissions"):
         raise Error("no rule allows all traffic from the group itself", fix)
-    if case.order.efa_cards and not open_to_itself("IpPermissionsEgress"):
+    if context.request.efa_cards and not open_to_itself("IpPermissionsEgress"):
         raise Error("no rule allows all traffic to the group itself", fix)
-    if any(group["VpcId"] != case.site.vpc for group in groups) and "<" not in case.site.vpc:
-        raise Error(f"the groups are not in {case.site.vpc}", "give --subnet in their VPC")
-    return ", ".join(options.security_group)
+    if context.resolved.vpc and any(group["VpcId"] != context.resolved.vpc for group in groups):
+        raise Error(f"the groups are not in {context.resolved.vpc}", "give --subnet in their VPC")
+    return ", ".join(options.security_group), {}
 
 
 def _route_problem(tables: list[dict[str, Any]], subnet: str, private: bool) -> Error | None:

@@ -1,0 +1,176 @@
+"""Downloads the data from its store to this node's cache, in the order that it is needed.
+
+The copy runs as `python -m imagenet18.agent download`, on several cores, beside the training.
+A cache's folder is named by its content, so no run can change the data under another.
+"""
+
+import hashlib
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from imagenet18.agent.workers import kill_group
+from imagenet18.errors import Error, UnreachableError
+from imagenet18.formats import pack
+from imagenet18.formats.files import atomic_write, replacing
+from imagenet18.formats.job import DATA_LINK, DataSpec, NodeJob
+from imagenet18.pdeathsig import die_with_parent
+from imagenet18.store import list_data, open_store
+from imagenet18.text import amount
+
+_READY_FILE = Path("data-ready")  # training can start
+_HEARTBEAT_FILE = Path("data-moving")
+_HUNG_SECONDS = 300  # longer than any one request, with its retries
+_TRIES = 8  # over about two minutes
+_PROCESSES = 12
+_QUIET_SECONDS = 120
+
+
+class DataDownloader:
+    """Starts the download, if the data has a source, and watches the data arrive."""
+
+    def __init__(self, data: DataSpec) -> None:
+        self._folder = Path(DATA_LINK, data.name)
+        self._process = None
+        if data.source:
+            _READY_FILE.unlink(missing_ok=True)
+            _heartbeat()
+            argv = [sys.executable, "-m", "imagenet18.agent", "download"]
+            self._process = subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True)
+
+    @property
+    def ready(self) -> bool:
+        return not self._process or _READY_FILE.exists()
+
+    @property
+    def busy(self) -> bool:
+        """Whether data is still arriving, so that a worker may be waiting for it."""
+        if self._process:
+            return self._process.poll() is None
+        with suppress(OSError):
+            if any(self._folder.glob(f"{pack.ARRIVING}*")):
+                changed = max(file.stat().st_mtime for file in self._folder.iterdir())
+                return time.time() - changed < _QUIET_SECONDS
+        return False
+
+    def problem(self) -> str | None:
+        if not self._process or not self._process.stdout:
+            return None
+        if self._process.poll():
+            return self._process.stdout.read().decode().strip() or "the data could not be copied"
+        # The stall timeout is off during a download, so the download needs its own.
+        if self.busy and (quiet := time.time() - _HEARTBEAT_FILE.stat().st_mtime) > _HUNG_SECONDS:
+            return f"the download of the data has not moved for {quiet:.0f} s"
+        return None
+
+    def cancel(self) -> None:
+        if self._process and self._process.poll() is None:
+            kill_group(self._process.pid)
+            self._process.wait()
+
+
+class _File(NamedTuple):
+    url: str
+    name: str
+    target: Path
+    size: int
+    sha256: str | None = None
+
+
+def download(job: NodeJob) -> None:
+    die_with_parent()
+    if not (job.data and (source := job.data.source)):
+        return
+    data, store = job.data, open_store(source, region=job.region)
+    raw = store.read(pack.FILE) if data.variants and store.has(pack.FILE) else b""
+    if not (manifest := pack.Manifest.decode(raw, source)):
+        _download_files(job, data, source)
+        return
+    folder = _link_cache(data, manifest.id) / data.name
+    first, later = (
+        [
+            _File(source, n, folder / n, manifest.size([n]), manifest.files[n]["sha256"])
+            for n in part
+        ]
+        for part in manifest.transfer_order(data.variants or [])
+    )
+    atomic_write(marker := folder / f"{pack.ARRIVING}{job.run_id}-{job.node}", b"")
+    atomic_write(folder / pack.FILE, raw)
+    _check_room(first + later)
+    for files in (first, later):
+        _copy_all(files, job.region)
+        _READY_FILE.touch()
+    marker.unlink()
+
+
+def _download_files(job: NodeJob, data: DataSpec, source: str) -> None:
+    """Downloads loose files. They have no order of need, so the workers wait for them all."""
+    digest, files = hashlib.sha256(), []
+    for url, file, suffix in list_data(source, data.variants, region=job.region):
+        _heartbeat()
+        digest.update(
+            ascii((data.name + suffix, file.size, file.version or file.modified)).encode()
+        )
+        files.append(_File(url, file.name, Path(DATA_LINK, data.name + suffix), file.size))
+    if not files:
+        raise Error(f"{source} holds no files")
+    _link_cache(data, digest.hexdigest()[:16])
+    _check_room(files)
+    _copy_all(files, job.region)
+    _READY_FILE.touch()
+
+
+def _link_cache(data: DataSpec, content_id: str) -> Path:
+    Path(data.cache, content_id).mkdir(parents=True, exist_ok=True)
+    with replacing(Path(DATA_LINK)) as tmp:
+        tmp.symlink_to(Path(data.cache, content_id))
+    return Path(DATA_LINK)
+
+
+def _check_room(files: list[_File]) -> None:
+    needed = sum(file.size for file in files if not file.target.exists())
+    if needed > (free := shutil.disk_usage(DATA_LINK).free):
+        raise Error(
+            f"the data needs {amount(needed)} in {Path(DATA_LINK).resolve()}, "
+            f"which has {amount(free)} free",
+            "make room, or shrink the pack with `data prepare --max-side`",
+        )
+
+
+def _copy_all(files: list[_File], region: str | None) -> None:
+    if wanted := [file for file in files if not file.target.exists()]:
+        print(f"Copying {len(wanted):,} files from {wanted[0].url}", file=sys.stderr, flush=True)
+        count = min(_PROCESSES, len(wanted), 2 * multiprocessing.cpu_count())
+        # Unlike a multiprocessing pool, this notices a process that was killed.
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), die_with_parent)
+        try:
+            list(pool.map(partial(_copy, region), wanted, chunksize=1 + len(wanted) // 10_000))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _copy(region: str | None, file: _File) -> None:
+    for attempt in range(1, _TRIES + 1):
+        _heartbeat()
+        try:
+            with replacing(file.target) as tmp, tmp.open("w+b") as copy:
+                open_store(file.url, region=region).read_into(file.name, copy, _heartbeat)
+                copy.seek(0)
+                if file.sha256 and hashlib.file_digest(copy, "sha256").hexdigest() != file.sha256:
+                    raise UnreachableError(f"{file.url}/{file.name} does not match its checksum")
+            return
+        except UnreachableError as error:
+            if attempt == _TRIES:
+                raise Error(error.problem, "try `imagenet18 data check` on it") from error
+            time.sleep(min(2 ** (attempt - 1), 45))
+
+
+def _heartbeat(_: int = 0) -> None:
+    _HEARTBEAT_FILE.touch()

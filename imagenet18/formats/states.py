@@ -1,0 +1,92 @@
+"""The states of a run, and what an agent or a worker reports of itself."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+from imagenet18.formats.files import decode, encode, known_fields, stored_fields
+
+VERSION = 1
+
+
+class State(StrEnum):
+    PROVISIONING = "provisioning"
+    QUEUED = "queued"
+    PREPARING = "preparing"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    LOST = "lost"
+
+
+class NodeState(StrEnum):
+    """The states that only a node can be in."""
+
+    SAVING = "saving"
+    UNREACHABLE = "unreachable"
+
+
+STARTING = (State.PROVISIONING, State.PREPARING)  # the launching command is still needed
+CRASHED = (State.FAILED, State.LOST)
+RESUMABLE = (*CRASHED, State.STOPPED)
+FINAL = (*RESUMABLE, State.SUCCEEDED)
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    time: float
+    rank: int | None = None
+    secondary: bool = False  # caused by a failure elsewhere, as a closed connection is
+    non_retryable: bool = False
+    step: int = 0  # how far the run had got
+    tick: int | None = None  # of a stalled rank; see `Heartbeat`
+    doing: str = ""  # what a stalled rank was doing
+
+    @property
+    def order(self) -> tuple[bool, float, float]:
+        """Sorts the root cause first."""
+        return self.secondary, -2 if self.tick is None else self.tick, self.time
+
+
+def root_cause(failures: list[Failure]) -> tuple[Failure, bool]:
+    """Returns the failure that caused the others, and whether another stalled at the same point.
+
+    A hung GPU stops every rank at the same heartbeat, so in a tie none of them can be blamed.
+    """
+    first = min(failures, key=lambda failure: failure.order)
+    stalled = first.tick is not None and first.tick >= 0
+    return first, stalled and sum(each.tick == first.tick for each in failures) > 1
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    """The state of one node or one worker. A node rewrites it as its heartbeat."""
+
+    state: State | NodeState
+    time: float
+    failure: Failure | None = None
+    run_id: str = ""
+    attempt: int = 1
+    note: str = ""  # why it is queued, or why it stopped
+    unsaved: bool = False  # its results could not be uploaded, and will go when the node does
+
+    @classmethod
+    def lost(cls, why: str, time: float) -> Self:
+        return cls(State.LOST, time, Failure(why, time))
+
+    @property
+    def final(self) -> bool:
+        return self.state in FINAL
+
+    def encode(self) -> bytes:
+        return encode(stored_fields(self), VERSION)
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        content = known_fields(cls, decode(raw, VERSION, "a node's state"))
+        content["state"] = {each: each for each in (*State, *NodeState)}[content["state"]]
+        if failure := content.get("failure"):
+            content["failure"] = Failure(**known_fields(Failure, failure))
+        return cls(**content)

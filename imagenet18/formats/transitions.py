@@ -1,0 +1,141 @@
+"""The state machine of a run: what can happen to it, and the one function that changes its record.
+
+docs/architecture.md has the diagram.
+"""
+
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from imagenet18.formats.record import Handle, Node, RunRecord, Speed
+from imagenet18.formats.states import STARTING, State
+
+
+class Queued(NamedTuple):
+    reason: str
+
+
+class Allocated(NamedTuple):
+    nodes: list[Node]
+
+
+class NodeProgressed(NamedTuple):
+    """Says what one node, or every node, is doing before its agent can."""
+
+    stage: str
+    rank: int | None = None
+
+
+class Started(NamedTuple):
+    """The job needs nothing more from this computer."""
+
+
+class Ended(NamedTuple):
+    state: State
+    time: float
+    error: str | None = None
+    non_retryable: bool = False
+    step: int = 0
+    node_states: tuple[str, ...] = ()
+    unsaved: tuple[int, ...] = ()
+    progress: dict[str, Any] | None = None
+    paid_until: float | None = None
+
+
+class Cancelled(NamedTuple):
+    """The user ended the run with `down`."""
+
+
+class HandleChanged(NamedTuple):
+    handle: Handle
+
+
+class Held(NamedTuple):
+    """The machines are kept, and paid for, until a restart."""
+
+    until: float
+
+
+class Released(NamedTuple):
+    released: bool = True  # False if something of the run is found to exist after all
+
+
+class Fetched(NamedTuple):
+    speeds: list[Speed]
+    progress: dict[str, Any]
+
+
+class Replaced(NamedTuple):
+    """A new attempt has begun, or another computer has published a later record."""
+
+    record: RunRecord
+
+
+Change = Queued | Allocated | NodeProgressed | Started | Ended | Cancelled | Replaced
+RunEvent = Change | HandleChanged | Held | Released | Fetched
+
+
+def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
+    """Returns the record after an event. An event that its state does not allow changes nothing."""
+    waiting = record.state in (*STARTING, State.QUEUED)
+    match event:
+        case Replaced(new) if _is_later(new, record):
+            return new
+        case Queued(reason) if not record.final:
+            return replace(record, state=State.QUEUED, reason=reason, node_states=[])
+        case Allocated(nodes) if waiting:
+            return replace(record, state=State.PREPARING, reason=None, nodes=nodes, fetched=False)
+        case NodeProgressed(stage, rank) if record.state in STARTING:
+            states = record.node_states or [stage] * record.machines
+            states = [stage if rank in (None, n) else old for n, old in enumerate(states)]
+            return replace(record, node_states=states)
+        case Started() if waiting:
+            return replace(record, state=State.RUNNING, reason=None, node_states=[], fetched=False)
+        case Ended() if not record.final:
+            return _end(record, event)
+        case Cancelled() if not record.final:
+            return _end(record, Ended(State.STOPPED, now, "it was ended by `down`"))
+        case Cancelled() if record.state == State.LOST:  # or cron would rent it another fleet
+            return replace(record, state=State.STOPPED)
+        case HandleChanged(handle):
+            return replace(record, handle=record.handle | asdict(handle))
+        case Held(until) if record.final and not record.released:
+            return _amend_attempt(record, paid_until=until)
+        case Released(released) if record.final:
+            paid_until = min(now, record.attempts[-1].paid_until or now)
+            return replace(_amend_attempt(record, paid_until=paid_until), released=released)
+        case Fetched(speeds, progress) if record.final:
+            progress = record.progress | progress
+            return replace(record, fetched=True, unsaved=[], speeds=speeds, progress=progress)
+    return record
+
+
+def _is_later(new: RunRecord, old: RunRecord) -> bool:
+    if new.attempt != old.attempt:
+        return new.attempt > old.attempt
+    return new.updated > old.updated and (new.final or not old.final)
+
+
+def _end(record: RunRecord, event: Ended) -> RunRecord:
+    record = _amend_attempt(
+        record,
+        state=event.state,
+        ended=max(event.time, record.attempts[-1].started),
+        paid_until=event.paid_until,
+        error=event.error,
+        step=event.step,
+        non_retryable=event.non_retryable,
+    )
+    return replace(
+        record,
+        state=event.state,
+        reason=None,
+        node_states=list(event.node_states),
+        unsaved=list(event.unsaved),
+        progress=record.progress | (event.progress or {}),
+    )
+
+
+def _amend_attempt(record: RunRecord, **changes: Any) -> RunRecord:
+    return replace(
+        record, attempts=[*record.attempts[:-1], replace(record.attempts[-1], **changes)]
+    )

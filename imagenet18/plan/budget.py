@@ -1,0 +1,62 @@
+"""Works out how long a fleet may run, and so the most that it can cost."""
+
+from dataclasses import dataclass
+
+from imagenet18.errors import UsageError
+from imagenet18.plan.fleet import Billing
+from imagenet18.plan.options import Options, seconds_in
+
+_BILLING_MINIMUM_SECONDS = 60
+_YEAR_SECONDS = 366 * 86_400
+# With no limit given: this many times the slowest estimate, and this much more.
+_FACTOR, _SLACK_SECONDS = 2, 1800
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What a run's earlier attempts have used."""
+
+    usd: float = 0
+    seconds: float = 0
+    seconds_left: float | None = None  # an automatic restart keeps the deadline
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    usd: float | None
+    reason: str
+
+
+def make_budget(
+    options: Options, billing: Billing | None, slowest: float | None, spent: Spent
+) -> Budget | None:
+    """Returns None for machines of the user's own that have no time limit."""
+    hourly, limits = billing and billing.ceiling_hourly_usd, {}
+    # The built-in trainer has never had a time limit on the user's own machines.
+    if options.max_hours is not None and (billing or options.script):
+        limits["--max-hours"] = options.max_hours * 3600 - spent.seconds
+    if options.max_cost is not None and hourly:
+        limits["--max-cost"] = (options.max_cost - spent.usd) / hourly * 3600
+    if spent.seconds_left is not None:
+        limits["the run's deadline"] = spent.seconds_left
+    if not limits and not billing:
+        return None
+    if not limits and slowest is not None:
+        limits["the default"] = _FACTOR * slowest + _SLACK_SECONDS + seconds_in(options.keep)
+    if not limits:
+        fix = (
+            "give --max-cost or --max-hours" if hourly else "give --max-hours; the price is unknown"
+        )
+        raise UsageError(
+            "a script's time cannot be estimated, so rented machines need a limit", fix
+        )
+    reason = min(limits, key=limits.__getitem__)
+    if not (_BILLING_MINIMUM_SECONDS if billing else 1) <= limits[reason] < _YEAR_SECONDS:
+        used = f"${spent.usd:,.2f}" if billing else f"{spent.seconds:,.0f} s"
+        earlier = f", after the {used} already spent," if spent.seconds else ""
+        raise UsageError(
+            f"{reason}{earlier} allows {max(limits[reason], 0):,.0f} s of this fleet",
+            "allow from one minute up to a year",
+        )
+    return Budget(limits[reason], hourly * limits[reason] / 3600 if hourly else None, reason)

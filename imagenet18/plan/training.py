@@ -1,0 +1,168 @@
+"""Plans the built-in trainer's workload: its settings, its epochs, and what to warn about."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from imagenet18.errors import UsageError
+from imagenet18.formats.job import CODE_FOLDER, REPLICA_FOLDER, inherited_names
+from imagenet18.plan.fleet import Fleet, UnsuitableHardwareError
+from imagenet18.plan.options import Options
+from imagenet18.plan.workload import DATA_PLACEHOLDER, Code, Data, Workload, place_data
+from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
+from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts
+from imagenet18.recipe.settings import (
+    SMALLEST_CPU_BF16_SIZE,
+    TrainConfig,
+    combine,
+    override_notes,
+    to_flags,
+)
+from imagenet18.text import plural
+
+_SCHEDULE_FILE = "schedule.json"
+_LONGEST_INLINE_SCHEDULE = 60_000  # Linux limits one argument to 128 KiB
+_SMALL_BATCH = 8
+_PIXELS_IN_16_GB = 224 * 224**2  # the 2018 recipe's largest pass of ResNet-50
+_PACKAGES = "yaml=pyyaml numpy=numpy PIL=pillow simplejpeg=simplejpeg cv2=opencv-python-headless"
+_RESULTS = (*inherited_names(0)[1:], "final.pt", "phase-*px.pt", REPLICA_FOLDER)
+
+
+@dataclass(frozen=True)
+class Training:
+    schedule: Schedule
+    epochs: tuple[Epoch, ...]
+    settings: TrainConfig
+    notes: tuple[str, ...]
+
+
+def plan_training(
+    run: str,
+    options: Options,
+    fleet: Fleet,
+    schedule: Schedule,
+    flags: dict[str, Any],
+    resuming: bool,
+) -> Training:
+    """`flags` are the trainer's, already parsed. They win over everything else."""
+    text = _schedule_text(schedule)
+    inline = len(text.encode()) <= _LONGEST_INLINE_SCHEDULE
+    chosen = {
+        "name": run,
+        "phases": text if inline else None,
+        "schedule": None if inline else _SCHEDULE_FILE,
+        "epochs": options.epochs,
+        "target_top5": options.target_top5,
+        "no_early_stop": not options.early_stop,
+        # Always named, so that a GPU that torch cannot use is an error and not a slow run.
+        "device": "cuda" if fleet.on_gpu else "cpu",
+        "striped": options.rings == "striped",
+        "spare": fleet.needs_replica,
+        "auto_resume": resuming,
+    } | {key: value for key, value in flags.items() if key not in ("schedule", "phases")}
+    settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
+    schedule, epochs = apply_config(schedule, settings, fleet.world)
+    notes = [
+        *schedule.warnings,
+        *_batch_notes(schedule, epochs, fleet.world),
+        *override_notes(schedule.trainer, flags),
+        *_check_settings(settings, fleet),
+        *_check_device(fleet, settings, epochs),
+    ]
+    return Training(schedule, epochs, settings, tuple(notes))
+
+
+def trainer_workload(
+    training: Training, options: Options, fleet: Fleet, code: Code | None
+) -> Workload:
+    settings = training.settings
+    if is_users(settings.arch) and not code:
+        raise UsageError(f"--arch {settings.arch} names code of your own", "add --code DIR")
+    data = place_data(options, fleet) or Data(DATA_PLACEHOLDER)
+    env = {"PYTHONPATH": CODE_FOLDER} if code else {}
+    if settings.compile:
+        env["TORCHINDUCTOR_CACHE_DIR"] = fleet.compile_cache
+    packages, files = _PACKAGES.split(), {}
+    if settings.arch.startswith(TIMM_PREFIX):
+        packages.append("timm=timm")
+    if settings.schedule:
+        packages += ["bs4=beautifulsoup4", "soupsieve=soupsieve"]  # to read the file
+        files[_SCHEDULE_FILE] = _schedule_text(training.schedule).encode()
+    continuing = settings.auto_resume or (settings.resume or "").startswith(f"{settings.logdir}/")
+    return Workload(
+        argv=["-m", "training", data.path, *to_flags(settings)],
+        env=env,
+        data=data._replace(variants=training.schedule.variants),
+        logdir=settings.logdir,
+        code=code,
+        packages=tuple(packages),
+        files=files,
+        protected=() if continuing else _RESULTS,
+    )
+
+
+def _schedule_text(schedule: Schedule) -> str:
+    return json.dumps(schedule.written, separators=(",", ":"), ensure_ascii=False)
+
+
+def _batch_notes(schedule: Schedule, epochs: tuple[Epoch, ...], world: int) -> list[str]:
+    notes = []
+    if (tuned := schedule.tuned_world) and tuned != world:
+        ranks = plural(tuned, "rank")
+        notes.append(f"The schedule was tuned for {ranks}; its global batch is kept on {world}.")
+    notes += [
+        f"From epoch {epoch.number} the global batch is rounded to {epoch.global_batch:,}, "
+        f"and the learning rate is multiplied by {epoch.lr_scale:.4g} to match."
+        for epoch in phase_starts(epochs)
+        if epoch.lr_scale != 1
+    ]
+    if (smallest := min(epoch.batch // epoch.passes for epoch in epochs)) < _SMALL_BATCH:
+        notes.append(f"Batch norm will see only {smallest} images at once, which costs accuracy.")
+    return notes
+
+
+def _check_settings(settings: TrainConfig, fleet: Fleet) -> list[str]:
+    """Raises for a setting that cannot work on this fleet, and returns notes on doubtful ones."""
+    notes, problems = [], []
+    if not re.fullmatch(r"env://.*|tcp://.+:\d+.*|file://.+", settings.dist_url):
+        problems.append(
+            f"--dist-url {settings.dist_url!r} is not env://, tcp://HOST:PORT or file://"
+        )
+    if settings.dist_backend == "nccl" and not fleet.on_gpu:
+        problems.append("--dist-backend nccl needs GPUs, and this run is on CPUs")
+    if problems and fleet.world > 1:
+        raise UsageError(problems[0], "leave the flag out")
+    notes += [f"{problem}; one rank does not use it." for problem in problems]
+    if settings.bench == "network" and fleet.world == 1:
+        raise UsageError("one process has no network to measure", "give --machines 2 or more")
+    if fleet.ephemeral and (path := settings.resume) and not settings.auto_resume:
+        if not path.startswith(("/", f"{CODE_FOLDER}/")):
+            fix = "give a path that is in the image, or put the file in --code and give code/FILE"
+            raise UsageError(f"--resume {path} is read on node 0, which is new and lacks it", fix)
+        notes.append(f"--resume {path} is read on node 0, not on this computer.")
+    if (target := settings.target_top5) and target <= 1:
+        notes.append(
+            f"--target-top5 is in percent: {target:g} means {target:g}%, not {target:.0%}."
+        )
+    return notes
+
+
+def _check_device(fleet: Fleet, settings: TrainConfig, epochs: tuple[Epoch, ...]) -> list[str]:
+    """Checks bf16 and memory. The V100 and the T4 have no bf16, and mostly 16 GB."""
+    size = min(epoch.data.size for epoch in epochs)
+    if settings.precision == "bf16" and not fleet.on_gpu and size < SMALLEST_CPU_BF16_SIZE:
+        problem = f"on a CPU, torch's bf16 gradients are wrong for images of {size} px"
+        raise UsageError(problem, "use more than 16 px, or another --precision")
+    if not (fleet.on_gpu and (hardware := fleet.hardware) and hardware.gpu in ("V100", "T4")):
+        return []
+    if settings.precision == "bf16":
+        raise UnsuitableHardwareError(
+            f"the {hardware.gpu} of {hardware.name} has no bf16", "use --fp16"
+        )
+    largest = max(epochs, key=lambda epoch: epoch.batch / epoch.passes * epoch.data.size**2)
+    fits = _PIXELS_IN_16_GB // largest.data.size**2
+    if largest.batch / largest.passes > fits and settings.arch in ("resnet50", "resnet101"):
+        return [f"At {largest.data.size} px, a 16 GB GPU may need `-- --micro-batch {fits}`."]
+    return []

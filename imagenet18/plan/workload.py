@@ -1,0 +1,56 @@
+"""What the ranks run: the built-in trainer, or the user's script."""
+
+import posixpath
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from imagenet18.errors import UsageError
+from imagenet18.formats.job import DATA_LINK
+from imagenet18.paths import GENERATED_DATA, ON_NODE, absolute
+from imagenet18.plan.fleet import Fleet
+from imagenet18.plan.options import Options
+from imagenet18.store import is_url
+
+DATA_PLACEHOLDER = "<DATA>"
+
+
+class Data(NamedTuple):
+    path: str  # as the nodes see it, from their folder
+    source: str | None = None  # a path here or a URL, which is copied to `path`
+    variants: list[str] | None = None  # the schedule's, in order of need; None for a script's data
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's code, packed for the nodes."""
+
+    archive: bytes = field(repr=False)
+    sha256: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    argv: list[str]  # what follows the launcher's own flags
+    env: dict[str, str]
+    data: Data | None
+    logdir: str = "results"
+    script: bool = False  # it runs in the code's folder, and sends no heartbeats
+    code: Code | None = None
+    packages: tuple[str, ...] = ()  # MODULE=PACKAGE, to install where a node lacks them
+    files: dict[str, bytes] = field(default_factory=dict)  # to write in each node's folder
+    protected: tuple[str, ...] = ()  # globs of files that it would replace in `logdir`
+
+
+def place_data(options: Options, fleet: Fleet) -> Data | None:
+    """Decides where the nodes find `--data`."""
+    if not (data := options.data or (None if options.script else fleet.default_data)):
+        return None
+    if data in GENERATED_DATA or (fleet.data_cache and data.startswith(ON_NODE)):
+        return Data(data.removeprefix(ON_NODE))
+    if fleet.data_cache:
+        name = posixpath.basename(data.rstrip("/")) if options.script else "dataset"
+        return Data(f"{DATA_LINK}/{name}", data)
+    if is_url(data):
+        raise UsageError("these nodes read their data in place", "give --data FOLDER")
+    return Data(absolute(data.removeprefix(ON_NODE)))

@@ -1,0 +1,138 @@
+"""The options of the AWS provider, what its checks resolve them to, and its handle."""
+
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network
+from typing import Any, Literal, NamedTuple, Self
+
+from imagenet18.formats.files import known_fields
+from imagenet18.formats.record import Handle, RunRecord
+from imagenet18.formats.transitions import HandleChanged
+from imagenet18.plan.options import SIZING, OnResume, Scope, option
+from imagenet18.providers.aws.instances import INSTANCE_TYPES, InstanceType
+from imagenet18.providers.base import RunContext
+from imagenet18.providers.remote_nodes import RemoteOptions
+from imagenet18.store.s3 import split_url
+
+LOGIN = "imagenet18"  # made at boot, so that any image will do
+PYTHON = "/opt/pytorch/bin/python"
+SCRATCH = "/opt/imagenet18"
+LEASE_FILE = "/var/lib/imagenet18/lease"
+NODE_ROLE = "imagenet18-node"  # the role's name, and its instance profile's
+JOBLESS_SECONDS = 19 * 60
+IMAGE_PARAMETER = (
+    "/aws/service/deeplearning/ami/x86_64/oss-nvidia-driver-gpu-pytorch-2.14-ubuntu-26.04"
+    "/latest/ami-id"
+)
+ID_TAG, RUN_TAG, OWNER_TAG = "imagenet18:id", "imagenet18:run", "imagenet18:owner"
+ATTEMPT_TAG, OUTPUT_TAG = "imagenet18:attempt", "imagenet18:output"
+
+_FIND: dict[str, Any] = {"scope": Scope.FIND}
+_MACHINE: dict[str, Any] = {"on_resume": OnResume.NEW_MACHINES}
+
+
+def _check_output(url: str) -> None:
+    if url and not url.startswith("s3://"):
+        raise ValueError("it takes s3://BUCKET/PREFIX. A file to write is named with -o")
+    split_url(url or "s3://unset")
+
+
+def _check_tag(text: str) -> None:
+    key, equals, _ = text.partition("=")
+    if not (key and equals) or key.lower().startswith(("aws:", "imagenet18:")):
+        raise ValueError("write KEY=VALUE, with a key of your own")
+
+
+def _check_cidr(text: str) -> None:
+    if text and IPv4Network(text) and "/" not in text:
+        raise ValueError(f"it has no mask; write {text}/32")
+
+
+@dataclass(frozen=True)
+class AwsOptions(RemoteOptions):
+    profile: str | None = option(None, "The credentials to use.", "NAME", **_FIND)
+    region: str | None = option(None, "The region.", "NAME", **_FIND)
+    output: str | None = option(
+        None,
+        "Where results go, in place of our own bucket.",
+        "s3://...",
+        check=_check_output,
+        **_FIND,
+    )
+    instance_type: str = option(
+        "p3.16xlarge",
+        "The machine to rent.",
+        "TYPE",
+        resets="gpus_per_machine",
+        autocompletion=lambda: list(INSTANCE_TYPES),
+        **SIZING,
+        **_MACHINE,
+    )
+    spot: bool = option(
+        False, "Rent cheaper machines that EC2 may take back.", **SIZING, **_MACHINE
+    )
+    zone: str | None = option(None, "The only zone to try.", "NAME", **_MACHINE)
+    ami: str | None = option(None, "In place of the Deep Learning AMI.", "ID", **_MACHINE)
+    disk_gb: int | None = option(None, "The size of the root disk.", min=8, max=65_536, **_MACHINE)
+    capacity_reservation: str | None = option(None, "Or a Capacity Block.", "ID", **_MACHINE)
+    subnet: tuple[str, ...] = option((), "In place of the default VPC's.", "ID")
+    security_group: tuple[str, ...] = option((), "In place of a group made for the run.", "ID")
+    tag: tuple[str, ...] = option((), "Put on all that is made.", "KEY=VALUE", check=_check_tag)
+    instance_profile: str | None = option(None, "In place of imagenet18's own.", "NAME")
+    ssh_cidr: str | None = option(
+        None, "Who may connect. Left out, this computer's address.", "CIDR", check=_check_cidr
+    )
+    private_ips: bool = option(False, "Give the machines no public addresses.")
+    efa: Literal["off", "one", "all"] = option("one", "How many EFA interfaces.")
+    placement_group: bool = option(True, "Put the machines close together.")
+
+
+class Subnet(NamedTuple):
+    id: str
+    zone: str
+
+
+@dataclass(frozen=True)
+class ResolvedAwsConfig:
+    """Each field is a placeholder until a check has looked it up."""
+
+    instance: InstanceType
+    checked: bool = False
+    region: str = "<REGION>"
+    partition: str = "aws"
+    owner: str = "<OWNER>"
+    bucket: str = "imagenet18-<ACCOUNT>-<REGION>"
+    bucket_exists: bool = False
+    image: str = "<IMAGE>"
+    root_device: str = "<ROOT_DEVICE>"
+    image_gb: int = 0
+    data_gb: float = 0
+    first_phase_gb: float | None = None
+    train_images: int | None = None
+    zones: frozenset[str] = frozenset()  # where the machines could be had
+    vpc: str | None = None
+    subnets: tuple[Subnet, ...] = (Subnet("<SUBNET>", "<ZONE>"),)
+    ssh_cidr: str = "<YOUR_ADDRESS>/32"
+    capacity_block: bool = False
+    spot_usd_per_hour: float | None = None
+    priced_live: bool = False
+
+
+@dataclass(frozen=True)
+class AwsHandle(Handle):
+    grants: bool | None = None  # the run has a policy on the nodes' role; None if that is unknown
+    group: str | None = None
+    deadline: int = 0  # as the machines were given it
+    token: str | None = None  # of the last RunInstances
+    unanswered_since: float | None = None  # that request may or may not have made a fleet
+    instances: list[str] = field(default_factory=list)
+    zone: str | None = None
+    dry_zone: str | None = None  # where spot machines were last taken back
+    held_until: float = 0
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Self:
+        return cls(**known_fields(cls, record.handle))
+
+
+def save_handle(run: RunContext, required: bool = False, **changes: Any) -> None:
+    run.apply(HandleChanged(AwsHandle(**vars(AwsHandle.of(run.record)) | changes)), required)

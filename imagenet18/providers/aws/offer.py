@@ -1,0 +1,135 @@
+"""Describes a fleet on EC2 for a plan. It never calls AWS, so a dry run needs no credentials."""
+
+from typing import Any
+
+from imagenet18.errors import UsageError
+from imagenet18.paths import GENERATED_DATA
+from imagenet18.plan.fleet import (
+    Billing,
+    Fleet,
+    Hardware,
+    NodeConfig,
+    Spec,
+    UnsuitableHardwareError,
+)
+from imagenet18.providers.aws import config, prices, requests
+from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
+from imagenet18.providers.aws.instances import INSTANCE_TYPES, RETIRED, TABLE_DATE, InstanceType
+from imagenet18.providers.aws.requests import FleetRequest
+from imagenet18.providers.remote_nodes import REMOTE_ENV
+
+# Huge pages make libfabric fail when a loader forks.
+NODE_ENV = REMOTE_ENV | {"OMP_NUM_THREADS": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
+_SETUP = (
+    "check credentials, type, quota, image, subnet, data and bucket; show the price, and ask",
+    "make the bucket and the instance profile if they are missing, and this run's groups and keys",
+    "rent all the machines or none, in the first zone that has them; each arms its own deadline",
+    "tune the network and limits, mount the instance store, install missing Python packages",
+)
+# Assumptions, all four: no fleet was timed.
+_BOOT_SECONDS, _TEARDOWN_SECONDS = 300, 60
+_COPY_GB_PER_SECOND, _FIRST_PHASE_GB_OF_IMAGENET = 0.4, 15
+
+
+def unresolved(options: AwsOptions) -> ResolvedAwsConfig:
+    name = options.instance_type
+    unknown = InstanceType(name, options.gpus_per_machine or 1, "GPU", 0, 10, 0, 0, None)
+    return ResolvedAwsConfig(INSTANCE_TYPES.get(name, unknown), region=options.region or "<REGION>")
+
+
+def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
+    resolved: ResolvedAwsConfig = spec.resolved or unresolved(options)
+    instance, machines = resolved.instance, options.machines or spec.machines or 16
+    on_gpu = instance.gpus > 0 if options.script else spec.device != "cpu"
+    _check_options(options, instance, on_gpu)
+    expected, ceiling = prices.hourly(options, resolved) or (None, None)
+    market = "spot" if options.spot else options.capacity_reservation or "on demand"
+    source = "as AWS quotes it now" if resolved.priced_live else f"by the table of {TABLE_DATE}"
+    if options.spot and not resolved.spot_usd_per_hour:
+        source += ", on demand: spot prices need credentials"
+    data_gb = resolved.first_phase_gb or _FIRST_PHASE_GB_OF_IMAGENET
+    copying = 0 if options.data in GENERATED_DATA else data_gb / _COPY_GB_PER_SECOND
+    node = NodeConfig(options.python or config.PYTHON, env=NODE_ENV, interface=options.interface)
+    return Fleet(
+        summary=f"{machines} x {instance.name}, each {instance.gpus} x {instance.gpu}, "
+        f"{market}, in {resolved.region}",
+        nodes=(node,) * machines,
+        gpus_per_machine=options.gpus_per_machine or min(max(instance.gpus, 1), 8),
+        on_gpu=on_gpu,
+        setup=_SETUP,
+        compile_cache=f"{config.SCRATCH}/compile-cache",
+        data_cache=f"{config.SCRATCH}/data",
+        key=instance.name,
+        train_images=resolved.train_images,
+        hardware=Hardware(instance.name, instance.gpu, instance.gbit, instance.name in RETIRED),
+        billing=Billing(
+            hourly_usd=expected and expected * machines,
+            ceiling_hourly_usd=ceiling and ceiling * machines,
+            source=source,
+            before=(("boot", _BOOT_SECONDS), ("data", copying)),
+            after=(("teardown", _TEARDOWN_SECONDS),),
+        ),
+        ephemeral=True,
+        notes=tuple(_notes(options, resolved)),
+        details={
+            "Price": f"${expected * machines:,.2f} an hour, {source}" if expected else "unknown",
+            "Results": requests.output_root(options, resolved),
+            "Profile": options.instance_profile or config.NODE_ROLE,
+        },
+        resolved=resolved,
+    )
+
+
+def planned_requests(fleet: FleetRequest) -> list[dict[str, Any]]:
+    options, resolved = fleet.options, fleet.resolved
+    groups = list(options.security_group) or ["<GROUP>"]
+    calls = [] if options.instance_profile else [("PutRolePolicy", requests.node_policy(fleet))]
+    if not options.security_group:
+        ssh = requests.ssh_rule(groups[0], options.ssh_cidr or resolved.ssh_cidr)
+        calls += [
+            ("CreateSecurityGroup", requests.security_group(fleet)),
+            ("AuthorizeSecurityGroupIngress", requests.group_rule(groups[0])),
+            ("AuthorizeSecurityGroupEgress", requests.group_rule(groups[0])),
+            ("AuthorizeSecurityGroupIngress", ssh),
+        ]
+    if fleet.wants_placement_group:
+        calls.append(("CreatePlacementGroup", requests.placement_group(fleet)))
+    user_data = "<cloud-config: setup_scripts/boot.sh, the deadline, and this run's keys>"
+    calls += [
+        ("RunInstances", requests.run_instances(fleet, resolved.subnets[0], groups, user_data))
+    ]
+    return [{"operation": operation, "parameters": request} for operation, request in calls]
+
+
+def _check_options(options: AwsOptions, instance: InstanceType, on_gpu: bool) -> None:
+    """Raises for options that cannot work together."""
+    if options.efa == "all" and not options.private_ips:
+        raise UsageError(
+            "--efa all needs --private-ips: EC2 gives no public address to several interfaces",
+            "add --private-ips and --jump, or use --efa one",
+        )
+    if (options.private_ips or options.jump) and not (options.ssh_cidr or options.security_group):
+        raise UsageError(
+            "SSH will not come from this computer's public address",
+            "give --ssh-cidr, with the address that the nodes will see; or --security-group",
+        )
+    if options.spot and options.capacity_reservation:
+        raise UsageError("--spot cannot use a --capacity-reservation", "keep one of them")
+    if on_gpu and (options.gpus_per_machine or 0) > instance.gpus:
+        raise UnsuitableHardwareError(
+            f"{instance.name} has only {instance.gpus} GPUs", "lower --gpus-per-machine"
+        )
+
+
+def _notes(options: AwsOptions, resolved: ResolvedAwsConfig) -> list[str]:
+    name, notes = resolved.instance.name, []
+    if name in RETIRED and not resolved.checked:
+        notes.append("AWS retired P3; where it is not offered, a launch proposes p4d.24xlarge.")
+    if not resolved.instance.vcpus:
+        notes.append(f"{name} is not in the offline table; a launch asks for its GPUs and price.")
+    if options.spot:
+        notes.append(
+            "EC2 may take spot machines back. While this command follows the run, it restarts it. "
+            "Otherwise the rest save and end themselves, and `imagenet18 resume` continues."
+        )
+    return notes

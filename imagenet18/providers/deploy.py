@@ -1,0 +1,202 @@
+"""Uploads the code to a job's nodes, sets them up, checks them and starts their agents."""
+
+import hashlib
+import json
+import posixpath
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from imagenet18 import bundle
+from imagenet18.debug import ignoring
+from imagenet18.errors import Error, UsageError
+from imagenet18.formats.job import CODE_FOLDER, DEFAULT_PORT, NodeJob
+from imagenet18.formats.record import Node
+from imagenet18.formats.transitions import NodeProgressed
+from imagenet18.parallel import in_parallel
+from imagenet18.providers.base import Job, Log, RunContext
+from imagenet18.providers.data import DataUploader
+from imagenet18.remote.connection import Connection, Result
+from imagenet18.remote.tools import read_answer
+from imagenet18.store import is_url
+
+_SLOW_SECONDS = 1800  # as to install packages, or to list a million files on a network disk
+_RENEW_LEASE = 'echo $(($(date +%s) + 600)) 1<>"$1"'
+_NOT_THERE = 3
+# Arguments: workdir, the archive's hash, the folder to fill, and whether the archive is on stdin.
+# It prints a token that is the same for all hosts that share the workdir.
+_UNPACK = f"""
+set -e
+archive=$1/archives/$2.tar.gz
+if [ ! -f "$archive" ]; then
+  [ -n "$4" ] || exit {_NOT_THERE}
+  mkdir -p "$1/archives"
+  tmp=$(mktemp "$archive.XXXXXX")
+  cat >"$tmp"
+  mv "$tmp" "$archive"
+fi
+mkdir -p "$3"
+tar -xzmf "$archive" -C "$3"
+ln -sn "$3" "$1/identity" 2>/dev/null || :
+readlink "$1/identity"
+"""
+
+
+def call_agent(
+    connection: Connection, node: Node, command: str, stdin: bytes = b"", timeout: float = 60
+) -> Result:
+    shell = 'PYTHONPATH=packages${PYTHONPATH:+:$PYTHONPATH} exec "$0" -m imagenet18.agent "$1"'
+    return connection.run(["sh", "-c", shell, node.python, command], node.folder, stdin, timeout)
+
+
+class Deployment:
+    def __init__(
+        self,
+        job: Job,
+        run: RunContext,
+        connect: Callable[[Node], Connection],
+        add_hooks: Callable[[NodeJob, RunContext], NodeJob],
+    ) -> None:
+        self.job, self.run, self.connect = job, run, connect
+        self.nodes = run.record.nodes
+        self.one_per_disk = self.nodes  # hosts may share a file system
+        self._add_hooks = add_hooks
+
+    @contextmanager
+    def renewing_leases(self) -> Iterator[None]:
+        """Renews the nodes' leases, if they have any, until their agents can."""
+        lease, done = self._node_jobs()[0].lease, threading.Event()
+
+        def renew(node: Node) -> None:
+            with ignoring(Error):
+                self.connect(node).run(
+                    ["sh", "-c", _RENEW_LEASE, "sh", lease.file if lease else ""]
+                )
+
+        def repeat() -> None:
+            while lease and not done.wait(60):
+                in_parallel(renew, self.nodes)
+
+        threading.Thread(target=repeat, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def upload_code(self) -> None:
+        workload, ours = self.job.plan.workload, bundle.archive()
+
+        def unpack(node: Node, archive: bytes, folder: str) -> bytes:
+            digest = hashlib.sha256(archive).hexdigest()[:16]
+            argv = ["sh", "-c", _UNPACK, "sh", node.workdir, digest, folder]
+            if (result := self.connect(node).run([*argv, ""])).status == _NOT_THERE:
+                result = self.connect(node).run([*argv, "attached"], stdin=archive)
+            if result.status:
+                raise Error(f"cannot unpack the code on {_name(node)}: {result.message}")
+            return result.stdout
+
+        def upload(node: Node) -> bytes:
+            if workload.code:
+                unpack(node, workload.code.archive, f"{node.folder}/{CODE_FOLDER}")
+            for name, content in workload.files.items():
+                self.connect(node).files(node.folder).write(name, content)
+            return unpack(node, ours, node.folder)
+
+        self.run.apply(NodeProgressed("uploading"))
+        disks = in_parallel(upload, self.nodes)
+        self.one_per_disk = [self.nodes[disks.index(disk)] for disk in dict.fromkeys(disks)]
+
+    def run_setup(
+        self, what: str, command: Callable[[Node], list[str]], stdin: bytes = b""
+    ) -> None:
+        """Runs a command in every node's folder."""
+
+        def run(node: Node) -> None:
+            result = self.connect(node).run(command(node), node.folder, stdin, _SLOW_SECONDS)
+            if result.status:
+                raise Error(f"{what} failed on {_name(node)}: {result.message}")
+
+        self.run.apply(NodeProgressed("setting up"))
+        in_parallel(run, self.nodes)
+
+    def install_requirements(self, wheels: str) -> None:
+        if lines := self.job.plan.options.pip:
+            arguments = {"lines": lines, "wheels": wheels, "secrets": self.job.secrets}
+            module = ["-m", "imagenet18.agent.pip_install"]
+            stdin = json.dumps(arguments).encode()
+            self.run_setup("--pip", lambda node: [node.python, *module, node.workdir], stdin)
+
+    def send_data(self, log: Log) -> DataUploader | None:
+        """Sends the data that the workers need first, if it is on this computer."""
+        data, cache = self.job.plan.workload.data, self.job.plan.fleet.data_cache
+        if not (data and data.source and cache) or is_url(data.source):
+            return None
+        uploader = DataUploader(Path(data.source), data, cache, self.run.record.id, log)
+        uploader.send_first(self.nodes, self.one_per_disk, self.connect)
+        return uploader
+
+    def check_nodes(self) -> None:
+        """Checks each node's packages, GPUs and data, and learns which launchers it has."""
+        plan, jobs = self.job.plan, self._node_jobs()
+
+        def check(node: Node) -> dict[str, Any]:
+            try:
+                result = self.connect(node).run(
+                    jobs[node.rank].check, node.folder, b"", _SLOW_SECONDS
+                )
+                answer = read_answer(result)
+            except UsageError as error:
+                raise UsageError(f"on {_name(node)}: {error.problem}", error.fix) from error
+            self.run.apply(NodeProgressed("checked", node.rank))
+            return answer
+
+        self.run.apply(NodeProgressed("checking"))
+        hosts = [node.host for node in self.nodes]  # nodes on one host are alike
+        firsts = [self.nodes[hosts.index(host)] for host in dict.fromkeys(hosts)]
+        answers = dict(zip(dict.fromkeys(hosts), in_parallel(check, firsts), strict=True))
+        for node in firsts:
+            if (theirs := answers[node.host]["data"]) != (ours := answers[hosts[0]]["data"]):
+                problem = f"{_name(node)} sees {theirs}, and node 0 sees {ours}"
+                raise UsageError(problem, "give every node the same copy of the data")
+        configs = tuple(
+            replace(config, has_launch_module=answers[host]["has_launch_module"])
+            for config, host in zip(plan.fleet.nodes, hosts, strict=True)
+        )
+        self.job = replace(self.job, plan=replace(plan, fleet=replace(plan.fleet, nodes=configs)))
+
+    def start_agents(self) -> None:
+        """Starts node 0's agent, which chooses the port, and then the others."""
+        jobs = self._node_jobs()
+
+        def start(node: Node, port: int) -> int:
+            job = jobs[node.rank].with_master(jobs[0].master_addr, port)
+            result = call_agent(self.connect(node), node, "start", job.encode(), _SLOW_SECONDS)
+            answer = {} if result.status else json.loads(result.stdout.splitlines()[-1])
+            if "refused" in answer:
+                kind = Error if node.rank else UsageError  # before node 0, nothing has started
+                raise kind(answer["refused"], "give another --logdir")
+            if not answer:
+                raise Error(f"the agent did not start on {_name(node)}: {result.message}")
+            return int(answer["port"])
+
+        self.run.apply(NodeProgressed("starting"))
+        port = start(self.nodes[0], DEFAULT_PORT)
+        in_parallel(lambda node: start(node, port), self.nodes[1:])
+
+    def _node_jobs(self) -> list[NodeJob]:
+        return [
+            self._add_hooks(replace(job, results=relative_results(node)), self.run)
+            for job, node in zip(self.job.node_jobs(self.run.record), self.nodes, strict=True)
+        ]
+
+
+def relative_results(node: Node) -> str:
+    """Returns the results' path from the node's folder, if they are inside it."""
+    return node.results.removeprefix(posixpath.join(node.folder, ""))
+
+
+def _name(node: Node) -> str:
+    return f"node {node.rank} ({node.host})"

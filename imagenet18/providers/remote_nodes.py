@@ -1,0 +1,127 @@
+"""The base of the providers whose nodes are reached over SSH: ssh and aws."""
+
+import hashlib
+import json
+import posixpath
+import shlex
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from imagenet18 import bundle
+from imagenet18.errors import Error, UsageError
+from imagenet18.formats.record import Node
+from imagenet18.parallel import in_parallel
+from imagenet18.paths import ON_NODE, located
+from imagenet18.plan.fleet import Finding
+from imagenet18.plan.options import Options, option
+from imagenet18.providers.base import Job, RunContext
+from imagenet18.providers.deploy import Deployment
+from imagenet18.providers.nodes import NodeProvider
+from imagenet18.remote.endpoint import Endpoint, openssh_command
+from imagenet18.remote.network import HostInfo
+from imagenet18.store import is_url, store_module
+
+if TYPE_CHECKING:
+    from imagenet18.remote.ssh import SshConnection
+
+REMOTE_ENV = {"PYTHONPATH": "packages"}  # a link to the packages that the node's Python lacked
+_OLDEST_PYTHON = [3, 11]
+
+
+@dataclass(frozen=True)
+class RemoteOptions(Options):
+    jump: str | None = option(None, "A jump host.", "HOST")
+    workdir: str = option("~/imagenet18-work", "The nodes' folder for all that we write.", "PATH")
+    wheelhouse: str | None = option(
+        None, "Wheels for the packages that a node lacks.", "FOLDER", anchor=located
+    )
+
+
+class RemoteProvider(NodeProvider):
+    options: RemoteOptions
+    default_python = "python3"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.python = options.python or self.default_python
+        self._connections: dict[Endpoint, SshConnection] = {}
+
+    @abstractmethod
+    def endpoint(self, run: RunContext, host: str) -> Endpoint: ...
+
+    def connect(self, run: RunContext, node: Node) -> "SshConnection":
+        return self.connection_to(self.endpoint(run, node.host))
+
+    def connection_to(self, endpoint: Endpoint) -> "SshConnection":
+        from imagenet18.remote.ssh import SshConnection
+
+        return self._connections.setdefault(endpoint, SshConnection(endpoint, self.python))
+
+    def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
+        remote = shlex.join(super().shell_command(run, node, action, tty))
+        return [*openssh_command(self.endpoint(run, node.host), terminal=tty), remote]
+
+    def host_info(self, endpoint: Endpoint) -> HostInfo:
+        python, source = self.python, (bundle.PACKAGE / "remote/host_info.py").read_bytes()
+        at_home = python.startswith("~/")
+        program = ["sh", "-c", 'exec ~/"$0" "$@"', python[2:]] if at_home else [python]
+        argv = [*program, "-I", "-", self.options.workdir]
+        if (result := self.connection_to(endpoint).run(argv, None, source, 90)).status:
+            raise UsageError(f"{python} failed on {endpoint}: {result.message}", "check --python")
+        info: HostInfo = json.loads(result.stdout.splitlines()[-1])
+        if info["python"] < _OLDEST_PYTHON:
+            version = ".".join(map(str, info["python"]))
+            raise UsageError(f"{python} on {endpoint} is {version}", "give --python, 3.11 or newer")
+        if not info["writable"]:
+            raise UsageError(f"{endpoint} cannot write {info['workdir']}", "give another --workdir")
+        info["executable"] = info["executable"] if at_home else python
+        return info
+
+    def check_wheelhouse(self) -> list[Finding]:
+        wheels = self.options.wheelhouse or ""
+        if wheels.startswith("/") and not any(Path(wheels).glob("*.whl")):
+            return [Finding("wheelhouse", "failure", f"{wheels} holds no .whl files")]
+        return []
+
+    def set_up(self, deployment: Deployment) -> None:
+        plan, wheels = deployment.job.plan, self._send_wheels(deployment)
+        packages = list(plan.workload.packages)
+        for url in (plan.data_source, deployment.run.record.handle.get("output")):
+            packages += store_module(url).PACKAGES if url and is_url(url) else []
+        script, lacking = ["sh", "setup_scripts/packages.sh"], dict.fromkeys(packages)
+        try:
+            deployment.run_setup(
+                "packages.sh", lambda node: [*script, node.python, node.workdir, wheels, *lacking]
+            )
+        except Error as error:
+            error.fix = error.fix or "with no way out to a package index, give --wheelhouse"
+            raise
+        deployment.install_requirements(wheels)
+
+    def _send_wheels(self, deployment: Deployment) -> str:
+        """Returns the wheelhouse's path from a node's folder. Its name is its content's hash."""
+        if not (given := self.options.wheelhouse or "").startswith("/"):
+            return given.removeprefix(ON_NODE)
+        wheels, digest = sorted(Path(given).glob("*.whl")), hashlib.sha256()
+        for wheel in wheels:
+            digest.update(wheel.name.encode() + wheel.read_bytes())
+        folder = f"../../../wheels/{digest.hexdigest()[:16]}"
+
+        def send(node: Node) -> None:
+            store = deployment.connect(node).files(posixpath.normpath(f"{node.folder}/{folder}"))
+            for wheel in {wheel.name for wheel in wheels} - store.sizes().keys():
+                store.put(Path(given, wheel), wheel)
+
+        in_parallel(send, deployment.one_per_disk)
+        return folder
+
+
+def lay_out(
+    job: Job, run_id: str, rank: int, host: str, info: HostInfo, instance_id: str | None = None
+) -> Node:
+    """Chooses a node's folders. The rank is in their name, since hosts may share a home."""
+    folder = f"{info['workdir']}/runs/{run_id}/node-{rank}"
+    results = posixpath.join(folder, job.plan.workload.logdir.replace("~/", f"{info['home']}/", 1))
+    return Node(rank, host, info["executable"], info["workdir"], folder, results, instance_id)

@@ -1,0 +1,42 @@
+"""Calls a tool of `training/` as a process, since this package never imports it."""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from imagenet18 import bundle
+from imagenet18.errors import Error, UsageError
+from imagenet18.remote.connection import Result
+
+
+def tool_argv(tool: str, **arguments: Any) -> list[str]:
+    """Returns the arguments for a Python whose working folder holds `training/`."""
+    return ["-m", "training.tools", tool, json.dumps(arguments)]
+
+
+def call_tool(tool: str, code: str | None = None, **arguments: Any) -> dict[str, Any]:
+    """Runs a tool here, with its progress on the terminal. Paths must be absolute.
+
+    `code` is a folder of the user's that it may import from.
+    """
+    path = os.pathsep.join(filter(None, [code, os.environ.get("PYTHONPATH")]))
+    env = os.environ | ({"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"} if code else {})
+    argv, stdin = [sys.executable, "-m", "training.tools", tool], json.dumps(arguments).encode()
+    done = subprocess.run(argv, cwd=bundle.ROOT, env=env, input=stdin, stdout=subprocess.PIPE)
+    return read_answer(Result(done.returncode, done.stdout, b""))
+
+
+def read_answer(result: Result) -> dict[str, Any]:
+    """Returns a tool's answer, or raises its error."""
+    try:
+        answer: dict[str, Any] = json.loads(result.stdout.strip().rpartition(b"\n")[2])
+    except ValueError:
+        raise Error(f"a tool of the trainer ended without an answer: {result.message}") from None
+    if result.status == 0:
+        return answer
+    kind = UsageError if result.status == UsageError.exit_status else Error
+    error = kind(answer["problem"], answer["fix"])
+    error.add_note(answer.get("traceback", ""))  # seen with --debug
+    raise error

@@ -1,0 +1,144 @@
+"""Opens an authenticated SSH connection, directly or through jump hosts. Every wait is bounded."""
+
+import logging
+import os
+import random
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import paramiko
+
+from imagenet18.debug import log
+from imagenet18.errors import UnreachableError
+from imagenet18.remote import host_keys
+from imagenet18.remote.connection import RefusedError
+from imagenet18.remote.endpoint import Endpoint
+
+STEP_SECONDS = 15
+ERRORS = (OSError, EOFError, paramiko.SSHException)
+_HANDSHAKE_TRIES = 3
+_WINDOW = 32 << 20  # the default 2 MiB allows only 40 MB/s at a round trip of 50 ms
+
+# Its thread logs each failure with a traceback, and we report them ourselves.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+_gateways: dict[Endpoint, paramiko.Transport] = {}
+_gateway_locks: defaultdict[Endpoint, threading.Lock] = defaultdict(threading.Lock)
+_through_gateways = threading.Semaphore(8)  # sshd starts to drop connections at ten
+
+
+def connect(endpoint: Endpoint) -> paramiko.Transport:
+    attempt = 0
+    while True:
+        attempt += 1
+        try:
+            gateway = _gateway(endpoint.jump) if endpoint.jump else None
+            with _through_gateways if gateway else nullcontext():
+                return _handshake(endpoint, _open_stream(endpoint, gateway))
+        except ERRORS as error:
+            dropped = isinstance(error, ConnectionResetError | EOFError) or "banner" in str(error)
+            if not dropped or attempt == _HANDSHAKE_TRIES:
+                reason = getattr(error, "strerror", None) or str(error) or "the connection closed"
+                raise UnreachableError(f"cannot reach {endpoint}: {reason}") from error
+        time.sleep(attempt * random.uniform(0.2, 0.6))
+
+
+def _gateway(endpoint: Endpoint) -> paramiko.Transport:
+    with _gateway_locks[endpoint]:
+        if endpoint not in _gateways or not _gateways[endpoint].is_active():
+            _gateways[endpoint] = connect(endpoint)
+        return _gateways[endpoint]
+
+
+def _open_stream(endpoint: Endpoint, gateway: paramiko.Transport | None) -> Any:
+    target = (endpoint.address, endpoint.port)
+    if gateway:
+        try:
+            return gateway.open_channel("direct-tcpip", target, ("", 0), timeout=STEP_SECONDS)
+        except paramiko.ChannelException:
+            raise
+        except ERRORS:
+            _close_if_silent(gateway)  # more often it is the host behind it that does not answer
+            raise
+    if endpoint.proxy_command:
+        return paramiko.ProxyCommand(endpoint.proxy_command)
+    connection = socket.create_connection(target, timeout=STEP_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _close_if_silent(gateway: paramiko.Transport) -> None:
+    try:
+        gateway.open_session(timeout=STEP_SECONDS).close()
+    except paramiko.ChannelException:
+        pass  # it refused, so it is alive
+    except ERRORS:
+        gateway.close()
+
+
+def _handshake(endpoint: Endpoint, stream: Any) -> paramiko.Transport:
+    transport = paramiko.Transport(stream, default_window_size=_WINDOW)
+    transport.banner_timeout = transport.auth_timeout = transport.channel_timeout = STEP_SECONDS
+    # A host has keys of several kinds, and must show the kind that we know.
+    known = {entry.kind for entry in host_keys.known_keys(endpoint)}
+    options = transport.get_security_options()
+    options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)  # the quickest
+    options.key_types = sorted(
+        options.key_types, key=lambda kind: ("ssh-rsa" if kind[:3] == "rsa" else kind) not in known
+    )
+    try:
+        transport.start_client(timeout=2 * STEP_SECONDS)
+        key = transport.get_remote_server_key()
+        host_keys.verify(endpoint, key.get_name(), key.get_base64(), key.fingerprint)
+        _log_in(transport, endpoint)
+    except BaseException:
+        transport.close()
+        raise
+    transport.set_keepalive(30)  # for routers that forget a quiet connection
+    return transport
+
+
+def _log_in(transport: paramiko.Transport, endpoint: Endpoint) -> None:
+    for key in _keys(endpoint):
+        with suppress(paramiko.AuthenticationException):
+            transport.auth_publickey(endpoint.user, key)
+        if transport.is_authenticated():
+            return
+        if not transport.is_active():
+            break
+    raise RefusedError(
+        f"{endpoint} accepted none of the keys offered",
+        "give --ssh-key FILE; a key with a passphrase must be in your ssh agent",
+    )
+
+
+def _keys(endpoint: Endpoint) -> Iterator[paramiko.PKey]:
+    """Yields the keys to try, the named ones first: a server allows only about six tries."""
+    named = ""
+    for file in map(Path, endpoint.key_files):
+        with suppress(OSError):
+            named += Path(f"{str(file).removesuffix('.pub')}.pub").read_text(errors="replace")
+        try:
+            key = paramiko.PKey.from_path(file)
+        except Exception as error:  # absent, or under a passphrase
+            log.debug("key %s is not used: %s", file, error)
+            continue
+        yield key
+    path = os.environ.get("SSH_AUTH_SOCK", "")
+    if endpoint.agent and endpoint.agent != "SSH_AUTH_SOCK":
+        path = "" if endpoint.agent == "none" else os.path.expandvars(endpoint.agent)
+    # paramiko's own Agent reads its socket from the environment, which all hosts' threads share.
+    agent: Any = paramiko.agent.AgentSSH()
+    with socket.socket(socket.AF_UNIX) as stream:
+        if not path or stream.connect_ex(str(Path(path).expanduser())):
+            return
+        agent._connect(stream)
+        keys = sorted(agent.get_keys(), key=lambda key: key.get_base64() not in named)
+        restricted = endpoint.identities_only and named
+        yield from (key for key in keys if not restricted or key.get_base64() in named)

@@ -1,0 +1,179 @@
+"""Follows a run to its end, restarts it after a crash, and plans a resume."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from imagenet18.debug import ignoring
+from imagenet18.errors import Error, UnreachableError, UsageError
+from imagenet18.formats import locks
+from imagenet18.formats.record import Attempt
+from imagenet18.formats.states import CRASHED, RESUMABLE, NodeState, State
+from imagenet18.formats.transitions import Fetched
+from imagenet18.plan.options import seconds_in
+from imagenet18.plan.plan import Plan
+from imagenet18.providers.base import Log, ReusesMachines, User
+from imagenet18.recipe.settings import parse_flags
+from imagenet18.runs.fetch import fetch, read_progress, upload_rescued
+from imagenet18.runs.observe import Observation
+from imagenet18.runs.planning import ResumePlanner, changed_options
+from imagenet18.runs.preflight import clear_for_launch
+from imagenet18.runs.run import Run
+from imagenet18.runs.start import start
+from imagenet18.runs.stop import IF_GONE, finalize, release, restarts_are_forbidden
+
+_LONGEST_PAUSE_SECONDS = 60
+
+
+class _Unattended(NamedTuple):
+    """The user during a restart, who agreed to this run and its deadline and is not asked again."""
+
+    say: Log
+
+    def log(self, text: str) -> None:
+        self.say(text)
+
+    def show(self, plan: Plan) -> None: ...
+
+    def confirm(self, question: str) -> None: ...
+
+    def accepts(self, question: str) -> bool:
+        return False
+
+
+def run_with_restarts(run: Run, plan: Plan, watch: Callable[[], None], log: Log) -> None:
+    """Starts an attempt, and sees the run through. `watch` returns when an attempt has ended."""
+    start(run, plan, log, followed=True)
+    locks.hold(run.follow_lock)  # tells other commands that a crashed run will be restarted
+    try:
+        watch()
+        _restart_until_done(run, watch, log)
+    finally:
+        locks.release(run.follow_lock)
+    finalize(run, log, keep=seconds_in(run.options.keep) > 0 and not restarts_are_forbidden(run))
+
+
+def _restart_until_done(run: Run, watch: Callable[[], None], log: Log) -> None:
+    limit, first, began = run.options.max_restarts, run.record.attempt, True
+    for restart in range(1, limit + 1):
+        if run.record.state not in CRASHED:
+            return
+        if reason := why_not_restart(run.record.attempts[first - 1 :]):
+            log(f"Not restarting: {reason}.")
+            return
+        pause = pause_before(restart, began)
+        log(f"{run.record.error}\nRestart {restart} of {limit}, in {pause} s")
+        _hold_or_release(run, log)
+        time.sleep(pause)
+        try:
+            plan = plan_next_attempt(run, {}, [], _Unattended(log), asked=False)
+            if restarts_are_forbidden(run):
+                return
+            start(run, plan, log, followed=True)
+            began = True
+        except Error as error:
+            log(f"The restart failed: {error}")
+            began = False
+            run.sync()
+            if not run.record.final:  # someone else has resumed it
+                watch()
+                return
+        else:
+            watch()
+
+
+def pause_before(restart: int, last_one_began: bool) -> int:
+    """Backs off from 1 s. A host that is rebooting, or a region with no capacity, needs longer."""
+    return min(int(4 ** (restart - 1)) if last_one_began else 999, _LONGEST_PAUSE_SECONDS)
+
+
+def why_not_restart(attempts: list[Attempt]) -> str | None:
+    def signature(attempt: Attempt) -> tuple[object, ...]:
+        # Without the error's numbers, since addresses, ids and timings differ from try to try.
+        return attempt.state, attempt.step, re.sub(r"\d", "", attempt.error or "")
+
+    *earlier, last = attempts
+    if last.state not in CRASHED:
+        return f"it has {last.state}"
+    if last.non_retryable:
+        return "the same would happen again"
+    if last.state == State.FAILED and signature(last) in map(signature, earlier):
+        return "the same error, with no progress since the last time, is a bug"
+    return None
+
+
+def _hold_or_release(run: Run, log: Log) -> None:
+    """Keeps the machines after a crash, since they are sound and new ones would take minutes."""
+    with ignoring(UnreachableError):  # the restart tries again, and says so if it fails
+        upload_rescued(run)
+    if run.record.released or run.record.unsaved:  # the machines may hold the only copy
+        return
+    provider, crashed = run.provider, run.record.state == State.FAILED
+    if not (crashed and isinstance(provider, ReusesMachines) and provider.hold(run)):
+        release(run, log)
+
+
+def plan_next_attempt(
+    run: Run, changes: dict[str, Any], flags: list[str], user: User, asked: bool = True
+) -> Plan:
+    """Plans a resume or a restart, and points the run at the provider that has checked it."""
+    options = changed_options(run.options, run.record, changes)
+    if options.script and flags:
+        options = options.changed(trainer_flags=flags)
+    planner = ResumePlanner(run, flags, keep_deadline=not asked)
+    upload_rescued(run)
+    if not run.handle.output and (asked or State.LOST in run.record.node_states):
+        _fetch_for_new_nodes(run, user, moving="hosts" in changes)
+    run.provider, plan = clear_for_launch(options, planner, user)
+    return plan
+
+
+def _fetch_for_new_nodes(run: Run, user: User, moving: bool) -> None:
+    """Fetches the checkpoints, since the next nodes may not be the last ones."""
+    try:
+        fetch(run)
+    except UnreachableError as error:
+        if not any((run.folder / name).exists() for name in ("last.pt", "results")):
+            raise Error(
+                error.problem, "its checkpoints are all there; try when it answers"
+            ) from error
+        if not moving:
+            raise Error(
+                error.problem, "try again when it answers, or give other --hosts"
+            ) from error
+        user.log(f"Warning: {error.problem}")
+        user.confirm("Go on from the checkpoint that was last fetched? Any later work is lost.")
+        run.apply(Fetched(run.record.speeds, {}))
+
+
+def check_resumable(run: Run, seen: Observation, new_flags: list[str]) -> None:
+    if set(seen.node_states) == {NodeState.UNREACHABLE} and not run.handle.output:
+        raise UsageError(f"{run.name}'s nodes do not answer, and may still be training", IF_GONE)
+    if not run.record.has_workload:
+        raise UsageError(f"{run.name} cannot be resumed: {run.record.error}")
+    if seen.state == State.SUCCEEDED and run.options.script:
+        raise UsageError(f"{run.name} has already succeeded", "launch it again")
+    if seen.state == State.SUCCEEDED:
+        _check_extendable(run, parse_flags(new_flags)[0])
+    elif seen.state not in RESUMABLE or run.is_being_restarted():
+        raise UsageError(f"{run.name} is still live", "watch it with `imagenet18 status --watch`")
+
+
+def _check_extendable(run: Run, flags: dict[str, Any]) -> None:
+    if not flags.get("extra_epochs"):
+        raise UsageError(f"{run.name} has already succeeded", "to train on, add --extra-epochs N")
+    before, _ = parse_flags(run.record.trainer_flags)
+    if before.keys() & {"bench", "evaluate"}:
+        raise UsageError(f"{run.name} did no training, so it cannot train on")
+    settings, last = before | flags, read_progress(run).get("epoch", {})
+    target, best = settings.get("target_top5") or last.get("target_top5"), last.get("best_top5")
+    if target and best is not None and best >= target and not settings.get("no_early_stop"):
+        raise UsageError(
+            f"{run.name} has reached its target of {target:g}%",
+            "to train on, add `-- --no-early-stop`, or a higher `-- --target-top5`",
+        )
+
+
+def needs_resuming(run: Run, state: State) -> bool:
+    return state == State.LOST and not run.is_being_restarted() and not restarts_are_forbidden(run)

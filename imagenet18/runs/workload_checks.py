@@ -1,0 +1,80 @@
+"""Checks a workload on this computer, before anything is rented."""
+
+import io
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from imagenet18.errors import UsageError
+from imagenet18.plan.fleet import Finding
+from imagenet18.plan.plan import Plan
+from imagenet18.plan.workload import DATA_PLACEHOLDER, Code
+from imagenet18.recipe.architectures import TIMM_PREFIX, is_users, listed
+from imagenet18.remote.tools import call_tool
+from imagenet18.store import is_url
+
+
+def check_data(plan: Plan) -> list[Finding]:
+    if (data := plan.workload.data) and data.path == DATA_PLACEHOLDER:
+        fix = (
+            "give --data with a folder, or with what `imagenet18 data prepare SOURCE "
+            "s3://BUCKET/imagenet` made; `--data demo` needs nothing"
+        )
+        return [Finding("data", "failure", "none was given", fix)]
+    if (source := plan.data_source) and not is_url(source) and not Path(source).exists():
+        fix = "give a folder here, or node:PATH for data that is already on the nodes"
+        return [Finding("data", "failure", f"there is no {source} on this computer", fix)]
+    return []
+
+
+def check_code(plan: Plan, renting: bool) -> list[Finding]:
+    """Compiles a script, or tries a model that the plan's own table does not list."""
+    if not plan.training:
+        return _check_script(plan)
+    if (arch := plan.training.settings.arch) in listed():
+        return []
+    package, extra = ("timm", "timm") if arch.startswith(TIMM_PREFIX) else ("torchvision", "train")
+    if not find_spec(package):
+        # The nodes check it too, but on rented ones that is too late.
+        fix = f'install it: pip install ".[{extra}]" in a checkout of imagenet18'
+        detail = f"{arch} cannot be checked here without {package}"
+        return [Finding("model", "failure" if renting else "warning", detail, fix)]
+    phases = [asdict(phase) for phase in plan.training.schedule.data]
+    try:
+        with unpacked(plan.workload.code if is_users(arch) else None) as code:
+            answer = call_tool("check_model", code, arch=arch, phases=phases, partial=True)
+    except UsageError as error:
+        return [Finding("model", "failure", error.problem, error.fix)]
+    if lacking := answer.get("lacking"):
+        detail = f"{arch} cannot be checked here without {lacking}"
+        return [Finding("model", "warning", detail, "the nodes must have it, or get it by --pip")]
+    return [Finding("model", "ok", f"{arch} takes every phase's images")]
+
+
+@contextmanager
+def unpacked(code: Code | None) -> Iterator[str | None]:
+    """Yields a temporary folder that holds the code as the nodes get it."""
+    if not code:
+        yield None
+        return
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tarfile.open(fileobj=io.BytesIO(code.archive)) as tar,
+    ):
+        tar.extraction_filter = lambda member, _: member  # our own archive, checked by its hash
+        tar.extractall(folder)
+        yield folder
+
+
+def _check_script(plan: Plan) -> list[Finding]:
+    script = str(plan.options.script)
+    with unpacked(plan.workload.code) as folder:
+        try:
+            compile(Path(str(folder), script).read_bytes(), script, "exec")
+        except (SyntaxError, ValueError) as error:  # the nodes' Python may be newer than this one
+            return [Finding("script", "warning", f"{script} does not compile here: {error}")]
+    return [Finding("script", "ok", script)]

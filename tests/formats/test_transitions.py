@@ -1,0 +1,77 @@
+"""The state machine, driven by events in any order."""
+
+import re
+from dataclasses import replace
+from functools import reduce
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from imagenet18.formats import transitions as t
+from imagenet18.formats.record import Attempt, Handle, Node, RunRecord
+from imagenet18.formats.states import FINAL, State
+from tests.support.cli import ROOT
+
+BLANK = RunRecord.blank("a-2", "local", 0, "")
+NEW = replace(BLANK, state=State.PROVISIONING, machines=2, attempts=[Attempt(0, 2, hourly_usd=9)])
+TIMES = st.floats(-10, 1000)
+EVENTS = st.one_of(
+    st.builds(t.Queued, st.text(max_size=2)),
+    st.just(t.Allocated([Node(0, "h", "p", "w", "f", "r")])),
+    st.builds(t.NodeProgressed, st.just("booting"), st.sampled_from([None, 0, 1])),
+    st.sampled_from([t.Started(), t.Cancelled(), t.Fetched([], {}), t.HandleChanged(Handle("r"))]),
+    st.builds(t.Ended, st.sampled_from(FINAL), TIMES, st.just("why")),
+    st.builds(t.Held, TIMES),
+    st.builds(t.Released, st.booleans()),
+    st.sampled_from(["next attempt", "a stale copy"]),
+)
+
+
+def documented_edges():
+    """The arrows of the diagram, where `live` and `ended` stand for their states."""
+    groups = {"live": set(State) - set(FINAL), "ended": set(FINAL)}
+    arrows = re.findall(r"(\w+) --> (\w+)", (ROOT / "docs/architecture.md").read_text())
+    return {(a, b) for x, y in arrows for a in groups.get(x, [x]) for b in groups.get(y, [y])}
+
+
+EDGES = documented_edges()
+
+
+@settings(max_examples=300)
+@given(st.lists(EVENTS, max_size=25))
+def test_any_order_of_events_keeps_the_invariants(events):
+    history = [NEW]
+    for now, event in enumerate(events, 1):
+        old = history[-1]
+        if event == "next attempt":
+            attempts = [*old.attempts, Attempt(now, 2)]
+            later = replace(old, state=State.PROVISIONING, attempts=attempts, released=False)
+            event = t.Replaced(later if old.final else old)
+        elif event == "a stale copy":
+            event = t.Replaced(history[len(history) // 2])
+        history.append(new := t.transition(old, event, now))
+
+        assert new.state == old.state or (old.state, new.state) in EDGES
+        assert new.attempt >= old.attempt
+        assert new.attempts[: old.attempt - 1] == old.attempts[:-1]
+        if old.final and new.attempt == old.attempt:
+            assert new.final
+            assert (new.error, new.attempts[-1].ended) == (old.error, old.attempts[-1].ended)
+        assert new.final == (new.attempts[-1].ended is not None)
+        assert new.final or not new.released
+        assert (new.reason is not None) == (new.state == State.QUEUED)
+        assert new.seconds(now) >= 0 <= new.usd(now)
+        assert t.transition(new, event, now) == new  # a repeat changes nothing
+    assert RunRecord.decode(history[-1].encode(), "the record") == history[-1]
+
+
+def test_the_usual_paths():
+    def state(*events):
+        return reduce(lambda record, event: t.transition(record, event, 1), events, NEW).state
+
+    assert state(t.Allocated([])) == "preparing"
+    assert state(t.Queued("busy")) == "queued"
+    assert state(t.Queued("busy"), t.Started()) == "running"
+    assert state(t.Started(), t.Queued("preempted")) == "queued"
+    assert state(t.Started(), t.Ended(State.LOST, 1), t.Cancelled()) == "stopped"
+    assert state(t.Started(), t.Ended(State.SUCCEEDED, 1), t.Cancelled()) == "succeeded"

@@ -1,0 +1,113 @@
+"""The upload, and the options that go with a user's code."""
+
+import codecs
+import io
+import os
+import tarfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from imagenet18.agent.redaction import copy_redacted
+from imagenet18.errors import UsageError
+from imagenet18.plan.code import pack_code
+from imagenet18.plan.options import Options
+from imagenet18.plan.script_options import read_pip
+from imagenet18.recipe.document import decode_text
+from tests.support.datasets import write_files
+from tests.support.script import SCRIPT, local
+
+
+def packed(code, **options):
+    archive = pack_code(Options(code=code and str(code), **options), {})[0].archive
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        return tar.getnames()
+
+
+def test_the_upload_leaves_out_what_git_does_and_what_is_private(tmp_path):
+    ignored = [".env", ".env.local", "a.log", "out/x", "sub/own.bin", "any/pyvenv.cfg", "any/x.py"]
+    ignored += ["__pycache__/a.pyc", "sub/.git/config", "set/a.csv", "above.tmp"]
+    kept = ["keep.log", "own.bin", "sub/out", "sub/x.py", "train.py"]
+    write_files(code := tmp_path / "repo/code", dict.fromkeys(ignored + kept, ""))
+    write_files(tmp_path / "repo", {".git/HEAD": "", ".gitignore": "*.tmp"})
+    (code / ".gitignore").write_bytes(codecs.BOM_UTF8 + b"*.log\r\n!keep.log\r\nout/\r\n")
+    (code / "sub/.gitignore").write_text("*.bin")
+    os.mkfifo(code / "pipe")
+    names = packed(code, data=str(code / "set"))
+    assert sorted(names) == sorted([".gitignore", "sub/.gitignore", *kept])
+    assert packed(None, script=str(code / "train.py")) == ["train.py"]
+    with pytest.raises(UsageError, match="left out of the upload"):
+        packed(code, script="out/x")
+
+
+def test_an_upload_past_the_limit_is_refused_unread(tmp_path):
+    write_files(tmp_path, {"weights/big.bin": ""})
+    os.truncate(tmp_path / "weights/big.bin", 10**12)
+    with pytest.raises(UsageError, match=r"limit of 100.0 MB.*weights \(1,000.0 GB\)"):
+        packed(tmp_path)
+
+
+def test_requirements_files_are_read_once_and_checked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files(tmp_path, {"r/base.txt": "b>=1 \\\n  --hash=sha256:0  # why\n", "bad.txt": "a=1"})
+    (tmp_path / "r/all.txt").write_text("a[x]==1\r\n\r\n-r base.txt\r\n--pre\r\n", "utf-16")
+    lines = [line.split() for line in read_pip(["c", "-r r/all.txt"])]
+    assert lines == [["c"], ["a[x]==1"], ["b>=1", "--hash=sha256:0"], ["--pre"]]
+    for given_text, expected in [("-r bad.txt", "not a requirement"), ("bad.txt", "write -r")]:
+        with pytest.raises(UsageError, match=expected):
+            read_pip([given_text])
+
+
+def test_the_plan_shows_the_script_its_size_and_its_time_to_save(cli):
+    (cli.folder / "r.txt").write_text("einops")
+    launch = ["launch", "--dry-run", *SCRIPT, "--pip", "-r", "r.txt"]
+    assert "give --max-cost or --max-hours" in cli.error(*launch)
+    text = cli(*launch, "--max-hours", 2, "--", "--lr", 3).stdout
+    for expected in ("1 file, 1.", "Packages  einops", "up to 100 s to save", "count.py --lr 3"):
+        assert expected in text
+    assert text.count("-m torch.distributed.launch") == text.count("NCCL_RINGS='0 1 2") == 16
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--secret", "UNSET"], "is not set here"),
+        (["--secret", "TOKEN=hunter2-hunter2"], "only a variable's name"),
+        (["--secret", "TOKEN", "--env", "A=hunter2-hunter2"], "holds the value of --secret TOKEN"),
+        (["--env", "RANK=1"], "sets RANK itself"),
+        (["--script", "absent.py"], "there is no file absent.py"),
+    ],
+)
+def test_what_cannot_work_is_refused_and_no_secret_is_repeated(cli, options, expected):
+    cli.env["TOKEN"] = "hunter2-hunter2"
+    message = cli.error(*local(1, "--dry-run", *options))
+    assert expected in message
+    assert "hunter2" not in message
+
+
+@given(st.lists(st.sampled_from(["a", "ab", "c\n", "cd", "d", "x"]), max_size=12))
+def test_a_secret_is_redacted_however_its_output_is_split(pieces):
+    class Pipe:
+        """Gives one piece at each read."""
+
+        def fileno(self):
+            readable, writable = os.pipe()
+            os.write(writable, rest.pop(0).encode() if rest else b"")
+            os.close(writable)
+            opened.append(readable)
+            return readable
+
+    rest, opened = list(pieces), [*os.pipe()]
+    copy_redacted(Pipe(), opened[1], ["abc\nd"])
+    os.write(opened[1], b".")
+    assert os.read(opened[0], 999).decode() == "".join(pieces).replace("abc\nd", "***") + "."
+    for descriptor in opened:
+        os.close(descriptor)
+
+
+@given(
+    st.text("ab: #\néü€ñ", max_size=20), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+)
+def test_text_is_decoded_as_the_release_did(text, encoding):
+    assert decode_text(f"name: {text}".replace("\n", "\r\n").encode(encoding)) == f"name: {text}"

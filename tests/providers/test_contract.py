@@ -1,0 +1,218 @@
+"""What every provider must do, through the command line. A new provider needs a fixture here."""
+
+import ast
+import base64
+import os
+import shutil
+import signal
+import tarfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from imagenet18.providers import PROVIDERS
+from tests.support.cli import ROOT, wait_for
+from tests.support.script import CODE, saved
+
+SECRET = "hunter2-3f9a7c1e"
+AWKWARD = "a b '$(touch pwned)' $$ é"
+
+
+@dataclass
+class Fleet:
+    """Two nodes of one provider."""
+
+    options: list
+    kill_node: object = None
+    stored: object = list  # all that the provider keeps outside the state folder, as bytes
+    leftovers: object = list
+
+
+def kill_all(pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def local_fleet(cli):
+    def kill_node():
+        kill_all([cli.pid("imagenet-2", 0, "agent.lock")])
+
+    return Fleet(["--provider", "local"], kill_node, leftovers=cli.processes)
+
+
+@pytest.fixture
+def ssh_fleet(hosts):
+    both = hosts.add(), hosts.add()
+
+    def stored():
+        return [path.read_bytes() for path in hosts.folder.rglob("*") if is_plain_file(path)]
+
+    return Fleet(
+        hosts.options(*(host.name for host in both))[2:],  # --hosts alone means ssh
+        lambda: kill_all(both[0].processes("imagenet18.agent") + both[0].processes(".py")),
+        stored,
+        lambda: [pid for host in both for pid in host.processes("imagenet18.agent")],
+    )
+
+
+@pytest.fixture
+def aws_fleet(cloud):
+    def stored():
+        s3, bucket = cloud.moto("s3"), f"imagenet18-{cloud.account}-us-east-1"
+        objects = [s3.get_object(Bucket=bucket, Key=key)["Body"].read() for key in cloud.stored()]
+        instances = cloud.ec2.instances.values()
+        return objects + [base64.b64decode(each.request["UserData"]) for each in instances]
+
+    return Fleet(
+        ["--instance-type", "g4dn.xlarge", "--max-cost", 5],
+        lambda: cloud.ec2.end(cloud.ec2.alive()[0], "Server.InternalError"),
+        stored,
+        cloud.leftovers,
+    )
+
+
+@pytest.fixture
+def queue_fleet(cli):
+    """A provider that the product lacks, added as one file and one line."""
+    for folder in ("imagenet18", "training", "schedules", "setup_scripts"):
+        shutil.copytree(ROOT / folder, cli.folder / folder)
+    table = cli.folder / "imagenet18/providers/__init__.py"
+    shutil.copy(ROOT / "tests/support/queue_provider.py", table.with_name("queue.py"))
+    line = '    "queue": "queue:QueueProvider",\n'
+    table.write_text(table.read_text().replace('    "local": ', f'{line}    "local": '))
+    return Fleet(["--provider", "queue", "--lane", "slow"], leftovers=cli.processes)
+
+
+@pytest.fixture
+def fleet(request):
+    return request.getfixturevalue(f"{request.param}_fleet")
+
+
+def is_plain_file(path):
+    return path.is_file() and not path.is_symlink()
+
+
+def assert_no_secret(cli, fleet, *printed):
+    files = [path.read_bytes() for path in cli.home.rglob("*") if is_plain_file(path)]
+    with tarfile.open(next(cli.home.glob("runs/*/code.tar.gz"))) as tar:
+        files += [tar.extractfile(member).read() for member in tar]
+    for content in [*files, *fleet.stored(), *(text.encode() for text in printed)]:
+        assert SECRET.encode() not in content
+
+
+def each_provider(*names):
+    marks = {name: [] if name in ("local", "queue") else pytest.mark.slow for name in names}
+    params = [pytest.param(name, marks=marks[name]) for name in names]
+    return pytest.mark.parametrize("fleet", params, indirect=True)
+
+
+@each_provider(*PROVIDERS, "queue")
+def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
+    shutil.copytree(CODE, code := cli.folder / "code")
+    (code / ".env").write_text(f"TOKEN={SECRET}")
+    (cli.folder / "set/deep").mkdir(parents=True)
+    (cli.folder / "set/deep/a.csv").write_text("1,2")
+    cli.env["TOKEN"] = SECRET
+    options = [*fleet.options, "--machines", 2, "--code", "code", "--script", "count.py"]
+    options += ["--data", "set", "--env", f"GREETING={AWKWARD}", "--secret", "TOKEN"]
+
+    planned = cli("launch", *options, "--dry-run", "--json").stdout
+    assert cli.json("doctor", *options)["ok"]
+    assert not cli.home.exists()
+    launched = cli("launch", *options, "--yes", "--detach", "--", "forever", AWKWARD)
+    wait_for(
+        lambda: cli("logs", "--all").stdout.count("counting from 0 in attempt 1 ***") == 2, pause=1
+    )
+    lines = [Path(f"/proc/{pid}/cmdline") for pid in os.listdir("/proc") if pid.isdigit()]  # noqa: PTH208
+    for line in lines:
+        with suppress(OSError):
+            assert SECRET.encode() not in line.read_bytes()
+    assert cli.json("status")["state"] == "running"
+
+    stopped = cli.json("stop")
+    assert (stopped["state"], stopped["released"]) == ("stopped", True)
+    first = [saved(stopped, rank) for rank in (0, 1)]
+    for state in first:
+        assert state["saved"]
+        assert (state["argv"], state["data"]) == (["forever", AWKWARD], {"deep/a.csv": "1,2"})
+        assert state["env"] == {"GREETING": AWKWARD, "NCCL_RINGS": "0 1 | 1 0"}
+
+    (code / "count.py").write_text("raise SystemExit('this was written after the launch')")
+    status = cli.json("resume", "--yes", "--", "once")
+    assert (status["state"], status["attempt"]) == ("succeeded", 2)
+    for rank, before in enumerate(first):
+        after = saved(status, rank)
+        assert (after["count"], after["attempt"]) == (before["count"], 2)
+        assert (after["found"], after["version"]) == (["0.json", "1.json"], "as launched")
+    assert_no_secret(cli, fleet, planned, launched.stderr, cli("logs", "--all").stdout)
+
+    cli("down")
+    assert saved(status)["attempt"] == 2
+    cli("down", "--purge", "--yes")
+    assert cli.json("ls") == {"runs": []}
+    wait_for(lambda: not fleet.leftovers(), 5)
+    assert not list(cli.folder.rglob("pwned"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fleet", PROVIDERS, indirect=True)
+def test_the_example_survives_a_killed_node(cli, fleet):
+    cli.env["TOKEN"] = SECRET
+    example = ["--code", ROOT / "examples/resumable", "--script", "train.py", "--secret", "TOKEN"]
+    launch = ["launch", *fleet.options, "--machines", 2, *example, "--yes"]
+    command = cli.spawn(*launch, "--", "--steps", 10**6, "--save-every", 20)
+    said = []
+
+    def read_until(text):
+        for line in command.stdout:
+            said.append(line)
+            if text in line:
+                return line
+        raise AssertionError("".join(said))
+
+    read_until("step 20:")
+    wait_for(lambda: list(Path(cli("fetch").stdout.strip()).glob("results/checkpoint.pt")))
+    fleet.kill_node()
+    read_until("Restart 1 of 3")
+    resumed = int(read_until("Resuming after step").split()[-1])
+    status = cli.json("stop")
+    said.append(command.communicate()[0])
+    assert (status["state"], status["attempt"]) == ("stopped", 2)
+    assert torch.load(Path(status["results"], "checkpoint.pt"))["step"] > resumed >= 20
+    assert_no_secret(cli, fleet, *said)
+    wait_for(lambda: not fleet.leftovers(), 5)
+
+
+def test_a_job_waits_in_a_queue_with_its_reason(cli, queue_fleet):
+    cli.home.mkdir()
+    (cli.home / "hold").touch()
+    script = ["--code", CODE, "--script", "count.py", "--detach", "--", "once"]
+    status = cli.json("launch", *queue_fleet.options, *script)
+    assert (status["state"], status["reason"]) == ("queued", "lane slow is busy")
+    assert "lane slow is busy" in cli("status").stdout
+    (cli.home / "hold").unlink()
+    assert "counting from 0" in cli("status", "--watch").stderr
+    assert (cli.json("status")["state"], cli.json("status")["reason"]) == ("succeeded", None)
+    assert "--lane is for --provider queue" in cli("launch", "--dry-run", "--lane", "x").stderr
+
+
+def test_no_code_outside_the_providers_names_one():
+
+    def names_one(node):
+        return isinstance(node, ast.Constant) and node.value in PROVIDERS
+
+    found = [
+        f"{path}:{node.lineno}"
+        for path in (ROOT / "imagenet18").rglob("*.py")
+        if "providers" not in path.parts
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare | ast.Dict | ast.MatchValue)
+        and any(map(names_one, ast.walk(node)))
+        if path.name != "app.py"  # whose table of commands has `ssh`
+    ]
+    assert found == []

@@ -1,0 +1,29 @@
+"""Shorthand for runs of the torch-free script in counter/."""
+
+import json
+from pathlib import Path
+
+from tests.support.cli import ROOT, wait_for
+
+CODE = ROOT / "tests/support/counter"
+SCRIPT = ["--code", CODE, "--script", "count.py"]
+
+
+def local(machines=1, *options):
+    return ["launch", "--provider", "local", "--machines", machines, *SCRIPT, *options]
+
+
+def rented(machines=1, *options):
+    fleet = ["--instance-type", "g4dn.xlarge", "--machines", machines, "--yes"]
+    return ["launch", *fleet, "--max-cost", 5, *SCRIPT, *options]
+
+
+def saved(status, rank=0):
+    return json.loads(Path(status["results"], f"ranks/{rank}.json").read_text())
+
+
+def wait_until_counting(cli, machines=1, attempt=1, run="imagenet"):
+    """Waits for a local run's ranks, without starting a command for each look."""
+    for node in range(machines):
+        log = cli.node_folder(f"{run}-{machines}", node) / f"results/node-{node}.log"
+        wait_for(lambda log=log: log.exists() and f"in attempt {attempt}" in log.read_text())
