@@ -15,7 +15,10 @@ from pathlib import Path
 
 from benchmarks.common import ROOT
 
-MODULES = "torch torchvision PIL cv2 simplejpeg yaml typer rich pytest hypothesis".split()  # noqa: SIM905
+MODULES = (
+    *("torch", "torchvision", "PIL", "cv2", "simplejpeg", "yaml", "bs4", "pydantic", "typer"),
+    *("rich", "pytest", "hypothesis"),
+)
 MODES = {
     "Eager": ["--no-cuda-graphs"],
     "Graphed": ["--cuda-graphs"],

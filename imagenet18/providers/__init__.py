@@ -1,7 +1,7 @@
 """The table of providers. A provider runs a whole job, and no other code asks which one it has."""
 
 from collections.abc import Mapping
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from imagenet18.errors import Error
@@ -23,8 +23,7 @@ FALLBACK = "local"  # for a damaged record, which may still have processes on th
 def provider_class(name: str) -> "type[Provider]":
     if name not in PROVIDERS:
         raise Error(f"there is no provider {name!r}", "upgrade imagenet18")
-    module, _, attribute = PROVIDERS[name].partition(":")
-    found: type[Provider] = getattr(import_module(f"{__name__}.{module}"), attribute)
+    found: type[Provider] = resolve_name(f"{__name__}.{PROVIDERS[name]}")
     return found
 
 

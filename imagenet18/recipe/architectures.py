@@ -55,7 +55,7 @@ def read_arch(value: Value) -> str:
     if name in known or re.fullmatch(rf"{TIMM_PREFIX}\w[\w.-]*", name, re.ASCII):
         return name
     example = ", ".join(get_close_matches(name, known, 3, 0.5)) or "resnet50"
-    raise ValueError(f"a torchvision classifier, such as {example}; timm:NAME; or MODULE:FUNCTION")
+    raise ValueError(f"a torchvision classifier, such as {example}; MODULE:FUNCTION; or timm:NAME")
 
 
 def is_users(arch: str) -> bool:

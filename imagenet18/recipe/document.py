@@ -138,6 +138,8 @@ def _check_size(text: str, origin: str) -> None:
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, count))
+        if isinstance(event, yaml.AliasEvent) and event.anchor in dict(unfinished):
+            raise UsageError(f"{origin}: *{event.anchor} refers to no complete anchor")
         if isinstance(event, yaml.NodeEvent):
             count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         elif isinstance(event, yaml.CollectionEndEvent):

@@ -16,11 +16,11 @@ BLANK = RunRecord.blank("a-2", "local", 0, "")
 NEW = replace(BLANK, state=State.PROVISIONING, machines=2, attempts=[Attempt(0, 2, hourly_usd=9)])
 TIMES = st.floats(-10, 1000)
 EVENTS = st.one_of(
-    st.builds(t.Queued, st.text(max_size=2)),
+    st.sampled_from(["", "busy"]).map(t.Queued),
     st.just(t.Allocated([Node(0, "h", "p", "w", "f", "r")])),
     st.builds(t.NodeProgressed, st.just("booting"), st.sampled_from([None, 0, 1])),
     st.sampled_from([t.Started(), t.Cancelled(), t.Fetched([], {}), t.HandleChanged(Handle("r"))]),
-    st.builds(t.Ended, st.sampled_from(FINAL), TIMES, st.just("why")),
+    st.tuples(st.sampled_from(FINAL), TIMES).map(lambda pair: t.Ended(*pair, "why")),
     st.builds(t.Held, TIMES),
     st.builds(t.Released, st.booleans()),
     st.sampled_from(["next attempt", "a stale copy"]),

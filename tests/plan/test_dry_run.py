@@ -52,12 +52,12 @@ def test_awkward_text_survives_the_shell_and_the_launcher(cli):
     echo.chmod(0o755)
     plan = cli.json(
         *["launch", "--dry-run", "--machines", "2", "--python", echo, "--name", AWKWARD],
-        *["--data", f"node:/{AWKWARD}", "--", "--resume", AWKWARD],
+        *["--data", f"node:/{AWKWARD}", "--", "--resume", f"/{AWKWARD}"],
     )
     pasted = subprocess.check_output(["sh", "-c", plan["nodes"][1]["command"]], cwd=cli.folder)
     request = parse_args(trainer_argv(json.loads(pasted))[1], 16)
     assert request.data == f"/{AWKWARD}"
-    assert (request.flags["name"], request.flags["resume"]) == (f"{AWKWARD}-2", AWKWARD)
+    assert (request.flags["name"], request.flags["resume"]) == (f"{AWKWARD}-2", f"/{AWKWARD}")
     assert not (cli.folder / "pwned").exists()
 
 

@@ -1,5 +1,6 @@
 """Any image file to RGB pixels, through Pillow. EXIF orientation is ignored, as in torchvision."""
 
+import errno
 import stat
 import struct
 import warnings
@@ -32,7 +33,7 @@ def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
     """Reads only the header. Whatever goes wrong in the block is reported under `name`."""
     try:
         if isinstance(file, str) and not stat.S_ISREG(Path(file).stat().st_mode):
-            raise OSError("not a regular file")  # a FIFO's open would never return
+            raise OSError(errno.EINVAL, "not a regular file")  # a FIFO's open would never return
         with Image.open(file, formats=_FORMATS) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError

@@ -1,5 +1,6 @@
 """Files and folders, read in place: on a disk, in S3, or inside a zip that is on either."""
 
+import errno
 import io
 import os
 import posixpath
@@ -57,7 +58,7 @@ class Disk:
 
     def open(self, path: str) -> IO[bytes]:
         if not stat.S_ISREG((self.root / path).stat().st_mode):  # a FIFO's open would never return
-            raise OSError("not a regular file")
+            raise OSError(errno.EINVAL, "not a regular file")
         file = (self.root / path).open("rb", buffering=0)
         size = os.fstat(file.fileno()).st_size
         return _seekable(

@@ -6,19 +6,21 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import pyarrow
-from pyarrow import parquet
-
 from imagenet18.errors import UsageError
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes
+from training.packing.download import Download
 from training.packing.layout import Layout, Sample
 from training.packing.tars import WORDNET_ID
 
 _ROWS_AT_ONCE = 64
 
 
-def parquet_shards(tree: Tree, shards: dict[str, list[str]], classes_file: str | None) -> Layout:
+def parquet_shards(download: Download) -> Layout | None:
+    if not (shards := download.splits(r"([^/]*[-_])?{}([-_/][^/]*)?\.parquet")):
+        return None
+    tree = download.tree
+
     def samples(split: str) -> Iterator[Sample]:
         for shard in shards[split]:
             for number, (image, label) in enumerate(_rows(tree, shard)):
@@ -37,7 +39,7 @@ def parquet_shards(tree: Tree, shards: dict[str, list[str]], classes_file: str |
         with _opened(tree, file) as table:
             rows += table.metadata.num_rows
             metadata = table.schema_arrow.metadata or {}
-    listed = _class_names(tree, classes_file, metadata)
+    listed = _class_names(tree, next(iter(download.matching(r"classes\.py")), None), metadata)
     layout = Layout("Parquet shards", tree, samples, rows, lambda: files)
     layout.class_names |= {str(label): name for label, name in enumerate(listed)}
     return layout
@@ -67,6 +69,9 @@ def _class_names(tree: Tree, classes_file: str | None, metadata: dict[bytes, byt
 
 @contextmanager
 def _opened(tree: Tree, path: str) -> Iterator[Any]:
+    import pyarrow
+    from pyarrow import parquet
+
     try:
         with tree.open(path) as file:
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

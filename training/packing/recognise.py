@@ -1,76 +1,54 @@
 """Detects a dataset's layout."""
 
 import posixpath
-import re
 from collections.abc import Iterator
 from pathlib import Path
+from pkgutil import resolve_name
 
 from imagenet18.errors import UsageError
 from imagenet18.store import is_url
 from training.data import names
 from training.data.classes import find_split
 from training.data.trees import Bucket, Disk, Tree, Zip, join
-from training.packing import folders, tars
+from training.packing import folders
+from training.packing.download import Download, several_datasets
 from training.packing.layout import Layout
-from training.packing.shards import check_whole, several_datasets
 
 _DEPTH = 4  # Kaggle's ILSVRC/Data/CLS-LOC, and a folder around it
 _CROWDED = 20  # a folder with more folders than this holds classes, so it is not searched
 _ARCHIVES = (".zip", ".tar", ".gz", ".parquet")
-_VAL = "(val|validation)"
+
+
+# Layouts that their files' names reveal, in the order in which they are tried. Each is a
+# MODULE:FUNCTION here, which takes a Download and returns a Layout, or None if it is another's.
+LAYOUTS = (
+    "tars:official",
+    "parquet:parquet_shards",
+    "tars:suffixed",
+    "tars:webdataset",
+)
 
 
 def recognise(source: str, val_fraction: float | None, profile: str | None) -> Layout:
     tree = _open(source, profile)
     places, files = zip(*_landmarks(tree, "", 0), strict=True)
-    paths = [path for group in files for path in group]
-
-    def matching(pattern: str) -> list[str]:
-        return [path for path in paths if re.search(rf"(^|/){pattern}$", path, re.IGNORECASE)]
-
-    def splits(pattern: str) -> dict[str, list[str]] | None:
-        found = {
-            "train": matching(pattern.format("train")),
-            "validation": matching(pattern.format(_VAL)),
-        }
-        if found["train"] and not found["validation"]:
-            raise UsageError(
-                f"{source} has {found['train'][0]} and no validation files", "download them too"
-            )
-        if not found["train"]:
-            return None
-        for group in found.values():
-            check_whole(tree, group)
-        return found
-
+    download = Download(source, tree, [path for group in files for path in group])
     roots = [place for place in places if find_split(tree, place, "train")]
     if roots and _has_training_images(tree, root := roots[0]):
         if root and (rivals := [other for other in roots[1:] if not other.startswith(f"{root}/")]):
             raise several_datasets(tree, [root, *rivals])
-        solution = next(iter(matching(folders.SOLUTION)), None)
+        solution = next(iter(download.matching(folders.SOLUTION)), None)
         return folders.class_folders(tree, root, val_fraction, solution)
-    if archives := splits(r"ILSVRC2012_img_{}\.tar"):
-        devkits = matching(r"ILSVRC2012_devkit_t12\.tar(\.gz)?") + matching(r"data/meta\.mat")
-        if not devkits:
-            fix = "put ILSVRC2012_devkit_t12.tar.gz beside them"
-            raise UsageError("the validation archive has no labels without the devkit", fix)
-        layout = tars.official(tree, archives["train"][0], archives["validation"][0], devkits[0])
-    elif shards := splits(r"([^/]*[-_])?{}([-_/][^/]*)?\.parquet"):
-        from training.packing.parquet import parquet_shards
-
-        layout = parquet_shards(tree, shards, next(iter(matching(r"classes\.py")), None))
-    elif archives := splits(r"{}_images(_\d+)?\.tar\.gz"):
-        layout = tars.suffixed(tree, archives)
-    elif shards := splits(r"([^/]*[-_])?{}[-_/]\d+\.tar"):
-        layout = tars.webdataset(tree, shards)
-    elif zips := matching(r"imagenet-object-localization-challenge\.zip"):
+    for name in LAYOUTS:
+        layout: Layout | None = resolve_name(f"training.packing.{name}")(download)
+        if layout and val_fraction:
+            problem = f"{source} has a validation set of its own"
+            raise UsageError(problem, "leave out --val-fraction")
+        if layout:
+            return layout
+    if zips := download.matching(r"imagenet-object-localization-challenge\.zip"):
         return recognise(tree.where(zips[0]), val_fraction, profile)
-    else:
-        root = roots[0] if roots else _unwrapped(tree)
-        return folders.class_folders(tree, root, val_fraction, None)
-    if val_fraction:
-        raise UsageError(f"{source} has a validation set of its own", "leave out --val-fraction")
-    return layout
+    return folders.class_folders(tree, roots[0] if roots else _unwrapped(tree), val_fraction, None)
 
 
 def _open(source: str, profile: str | None) -> Tree:

@@ -14,6 +14,7 @@ from imagenet18.errors import UsageError
 from training.data import names
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes
+from training.packing.download import Download
 from training.packing.layout import Layout, Sample
 
 WORDNET_ID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
@@ -28,7 +29,15 @@ class _Member(NamedTuple):
         return Sample(f"{archive}/{self.name}", key, self.size, partial(_read, self.open))
 
 
-def official(tree: Tree, train: str, validation: str, devkit: str) -> Layout:
+def official(download: Download) -> Layout | None:
+    if not (archives := download.splits(r"ILSVRC2012_img_{}\.tar")):
+        return None
+    devkits = download.matching(r"ILSVRC2012_devkit_t12\.tar(\.gz)?")
+    if not (devkits := devkits + download.matching(r"data/meta\.mat")):
+        fix = "put ILSVRC2012_devkit_t12.tar.gz beside them"
+        raise UsageError("the validation archive has no labels without the devkit", fix)
+    tree, devkit = download.tree, devkits[0]
+    train, validation = archives["train"][0], archives["validation"][0]
     labels = _devkit_labels(tree, devkit)
 
     def training() -> Iterator[Sample]:
@@ -53,7 +62,11 @@ def official(tree: Tree, train: str, validation: str, devkit: str) -> Layout:
     return _layout("the official archives", tree, samples, [train, validation, devkit])
 
 
-def webdataset(tree: Tree, shards: dict[str, list[str]]) -> Layout:
+def webdataset(download: Download) -> Layout | None:
+    if not (shards := download.splits(r"([^/]*[-_])?{}[-_/]\d+\.tar")):
+        return None
+    tree = download.tree
+
     def samples(split: str) -> Iterator[Sample]:
         for shard in shards[split]:
             for key, parts in _records(tree, shard):
@@ -73,8 +86,11 @@ def webdataset(tree: Tree, shards: dict[str, list[str]]) -> Layout:
     return layout
 
 
-def suffixed(tree: Tree, archives: dict[str, list[str]]) -> Layout:
+def suffixed(download: Download) -> Layout | None:
     """Reads tars where a name ends in its class: ILSVRC2012_val_00033334_n02106550.JPEG."""
+    if not (archives := download.splits(r"{}_images(_\d+)?\.tar\.gz")):
+        return None
+    tree = download.tree
 
     def samples(split: str) -> Iterator[Sample]:
         for archive in archives[split]:

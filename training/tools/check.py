@@ -9,6 +9,7 @@ from imagenet18.formats.pack import Manifest
 from imagenet18.store import is_url, open_store
 from training.data import names
 from training.data.classes import find_split
+from training.data.packed import read_manifest
 from training.data.sheet import draw_sheet
 from training.data.trees import Disk
 from training.packing import encoding
@@ -26,7 +27,9 @@ def check(
     if sheet and Path(sheet).exists() and (in_the_data or not names.is_image(sheet)):
         raise UsageError(f"{sheet} exists, and is no earlier sheet", "give --sheet a new FILE.png")
     store = open_store(path, profile)
-    manifest = Manifest.decode(store.read(pack.FILE), path)
+    manifest = (
+        Manifest.decode(store.read(pack.FILE), path) if is_url(path) else read_manifest(Path(path))
+    )
     if sheet and not (manifest or _has_a_train_folder(Path(path))):
         problem = "a contact sheet needs a pack, or a train folder"
         raise UsageError(problem, "run `data prepare` first")

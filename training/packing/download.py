@@ -1,9 +1,10 @@
-"""Checks that a folder of shards is one complete download."""
+"""Finds a download's files by name, and checks that its shards are one complete set."""
 
 import json
 import posixpath
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from imagenet18.errors import UsageError
 from training.data import names
@@ -12,7 +13,33 @@ from training.data.trees import Tree, join
 _INFO = "_info.json"  # timm's WebDataset downloads list their shards in it
 
 
-def check_whole(tree: Tree, shards: list[str]) -> None:
+class Download(NamedTuple):
+    """What a layout is recognised from."""
+
+    source: str
+    tree: Tree
+    paths: list[str]  # the files near the top that are not images
+
+    def matching(self, pattern: str) -> list[str]:
+        return [path for path in self.paths if re.search(rf"(^|/){pattern}$", path, re.IGNORECASE)]
+
+    def splits(self, pattern: str) -> dict[str, list[str]] | None:
+        """Returns each split's files, if there are any. In `pattern`, {} is the split's name."""
+        found = {
+            "train": self.matching(pattern.format("train")),
+            "validation": self.matching(pattern.format("(val|validation)")),
+        }
+        if not found["train"]:
+            return None
+        if not found["validation"]:
+            problem = f"{self.source} has {found['train'][0]} and no validation files"
+            raise UsageError(problem, "download them too")
+        for group in found.values():
+            _check_whole(self.tree, group)
+        return found
+
+
+def _check_whole(tree: Tree, shards: list[str]) -> None:
     """Raises unless one split's `shards` are a complete set."""
     folder, *others = sorted({posixpath.dirname(shard) for shard in shards})
     if others:
