@@ -33,6 +33,7 @@ def parse(words):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(cli, page):
+    (cli.folder / "examples").symlink_to(ROOT / "examples")
     (cli.folder / "hosts.txt").write_text(blocks(ROOT / "docs/hosts.md", "text")[0])
     for words in commands("".join(blocks(page, "sh"))):
         parse(words)

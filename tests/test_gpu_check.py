@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from benchmarks.gpu_check import fit_batches
 from tests.support.cli import ROOT, Cli
 
@@ -10,6 +12,7 @@ def test_batches_shrink_only_on_a_small_gpu():
     assert fit_batches(phases, 16) == [{"ep": 0, "bs": 96}, phases[1]]
 
 
+@pytest.mark.slow
 def test_the_tiny_version_passes_on_a_cpu_and_writes_its_table(tmp_path, pytestconfig):
     script = Cli(tmp_path, [str(ROOT / "scripts/gpu-check")])
     script.env["PYTHON"] = sys.executable

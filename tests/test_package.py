@@ -6,9 +6,12 @@ import sys
 import sysconfig
 import zipfile
 
+import pytest
+
 from tests.support.cli import ROOT, Cli
 
 
+@pytest.mark.slow
 def test_the_wheel_claims_one_name_and_trains_from_its_own_files(tmp_path, colours, tiny):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

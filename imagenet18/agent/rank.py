@@ -65,10 +65,10 @@ def main() -> None:
     outcome = NodeStatus(State.STOPPED if stopped else State.SUCCEEDED, ended)
     if status and not stopped:
         outcome = NodeStatus(State.FAILED, ended, _failure(rank, status, ended, bytes(tail)))
-    with suppress(OSError):
-        atomic_write(folder / f"{rank}.json", outcome.encode())
-    # After a stop, any other status would have the launcher kill the ranks that are still saving.
-    os._exit(outcome.state == State.FAILED)
+    atomic_write(folder / f"{rank}.json", outcome.encode())
+    # The agent acts on the outcome. Any other status would have the launcher print a traceback of
+    # its own, and after a stop, kill the ranks that are still saving.
+    os._exit(0)
 
 
 def _tee(source: IO[bytes], tail: bytearray) -> None:

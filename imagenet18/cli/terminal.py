@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.states import FINAL, STARTING, State
 from imagenet18.plan.options import Options
@@ -85,7 +86,8 @@ def show_status(run: Run, json: bool, with_cause: bool = True) -> None:
 def show_outcome(run: Run, json: bool, with_cause: bool = False) -> None:
     """Prints the status of a run that this command has started or stopped."""
     if run.record.fetched and run.record.schedule and find_spec("tensorboard"):
-        write_tensorboard(run.folder)
+        with ignoring(OSError):  # `imagenet18 tensorboard` writes it again
+            write_tensorboard(run.folder)
     if run.write_error:
         warn(f"Warning: the run's record could not be saved: {run.write_error}")
     show_status(run, json, with_cause)

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.release import assert_has_released_keys
 
 
+@pytest.mark.slow
 def test_bench_step_compares_each_phase_with_a_plain_loop(cli, tiny):
     tiny.write_text(tiny.read_text().partition("  - {ep: 1")[0])
     found = cli.json("bench", "step", "--provider", "local", "--schedule", tiny)
@@ -11,6 +14,7 @@ def test_bench_step_compares_each_phase_with_a_plain_loop(cli, tiny):
         assert 0 < phase["overhead"] < 1
 
 
+@pytest.mark.slow
 def test_bench_network_covers_every_mode_and_recommends_flags_that_work(cli):
     found = cli.json("bench", "network", "--provider", "local", "--machines", 2)
     assert_has_released_keys("bench network", found)

@@ -34,6 +34,7 @@ def listening(pids):
     return sorted((address, int(port, 16)) for address, port in found)
 
 
+@pytest.mark.slow
 def test_a_local_run_listens_on_loopback_only_outlasts_a_flood_and_resumes_at_once(cli):
     cli(*local(1, "--detach"))
     wait_until_counting(cli)

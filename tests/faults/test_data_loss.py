@@ -19,6 +19,7 @@ def test_a_refused_destination_is_left_as_it_was(cli, colours, theirs):
     assert read_files(cli.folder / "D") == before
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_state_folder_acts_only_on_itself_and_a_moved_one_keeps_its_run(cli):
     cli(*local(1, "--detach"))
     wait_until_counting(cli)

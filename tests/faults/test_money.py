@@ -59,7 +59,8 @@ def run_hurried(cli, *arguments):
 @pytest.mark.parametrize("command", ["down --yes", "down --all --yes", "stop"])
 def test_a_full_disk_keeps_no_machine(cli, abandoned, sandboxes, command):
     shutil.copytree(cli.home, cli.folder / "before")
-    fill = 'cp -a before/. "$0" && { cat /dev/zero >"$0/filler"; exec "$@"; }'
+    # With a second link to each file, deleting the run's key makes no room.
+    fill = 'cp -a before/. "$0"; cp -al "$0/runs" "$0/links"; cat /dev/zero >"$0/filler"; "$@"'
     small_disk = [find("bwrap"), "--dev-bind", "/", "/", "--size", "1048576", "--tmpfs", cli.home]
     argv = [*small_disk, "sh", "-c", fill, cli.home, *cli.program, *command.split()]
     done = subprocess.run(argv, cwd=cli.folder, env=cli.env, capture_output=True, text=True)
@@ -94,6 +95,7 @@ def test_a_run_with_a_damaged_record_is_ended_and_removed_by_name(cli, abandoned
     assert (abandoned.leftovers(), list(cli.home.glob("runs/*"))) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_local_run_with_an_emptied_record_is_ended(cli):
     cli(*local(1, "--detach"))
     wait_until_counting(cli)

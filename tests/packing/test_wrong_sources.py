@@ -68,12 +68,14 @@ def test_a_zip_that_does_not_say_its_names_are_utf_8(tmp_path):
     assert classes(str(path)) == {"кот", "dog"}
 
 
-def test_a_pack_that_has_lost_a_shard_is_not_called_packed(tmp_path):
+def test_a_pack_that_has_lost_a_shard_is_made_again(tmp_path, capsys):
     arguments = str(layouts.folders(tmp_path / "source")), str(tmp_path / "pack"), ["full"]
     prepare(*arguments)
-    (tmp_path / "pack/train-full-00000.shard").unlink()
-    with pytest.raises(UsageError, match="train-full-00000"):
-        prepare(*arguments)
+    sound = (shard := tmp_path / "pack/train-full-00000.shard").read_bytes()
+    shard.unlink()
+    prepare(*arguments)
+    assert "train-full-00000.shard: missing" in capsys.readouterr().err
+    assert shard.read_bytes() == sound
 
 
 def test_check_reads_the_resized_folders_that_training_will(tmp_path):

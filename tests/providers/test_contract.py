@@ -54,7 +54,7 @@ def ssh_fleet(hosts):
 
     return Fleet(
         hosts.options(*(host.name for host in both))[2:],  # --hosts alone means ssh
-        lambda: kill_all(both[0].processes("imagenet18.agent") + both[0].processes(".py")),
+        lambda: kill_all(both[0].processes("imagenet18.agent") + both[0].processes("train.py")),
         stored,
         lambda: [pid for host in both for pid in host.processes("imagenet18.agent")],
     )

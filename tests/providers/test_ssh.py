@@ -6,12 +6,15 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from imagenet18.remote.network import cluster_addresses
 from tests.rig.sandbox import LOGIN, make_key
 from tests.support.cli import wait_for
 from tests.support.script import SCRIPT
 
 
+@pytest.mark.slow
 def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, colours, tiny):
     jump, first = hosts.add(), hosts.add()
     second = hosts.add(home=first.home)
@@ -119,6 +122,7 @@ def test_the_cluster_network_is_the_private_one_that_all_share():
     assert cluster_addresses(nodes, None, "eth0") == ["8.8.1.1", "8.8.2.1"]
 
 
+@pytest.mark.slow
 def test_a_run_whose_host_is_gone_moves_on_from_the_fetched_copy(cli, hosts):
     old, new = hosts.add(), hosts.add()
     cli("launch", *hosts.options(old.name), *SCRIPT, "--detach")

@@ -55,6 +55,7 @@ def test_a_run_on_tiny_images_says_nothing_of_large_ones():
     assert estimate(replace(work, measured=(Speed(32, 64, 1, 8, 9000),))) == estimate(work)
 
 
+@pytest.mark.slow
 def test_a_plan_knows_what_its_gpu_and_its_schedule_cannot_do(cli):
     assert cli.json("estimate", "--epochs", 10)["to_target"] is None
     assert cli.json("estimate", "--target-top5", 95)["to_target"] is None
@@ -80,6 +81,7 @@ def test_a_cpus_own_runs_at_the_same_batch_are_the_whole_estimate():
     assert estimate(work).epochs == pytest.approx([20] * 5)
 
 
+@pytest.mark.slow
 def test_an_estimate_says_what_it_does_not_know(cli):
     assert "fitted" in cli.json("estimate")["basis"]
     assert "extrapolated" in cli.json("estimate", "--machines", 64)["basis"]

@@ -60,6 +60,7 @@ def test_a_pack_opens_and_packing_keeps_its_keys(cli, tiny):
     assert_has_released_keys("data prepare", packed)
 
 
+@pytest.mark.slow
 def test_a_mid_epoch_checkpoint_resumes_to_the_releases_own_weights(
     released_code, tmp_path, colours, tiny
 ):
@@ -77,6 +78,7 @@ def test_a_mid_epoch_checkpoint_resumes_to_the_releases_own_weights(
     assert ours["position"] | {"elapsed": 0} == theirs["position"] | {"elapsed": 0}
 
 
+@pytest.mark.slow
 def test_a_run_that_the_release_started_is_stopped_resumed_scored_and_exported(released_code, cli):
     shutil.copytree(FIXTURES / "pack", cli.folder / "pack")
     (cli.folder / "s.yaml").write_text(TINY_SCHEDULE.replace("[0, 2]", "[0, 8]"))

@@ -2,9 +2,12 @@
 
 import random
 
+import pytest
+
 from benchmarks import chaos
 
 
+@pytest.mark.slow
 def test_a_fleet_that_meets_fault_after_fault_ends_with_the_same_weights(tmp_path, sandboxes):
     data = chaos.write_data(tmp_path, images=96)
     expected = chaos.unbroken_weights(tmp_path / "unbroken", data)

@@ -1,9 +1,12 @@
+import pytest
+
 from tests.support.cli import read_events
 from tests.support.datasets import picture
 
 PHASES = "[{ep: 0, sz: 8, bs: 18}, {ep: 1, sz: 16, bs: 18}, {ep: [0, 2], lr: [0.0002, 0.0]}]"
 
 
+@pytest.mark.slow
 def test_a_missed_target_is_named_and_resume_goes_on_in_the_last_phase(cli):
     for label in range(12):  # all alike, so top-5 is always 5 of 12
         for name in ("train/{}/a.png", "train/{}/b.png", "train/{}/c.png", "val/{}/a.png"):

@@ -34,6 +34,15 @@ def local(data, schedule, machines=2):
     return ["launch", *where, "--max-restarts", 0, "--data", data, "--schedule", schedule]
 
 
+def test_two_nodes_train_and_the_model_comes_home(cli, colours, tiny):
+    status = cli.json(*local(colours, tiny))
+    assert [node["state"] for node in status["nodes"]] == ["succeeded"] * 2
+    results = Path(status["dir"])
+    assert (read_events(results, "start")[0]["world"], status["val_images"]) == (2, 7)
+    assert torch.load(results / "final.pt")["model"]["fc.weight"].shape == (3, 512)
+
+
+@pytest.mark.slow
 def test_two_nodes_train_resnet50_in_fp16_on_photographs_while_tail_follows(cli):
     photos = sorted(shared("data/imagenet-200/validation").iterdir())
     for split, chosen in (("train", photos[:16]), ("validation", photos[:5])):
@@ -63,6 +72,7 @@ def test_two_nodes_train_resnet50_in_fp16_on_photographs_while_tail_follows(cli)
     assert (model["fc.weight"].shape, model["fc.weight"].dtype) == ((16, 2048), torch.float32)
 
 
+@pytest.mark.slow
 def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tiny):
     name = "it's $(touch pwned) [red] $$"
     data = make_dataset(cli.folder / name, train=72)
@@ -88,6 +98,7 @@ def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tin
     assert not list(cli.folder.rglob("pwned"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_it_running_and_stop_leaves_no_process(cli):
     arguments = script.local(2)
     launch = cli.spawn(*arguments)
@@ -116,6 +127,7 @@ def test_a_rank_that_dies_before_joining_stops_all_and_is_named(cli):
     wait_for(lambda: not cli.processes(), 2)
 
 
+@pytest.mark.slow
 def test_the_user_sees_the_error_of_the_rank_that_failed(cli, tiny):
     data = make_dataset(cli.folder / "data")
     damaged = data / "val/red/005.jpg"  # the last image, which falls to rank 1
@@ -145,6 +157,7 @@ def test_a_rank_that_starts_after_its_launcher_died_ends_itself(alive, status):
     assert subprocess.run(argv, env=env, capture_output=True).returncode == status
 
 
+@pytest.mark.slow
 def test_a_killed_agent_takes_its_workers_with_it(cli):
     cli(*script.local(2, "--detach"))
     cli.pid("imagenet-2", 1, "workers/1.lock")

@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 
 from imagenet18.formats.record import Attempt
@@ -28,6 +29,7 @@ def launch(data, schedule, *options):
     ]
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_and_every_stack_is_logged(cli, colours, tiny):
     command = cli.spawn(
         *launch(colours, tiny, "--epochs", 5000, "--stall-timeout", "4s", "--max-restarts", 0)
@@ -42,6 +44,7 @@ def test_a_frozen_rank_is_named_and_every_stack_is_logged(cli, colours, tiny):
     wait_for(lambda: not cli.processes(), 2)
 
 
+@pytest.mark.slow
 def test_after_node_0_is_lost_cron_resumes_from_the_replica_on_another_size(cli, colours, tiny):
     cli(*launch(colours, tiny, "--epochs", 8, "--detach"))
     assert "Nothing to do" in cli("resume", "--when-needed").stdout
@@ -81,6 +84,7 @@ def test_a_restart_that_found_no_machines_waits_longest():
     assert pause_before(2, False) == 60
 
 
+@pytest.mark.slow
 def test_a_machine_that_shuts_down_is_lost_and_not_stopped(cli):
     cli(*script.local(2, "--detach"))
     os.kill(cli.pid("imagenet-2", 1, "agent.lock"), signal.SIGTERM)

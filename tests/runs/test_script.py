@@ -11,11 +11,14 @@ from tests.support.datasets import write_files
 from tests.support.script import local, saved
 
 
+@pytest.mark.slow
 def test_a_failing_script_is_quoted_and_restarted_only_while_it_makes_progress(cli):
     write_files(cli.folder, {"bad.py": "import os\nraise ValueError(f'no {os.environ[\"KEY\"]}')"})
     cli.env["KEY"] = "hunter2"
     launch = ["launch", "--provider", "local", "--script", "bad.py", "--secret", "KEY"]
-    message = cli.error(*launch, status=1)
+    message = (command := cli.spawn(*launch)).communicate()[0]
+    assert command.returncode == 1
+    assert "ChildFailedError" not in message
     assert "rank 0, on node 0: the script exited with status 1" in message
     assert "ValueError: no ***" in message
     assert ("Restart 1 of 3" in message, "Restart 2" in message) == (True, False)
@@ -32,6 +35,7 @@ def test_a_deadline_gives_the_script_time_to_save(cli):
     assert (saved(status)["saved"], saved(status)["data"]) == (True, {"one.txt": "a file"})
 
 
+@pytest.mark.slow
 def test_two_nodes_files_of_one_name_both_come_home_and_no_child_is_left(cli):
     script = """
 import os, pathlib, subprocess

@@ -22,6 +22,7 @@ def pretrained(monkeypatch):
         return hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "options"),
     [("square_224", []), ("rect_288_batch_20", ["--size", 288, "--rect", "--batch", 20])],

@@ -2,10 +2,13 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from imagenet18.recipe.settings import OPTIMIZERS
 from tests.support.cli import ROOT
 
 
+@pytest.mark.slow
 def test_no_step_waits_for_the_gpu_and_each_planted_fault_is_found():
     argv = [sys.executable, "-m", "tests.support.fake_cuda"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)

@@ -10,6 +10,7 @@ from tests.support.trainer import torchrun
 from training.distributed.gradients import ring_groups
 
 
+@pytest.mark.slow
 def test_stripes_accumulation_compression_muon_and_graphs_on_four_ranks():
     found = json.loads(torchrun(4, module="tests.support.gradient_ranks"))
     assert found["muon"] < 1e-5

@@ -72,6 +72,7 @@ def test_a_batch_does_not_depend_on_the_workers(root):
     )
 
 
+@pytest.mark.slow
 def test_a_run_from_a_pack_learns_as_one_from_folders_and_the_cache_changes_nothing(root, tmp_path):
     def run(name, data, *flags):
         train_here(

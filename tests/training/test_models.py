@@ -72,6 +72,7 @@ def test_resnet10t_is_timms():
     torch.testing.assert_close(ours(images), theirs.eval()(images))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "flags", "create"),
     [
@@ -158,6 +159,7 @@ def test_no_time_to_the_target_is_quoted_for_another_optimizer(cli):
     assert "to the target" not in cli(*launch, "adamw").stdout
 
 
+@pytest.mark.slow
 def test_a_misspelt_timm_model_is_refused_before_anything_is_rented(cli):
     error = cli.error("launch", "--dry-run", "--", "--arch", "timm:convnext_attto")
     assert "did you mean 'convnext_atto'" in error
@@ -182,6 +184,7 @@ def test_another_model_and_another_optimizer_are_one_file_each(tmp_path):
     assert state["2.weight"]["sum"].min() > 0
 
 
+@pytest.mark.slow
 def test_nodes_install_timm_only_for_its_models_and_it_needs_no_other_package(tmp_path):
     def packages(arch):
         options = load_options({"provider": "local", "trainer_flags": ("--arch", arch)})

@@ -23,6 +23,7 @@ phases:
 """
 
 
+@pytest.mark.slow
 def test_every_modern_setting_takes_effect_and_survives_export(tmp_path, colours):
     train_here(colours, "--phases", MODERN, "--logdir", tmp_path)
     steps, epochs = read_events(tmp_path, "step"), read_events(tmp_path, "epoch")
@@ -56,6 +57,7 @@ def test_blurpool_blurs_the_strided_convolutions_and_keeps_torchvisions_names():
     assert not torch.allclose(blurred(images), plain(images))
 
 
+@pytest.mark.slow
 def test_compile_happens_once_for_each_training_shape_and_never_for_validation(tmp_path, colours):
     shapes = []
 
@@ -104,6 +106,7 @@ def test_bench_step_draws_labels_from_the_datas_own_classes(tmp_path, colours):
     assert read_events(tmp_path, "speed")[0]["plain_images_per_second"] > 0
 
 
+@pytest.mark.slow
 def test_square_validation_keeps_autotuning_on_and_rectangles_turn_it_off(tmp_path, colours, tiny):
     device, seen = choose_device("cpu", 0), []
     device.autotune = lambda enabled: setattr(device, "autotuning", enabled)

@@ -117,6 +117,7 @@ def test_an_overflowed_step_changes_nothing_first_or_later(name, device):
         assert engine.is_finite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(OPTIMIZERS) - {"sgd"}))
 def test_three_ranks_resume_to_the_same_bits_with_everything_on(tmp_path, colours, name):
     """The model has dropout. The loss scale serves the compressed gradients."""

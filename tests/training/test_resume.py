@@ -7,6 +7,7 @@ from tests.support.datasets import make_dataset
 from tests.support.trainer import assert_identical, check_exact_resume, train_here, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("places", "flags"),
     [
@@ -46,6 +47,7 @@ def test_another_schedule_or_dataset_is_refused_by_name(tmp_path, colours, tiny)
         train_here(colours, *common)
 
 
+@pytest.mark.slow
 def test_a_run_killed_after_its_last_epoch_still_gets_its_final_model(tmp_path, colours, tiny):
     argv = [colours, "--logdir", tmp_path, "--auto-resume", "--schedule", tiny]
     train_here(*argv)

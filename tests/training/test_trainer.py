@@ -93,6 +93,7 @@ def test_an_overflow_at_the_first_step_skips_it_and_harms_nothing(device, fixed,
     assert not torch.equal(engine.model.conv1.weight, before)
 
 
+@pytest.mark.slow
 def test_under_torchrun_every_image_counts_once_though_a_rank_gets_none(tmp_path, tiny):
     data = make_dataset(tmp_path / "data", val=2)
     tiny.write_text(tiny.read_text().replace("sz: 16", "sz: 17"))

@@ -39,7 +39,7 @@ def test_a_steadily_slow_node_is_named_once_and_a_hiccup_is_not(capsys):
 )
 def test_running_out_of_something_has_its_own_fix_and_is_not_retried(error, fix):
     failure = failure_of(error, rank=3)
-    assert (fix in failure.message, failure.lasting) == (True, True)
+    assert (fix in failure.message, failure.non_retryable) == (True, True)
 
 
 def test_a_write_that_fails_reaches_the_trainer_as_the_disks_own_error(tmp_path, monkeypatch):

@@ -49,6 +49,7 @@ def done(tmp_path_factory):
     return cli
 
 
+@pytest.mark.slow
 def test_everything_that_is_made_from_a_run(done):
     """One test, so that one run serves it whichever worker it falls to."""
     assert "\x1b" not in done.launched.stderr
@@ -106,6 +107,7 @@ def check_tensorboard(cli):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["resnet18", "resnet34", "resnet50", "resnet101"])
 def test_stock_torchvision_loads_an_export_and_predicts_as_eval_does(tmp_path, colours, arch):
     torch.manual_seed(0)

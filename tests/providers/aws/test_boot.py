@@ -56,6 +56,7 @@ def test_a_node_that_gets_no_job_ends_itself(boot, monkeypatch):
     assert wait_for(lambda: node.powered_off, 30)
 
 
+@pytest.mark.slow
 def test_the_run_is_saved_before_the_deadline(cli, cloud):
     cli(*rented(1, "--max-hours", 1 / 60, "--detach"))
     wait_for(lambda: not cloud.ec2.alive(), pause=0.5)

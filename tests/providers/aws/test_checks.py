@@ -20,6 +20,7 @@ def failures(cli, *options):
     return {c["check"]: f"{c['detail']} {c['fix']}" for c in checks if c["level"] == "failure"}
 
 
+@pytest.mark.slow
 def test_all_failures_come_together_each_with_its_fix_and_nothing_is_made(cli, dry_cloud):
     dry_cloud.quota = 0
     dry_cloud.moto("s3").create_bucket(Bucket="data-" + dry_cloud.account)
@@ -40,6 +41,7 @@ def test_all_failures_come_together_each_with_its_fix_and_nothing_is_made(cli, d
     assert not [c for c in dry_cloud.calls if c.operation.startswith(("Create", "Put", "Run"))]
 
 
+@pytest.mark.slow
 def test_the_retired_default_is_swapped_only_by_a_person(cli, dry_cloud):
     assert "--instance-type p4d.24xlarge" in cli.error("launch", "--data", "demo", "--yes")
     keyboard, terminal = pty.openpty()
@@ -64,6 +66,7 @@ def test_missing_credentials_are_one_failure(cli):
     assert set(failures(cli, *SMALL, "--data", "demo")) == {"credentials"}
 
 
+@pytest.mark.slow
 def test_a_company_account_launches_with_what_it_brings(cli, dry_cloud):
     ec2, iam, bucket = dry_cloud.moto("ec2"), dry_cloud.moto("iam"), f"theirs-{dry_cloud.account}"
     dry_cloud.moto("s3").create_bucket(Bucket=bucket)

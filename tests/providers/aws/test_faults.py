@@ -42,6 +42,7 @@ def interference(fault, target, process):
     return interfere
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig):
     assert hurried(cli, *ARGUMENTS).wait() == 1
@@ -51,7 +52,8 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig)
     targets = [(c.name, c.occurrence) for c in calls if c.occurrence <= most.get(c.name, 2)]
     assert {"ec2:RunInstances", "iam:CreateRole", "ec2:TerminateInstances"} <= dict(targets).keys()
     fleet_exists = targets.index(("ec2:RunInstances", 2))  # the first is a dry run
-    rollback_begins = targets.index(("ec2:TerminateInstances", 1))
+    rollback_begins = targets.index(("s3:GetObject", 1))  # from here on, Ctrl-C is ignored
+    terminating = targets.index(("ec2:TerminateInstances", 1))
 
     for number, target in enumerate(targets):
         harmless = READING.match(target[0]) and number < fleet_exists
@@ -73,7 +75,7 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig)
             assert target in [(call.name, call.occurrence) for call in cloud.calls]
             if fault != "sigkill":
                 assert not cloud.ec2.alive(), target
-            if fault == "sigkill" or number >= rollback_begins:
+            if fault == "sigkill" or number >= terminating:
                 cloud.interfere = lambda call, perform: perform()
                 assert (
                     hurried(another, "down", "--all", "--yes", "--region", "us-east-1").wait() == 0
@@ -85,6 +87,7 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig)
             cloud.close()
 
 
+@pytest.mark.slow
 def test_only_a_lack_of_capacity_moves_on_to_the_next_zone(cli, dry_cloud):
     dry_cloud.ec2.dry_zones, dry_cloud.ec2.doomed_zones = {"us-east-1a"}, {"us-east-1b"}
     hurried(cli, *ARGUMENTS).wait()
@@ -110,6 +113,7 @@ def test_a_quota_stops_the_launch_and_throttling_does_not(
     assert [zone for _, zone in dry_cloud.ec2.tokens] == ["us-east-1a"] * fleets
 
 
+@pytest.mark.slow
 def test_the_number_of_ec2_calls_does_not_grow_with_the_fleet(cli, dry_cloud):
     def calls(machines):
         before = len(dry_cloud.calls)
@@ -158,6 +162,7 @@ def test_after_down_cron_rents_nothing(cli, dry_cloud):
     assert len(dry_cloud.ec2.instances) == 2
 
 
+@pytest.mark.slow
 def test_resume_can_ask_for_other_machines(cli, dry_cloud):
     (cli.folder / "imagenet18.yaml").write_text("disk_gb: 400\n")
     hurried(cli, *launch("demo", "demo", 2, "--spot", "--zone", "us-east-1b")).wait()

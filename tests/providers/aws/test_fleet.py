@@ -4,6 +4,7 @@ import json
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.rig.cloud import USER, Refusal
@@ -12,6 +13,7 @@ from tests.support.cli import Cli, wait_for
 from tests.support.script import rented
 
 
+@pytest.mark.slow
 def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, cloud, colours, tiny):
     done = cli(*launch(colours, tiny, 4, "--json", "--rings", "striped"))
     status = json.loads(done.stdout)
@@ -37,6 +39,7 @@ def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, clou
     assert [key for key in cloud.stored() if key.startswith("runs/")] == []
 
 
+@pytest.mark.slow
 def test_with_the_command_killed_the_run_finishes_and_the_fleet_ends_itself(cli, cloud):
     cloud.moto("s3").create_bucket(Bucket=f"data-{cloud.account}")
     cloud.moto("s3").put_object(Bucket=f"data-{cloud.account}", Key="d/one.csv", Body=b"1,2")
@@ -54,6 +57,7 @@ def test_with_the_command_killed_the_run_finishes_and_the_fleet_ends_itself(cli,
     assert cloud.leftovers() == []
 
 
+@pytest.mark.slow
 def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, tiny):
     cli(*rented(1, "--detach"))
     wait_for(lambda: published(cloud, "ranks/0.json"), pause=0.3)
@@ -88,12 +92,14 @@ def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, tin
     assert cloud.leftovers() == []
 
 
+@pytest.mark.slow
 def test_a_gpu_type_never_falls_back_to_the_cpu(cli, cloud, tiny):
     message = cli.error(*launch("demo", tiny, 1)[:-3])
     assert "cannot use GPU 0" in message
     assert cloud.leftovers() == []
 
 
+@pytest.mark.slow
 def test_sigterm_before_the_agents_start_gives_the_machines_back(cli, cloud, tiny):
     command = cli.spawn(*launch("demo", tiny, 2))
     wait_for(
@@ -106,6 +112,7 @@ def test_sigterm_before_the_agents_start_gives_the_machines_back(cli, cloud, tin
     assert (cli.json("status")["state"], cloud.leftovers()) == ("stopped", [])
 
 
+@pytest.mark.slow
 def test_results_that_s3_refuses_are_fetched_from_the_node(cli, cloud, colours, tiny):
     def refuse_nodes(call, perform):
         if call.caller != USER and call.operation == "PutObject" and call.resource.endswith(".pt"):
