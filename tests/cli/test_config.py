@@ -45,3 +45,8 @@ def test_a_bad_config_does_not_stand_in_the_way_of_stop(cli):
 
 def test_a_traceback_needs_debug(cli):
     assert "Traceback" in cli.error("schedule", "check", "nothing", "--debug")
+
+
+def test_an_empty_file_gives_no_warning(cli):
+    (cli.folder / "imagenet18.yaml").touch()
+    assert cli("ls").stderr == ""
