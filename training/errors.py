@@ -4,6 +4,7 @@ import errno
 import re
 import time
 
+from imagenet18.agent.redaction import redact_text
 from imagenet18.errors import Error
 from imagenet18.formats.job import SECONDARY_ERROR
 from imagenet18.formats.states import Failure
@@ -38,6 +39,6 @@ def explain(error: Exception) -> Error | None:
 
 def failure_of(error: Exception, rank: int) -> Failure:
     if known := explain(error):
-        return Failure(str(known), time.time(), rank, non_retryable=True)
-    message = f"{type(error).__name__}: {error}".strip()
+        return Failure(redact_text(str(known)), time.time(), rank, non_retryable=True)
+    message = redact_text(f"{type(error).__name__}: {error}").strip()
     return Failure(message, time.time(), rank, secondary=bool(SECONDARY_ERROR.search(message)))

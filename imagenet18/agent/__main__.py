@@ -21,7 +21,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from imagenet18.agent import downloader, lease, outputs, peers, uploader
+from imagenet18.agent import downloader, lease, outputs, peers, redaction, uploader
 from imagenet18.agent.supervisor import JOIN_SECONDS, Supervisor, write_status
 from imagenet18.agent.workers import kill_leftovers, write_task
 from imagenet18.errors import Error
@@ -59,8 +59,11 @@ def start(job: NodeJob) -> dict[str, Any]:
 
 def run(job: NodeJob) -> None:
     """Without a master's address, the nodes find node 0 through their shared results folder."""
-    if job.check and (check := subprocess.run(job.check, capture_output=True)).returncode:
-        why = (check.stdout or check.stderr).decode(errors="replace").strip()
+    secrets = json.dumps(redaction.environment(job.secrets)).encode()
+    check = subprocess.run(job.check or ["true"], input=secrets, capture_output=True)
+    if check.returncode:
+        said = redaction.redact(check.stdout or check.stderr, job.secrets.values())
+        why = said.decode(errors="replace").strip()
         failure = Failure(f"its check failed: {why}", time.time(), non_retryable=True)
         write_status(job, NodeStatus(State.FAILED, time.time(), failure))
         sys.exit(why)

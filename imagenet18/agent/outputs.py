@@ -12,14 +12,16 @@ from imagenet18.errors import Error
 from imagenet18.formats import outputs
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import NodeJob
-from imagenet18.formats.outputs import Entry, Manifest, folder_name, manifest_name
+from imagenet18.formats.outputs import Entry, Manifest, Stamp, folder_name, manifest_name
 from imagenet18.store import open_store
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
+from imagenet18.store.output_files import move_obstacle, place, stamp_of
 
-_RESTORED = Path("restored.json")  # the attempt, and the copies of other nodes' files
+_RESTORED = Path("restored.json")  # the attempt, this node's files, and its copies of others'
 _SCAN_SECONDS = 1
 _SMALL_BYTES = 8 << 20
+_GONE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _scanning = threading.Lock()
 
 
@@ -59,15 +61,19 @@ class OutputUploader:
         if self._sent is None:
             self._sent = _stored_manifests(store).get(node, {})
         manifest = _own_manifest(self._job)
-        sent = {path: entry for path, entry in manifest.items() if self._sent.get(path) == entry}
+        sent = {
+            path: entry
+            for path, entry in manifest.items()
+            if entry.stamp.link or self._sent.get(path) == entry
+        }
         for path in manifest.keys() - sent.keys():
-            with suppress(FileNotFoundError), (_folder(self._job) / path).open("rb") as file:
+            with suppress(*_GONE), (_folder(self._job) / path).open("rb") as file:
                 before = _stamp(os.fstat(file.fileno()))
-                if not final and before[0] > _SMALL_BYTES:
+                if not final and before.size > _SMALL_BYTES:
                     time.sleep(0.5)  # half a checkpoint must not replace a whole one
                 if final or before == _stamp(os.fstat(file.fileno())):
                     store.upload(file, f"{folder_name(node)}/{path}")
-                    sent[path] = Entry(*before, manifest[path].attempt)
+                    sent[path] = manifest[path]._replace(stamp=before)
         if sent.keys() != manifest.keys():  # an old checkpoint stays until its successor is there
             sent = self._sent | sent
         if sent != self._sent:
@@ -79,13 +85,14 @@ def scan(job: NodeJob) -> int:
     """Updates the manifest. Returns the last attempt in which this node wrote a file."""
     with _scanning, suppress(OSError):
         if _is_restored(job):
-            copies = json.loads(_RESTORED.read_bytes())["copies"]
+            restored = json.loads(_RESTORED.read_bytes())
             before, manifest = _own_manifest(job), {}
             for path, stamp in _stamps(job).items():
-                if path in before and before[path][:2] == stamp:
+                if path in before and before[path].stamp == stamp:
                     manifest[path] = before[path]
-                elif copies.get(path) != list(stamp):
-                    manifest[path] = Entry(*stamp, job.attempt)
+                elif restored["copies"].get(path) != list(stamp):
+                    since = restored["since"].get(path, job.attempt)
+                    manifest[path] = Entry(stamp, job.attempt, since)
             if manifest != before:
                 _save(job, manifest)
             return _latest(manifest)
@@ -100,26 +107,32 @@ def _restore(job: NodeJob) -> None:
     manifests = _stored_manifests(store)
     if _latest(own := _own_manifest(job)) >= _latest(manifests.get(job.node, {})):
         manifests[job.node] = own  # the store's copy may be older than this disk's
-    winners, present = outputs.merge(manifests, prefer=job.node), _stamps(job)
-    for path, node in winners.items():
-        entry = manifests[node][path]
-        if present.get(path) != entry[:2]:
-            store.download(f"{folder_name(node)}/{path}", folder / path)
-            os.utime(folder / path, ns=(entry.modified_ns, entry.modified_ns))
+    winners = outputs.merge(manifests, prefer=job.node)
     earlier = json.loads(_RESTORED.read_bytes())["copies"] if _RESTORED.exists() else {}
     for path in earlier.keys() - winners.keys():  # the node that wrote it has deleted it
-        if earlier[path] == list(present.get(path, ())):
+        if Stamp(*earlier[path]) == stamp_of(folder, path):
             (folder / path).unlink()
-    stamps = _stamps(job)
-    mine = {path for path, node in winners.items() if node == job.node}
-    _save(job, {path: Entry(*stamps[path], manifests[job.node][path].attempt) for path in mine})
-    copies = {path: stamps[path] for path in winners.keys() - mine}
-    atomic_write(_RESTORED, json.dumps({"attempt": job.attempt, "copies": copies}).encode())
+    for path, node in winners.items():
+        move_obstacle(folder, path, incoming / "replaced")
+        place(store, f"{folder_name(node)}/{path}", folder, path, manifests[node][path].stamp)
+    stamps = _stamps(job)  # a disk may round the times that were set
+    mine = {
+        path: manifests[node][path]._replace(stamp=stamps[path])
+        for path, node in winners.items()
+        if node == job.node and path in stamps
+    }
+    _save(job, mine)
+    restored = {
+        "attempt": job.attempt,
+        "since": {path: entry.since for path, entry in mine.items()},
+        "copies": {path: stamps[path] for path in (winners.keys() & stamps.keys()) - mine.keys()},
+    }
+    atomic_write(_RESTORED, json.dumps(restored).encode())
     shutil.rmtree(incoming, ignore_errors=True)
 
 
 def _is_restored(job: NodeJob) -> bool:
-    """Before that, a listing would miss files, and replace a complete manifest."""
+    """Whether this attempt's restore has finished. Until then, the folder may lack files."""
     return _RESTORED.exists() and json.loads(_RESTORED.read_bytes())["attempt"] == job.attempt
 
 
@@ -144,15 +157,14 @@ def _folder(job: NodeJob) -> Path:
     return Path(job.results, folder_name(job.node))
 
 
-def _stamps(job: NodeJob) -> dict[str, tuple[int, int]]:
-    stamps = {}
-    for parent, _, names in os.walk(folder := _folder(job)):
-        for path in (Path(parent, name) for name in names):
-            with suppress(FileNotFoundError):
-                if path.is_file():
-                    stamps[path.relative_to(folder).as_posix()] = _stamp(path.stat())
-    return stamps
+def _stamps(job: NodeJob) -> dict[str, Stamp]:
+    paths = [
+        Path(parent, name).relative_to(_folder(job)).as_posix()
+        for parent, folders, files in os.walk(_folder(job))
+        for name in folders + files  # a link to a folder is among the folders
+    ]
+    return {path: stamp for path in paths if (stamp := stamp_of(_folder(job), path))}
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, status.st_mtime_ns)

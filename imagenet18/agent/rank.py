@@ -1,6 +1,6 @@
-"""Runs one rank of a user's script, and does for it what the trainer does for itself.
+"""Runs one rank of a user's script, and reports to the node's agent how it ended.
 
-It holds the rank's lock, passes SIGTERM on, and leaves the outcome for the agent. torch's launcher
+It holds the rank's lock, passes SIGTERM on, and ends whatever the script leaves. torch's launcher
 starts it in place of Python, through PYTHON_EXEC, so the command stays the one that was printed.
 """
 
@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from imagenet18.agent.redaction import NAMES_VARIABLE, redact
+from imagenet18.agent.redaction import redact_text
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import LAUNCHER_PID_VARIABLE, SECONDARY_ERROR, WORKERS_FOLDER_VARIABLE
@@ -24,6 +24,8 @@ from imagenet18.pdeathsig import die_if_gone, die_with_parent
 from imagenet18.text import describe_exit
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 6
+_KILL_GROUP_AT_EOF = "trap '' TERM; read -r _; kill -KILL 0"
+_ORDERLY_STOPS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 def install(folder: Path) -> dict[str, str]:
@@ -39,16 +41,13 @@ def main() -> None:
     del os.environ["PYTHON_EXEC"]
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
-    die_with_parent(signal.SIGHUP)
+    die_with_parent()
     locks.hold(folder / f"{rank}.lock")
     die_if_gone(int(os.environ.pop(LAUNCHER_PID_VARIABLE)))
 
-    script = subprocess.Popen(
-        [sys.executable, *sys.argv[1:]],
-        stderr=subprocess.PIPE,
-        preexec_fn=die_with_parent if sys.platform == "linux" else None,
-    )
+    # However this process ends, the pipe closes, and the shell kills the whole process group.
+    _reaper = subprocess.Popen(["sh", "-c", _KILL_GROUP_AT_EOF], stdin=subprocess.PIPE)
+    script = subprocess.Popen([sys.executable, *sys.argv[1:]], stderr=subprocess.PIPE)
 
     def forward(*_: object) -> None:
         stop.set()
@@ -65,9 +64,12 @@ def main() -> None:
     outcome = NodeStatus(State.STOPPED if stopped else State.SUCCEEDED, ended)
     if status and not stopped:
         outcome = NodeStatus(State.FAILED, ended, _failure(rank, status, ended, bytes(tail)))
+    elif status not in _ORDERLY_STOPS:
+        note = f"after SIGTERM, rank {rank} {describe_exit(status)}, and may not have saved"
+        outcome = NodeStatus(State.STOPPED, ended, note=note)
     atomic_write(folder / f"{rank}.json", outcome.encode())
-    # The agent acts on the outcome. Any other status would have the launcher print a traceback of
-    # its own, and after a stop, kill the ranks that are still saving.
+    # The agent reads the outcome file. On a non-zero status, torch's launcher would print its own
+    # traceback, and kill the ranks that are still saving.
     os._exit(0)
 
 
@@ -79,8 +81,7 @@ def _tee(source: IO[bytes], tail: bytearray) -> None:
 
 
 def _failure(rank: int, status: int, ended: float, stderr: bytes) -> Failure:
-    secrets = [os.environ[name] for name in os.environ.get(NAMES_VARIABLE, "").split()]
-    lines = redact(stderr, secrets).decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]
+    lines = redact_text(stderr.decode(errors="replace")).strip().splitlines()[-_TAIL_LINES:]
     last = "\n".join(line[-500:] for line in lines) if status != -signal.SIGKILL else ""
     message = f"the script {describe_exit(status)}\n{last}".strip()
     return Failure(message, ended, rank, secondary=bool(SECONDARY_ERROR.search(last)))

@@ -1,22 +1,36 @@
 """Keeps the values of secrets out of logs and messages."""
 
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import IO
+from urllib.parse import quote, quote_plus
 
-NAMES_VARIABLE = "IMAGENET18_SECRETS"
+_NAMES_VARIABLE = "IMAGENET18_SECRETS"
+
+
+def environment(secrets: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables for a process that needs the secrets, and may call `redact_text`."""
+    return {**secrets, _NAMES_VARIABLE: " ".join(secrets)}
 
 
 def redact(content: bytes, secrets: Iterable[str]) -> bytes:
-    for secret in sorted(secrets, key=len, reverse=True):
-        content = content.replace(os.fsencode(secret), b"***")
+    for spelling in _spellings(secrets):
+        content = content.replace(spelling, b"***")
     return content
+
+
+def redact_text(text: str) -> str:
+    """Hides the secrets that this process was given."""
+    names = os.environ.get(_NAMES_VARIABLE, "").split()
+    secrets = filter(None, map(os.environ.get, names))
+    return redact(text.encode(errors="surrogateescape"), secrets).decode(errors="replace")
 
 
 def copy_redacted(source: IO[bytes], descriptor: int, secrets: list[str]) -> None:
     """Copies a pipe as it fills, holding back any ending that may be the start of a secret."""
-    starts = [os.fsencode(secret)[:n] for secret in secrets for n in range(1, len(secret))]
+    starts = {each[:n] for each in _spellings(secrets) for n in range(1, len(each))}
     pending = b""
     while True:
         chunk = os.read(source.fileno(), 1 << 16)
@@ -27,3 +41,12 @@ def copy_redacted(source: IO[bytes], descriptor: int, secrets: list[str]) -> Non
         pending = pending[len(pending) - held :]
         if not chunk:
             return
+
+
+def _spellings(secrets: Iterable[str]) -> list[bytes]:
+    """Returns each secret as it is, and as Python, JSON and URLs escape it; the longest first."""
+    texts: set[str] = set()
+    for secret in secrets:
+        raw = os.fsencode(secret)
+        texts |= {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(raw), quote_plus(raw)}
+    return sorted(map(os.fsencode, texts), key=len, reverse=True)

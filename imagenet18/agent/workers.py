@@ -61,11 +61,9 @@ class Workers:
         FOLDER.mkdir(exist_ok=True)
         for leftover in FOLDER.iterdir():
             leftover.unlink()
-        env = (
-            _QUIET | os.environ | job.secrets | (script_rank.install(FOLDER) if job.script else {})
-        )
+        env = _QUIET | os.environ | redaction.environment(job.secrets)
+        env |= script_rank.install(FOLDER) if job.script else {}
         env[names.WORKERS_FOLDER_VARIABLE] = f"../{FOLDER}" if job.script else str(FOLDER)
-        env[redaction.NAMES_VARIABLE] = " ".join(job.secrets)
         task = Path(job.results, names.task_name(job.node))
         self._launcher = subprocess.Popen(
             ["sh", "-c", f'export {names.LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', task],
@@ -105,7 +103,8 @@ class Workers:
         if status is None:
             return None
         stopped = any(each.state == State.STOPPED for each in ended.values())
-        return NodeStatus(State.STOPPED if stopped else State.SUCCEEDED, time.time())
+        note = next((each.note for each in ended.values() if each.note), "")
+        return NodeStatus(State.STOPPED if stopped else State.SUCCEEDED, time.time(), note=note)
 
     def is_stalled(self, timeout: float) -> bool:
         """True once no worker here has sent a new heartbeat for as long as its stage allows."""

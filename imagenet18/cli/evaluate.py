@@ -6,6 +6,7 @@ from typer import Argument, Option
 from imagenet18.cli.options import Json
 from imagenet18.errors import UsageError
 from imagenet18.paths import ON_NODE, absolute, located
+from imagenet18.plan.script_options import parse_env
 from imagenet18.recipe.settings import parse_flags
 from imagenet18.remote.tools import call_tool
 from imagenet18.runs.fetch import weights_of
@@ -41,7 +42,7 @@ def evaluate(
     \b
     Example: imagenet18 eval resnet50.safetensors --data ~/imagenet --size 288 --rect
     """
-    launched = None
+    launched, env = None, {}
     if source and _names_a_file(source):
         weights = absolute(source)
     else:
@@ -49,7 +50,7 @@ def evaluate(
         weights = str(weights_of(run))
         data = data or run.options.data or run.record.data
         arch = arch or parse_flags(run.record.trainer_flags)[0].get("arch")
-        launched = launched_code(run)
+        launched, env = launched_code(run), parse_env(run.options.env)
     if not data or is_url(data) or data.startswith(ON_NODE):
         raise UsageError(
             "there is nothing on this computer to score the weights on", "give --data FOLDER"
@@ -57,7 +58,7 @@ def evaluate(
     how = {"size": size, "rect": rect, "batch": batch, "arch": arch}
     with unpacked(launched) as folder:
         folder = folder or (code and absolute(code))
-        scores = call_tool("evaluate", folder, weights=weights, data=located(data), **how)
+        scores = call_tool("evaluate", folder, env, weights=weights, data=located(data), **how)
     if json:
         print_json(scores)
         return

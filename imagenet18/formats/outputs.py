@@ -4,6 +4,7 @@ Nodes share no disk, so a node's copy of another's file must not count as its ow
 """
 
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from imagenet18.errors import Error
@@ -11,13 +12,22 @@ from imagenet18.formats.files import decode, encode
 
 VERSION = 1
 RESULTS_FOLDER = "results"  # in the run's folder
+REPLACED_FOLDER = "results-replaced"  # a fetched file whose name is now a folder's, or the reverse
 INCOMING = ".incoming"  # in a node's results: what the launcher sent for the next attempt
 
 
-class Entry(NamedTuple):
+class Stamp(NamedTuple):
+    """What tells one version of a file from another."""
+
     size: int
     modified_ns: int
-    attempt: int  # in which it was last written
+    link: str = ""  # a link's target, from the root of the results
+
+
+class Entry(NamedTuple):
+    stamp: Stamp
+    attempt: int  # in which this node last wrote it
+    since: int  # the attempt in which this node first wrote it
 
 
 Manifest = dict[str, Entry]
@@ -43,29 +53,43 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 def decode_manifest(raw: bytes) -> Manifest:
     files = decode(raw, VERSION, "a node's list of results")["files"] if raw else {}
-    if any(part in ("", "..") for path in files for part in path.split("/")):
+    manifest = {path: Entry(Stamp(*stamp), *rest) for path, (stamp, *rest) in files.items()}
+    paths = [*manifest, *(entry.stamp.link for entry in manifest.values() if entry.stamp.link)]
+    if any(part in ("", "..") for path in paths for part in path.split("/")):
         raise Error("a node's list of results names a file outside its folder")
-    return {path: Entry(*entry) for path, entry in files.items()}
+    return manifest
+
+
+def current(manifests: Mapping[int, Manifest]) -> list[tuple[int, str]]:
+    """Lists the nodes' files, less those that another node got a copy of and then wrote anew."""
+    taken_over: dict[str, int] = {}
+    for manifest in manifests.values():
+        for path, entry in manifest.items():
+            taken_over[path] = max(entry.since, taken_over.get(path, 0))
+    return [
+        (node, path)
+        for node, manifest in manifests.items()
+        for path, entry in manifest.items()
+        if entry.attempt >= taken_over[path]
+    ]
 
 
 def merge(manifests: Mapping[int, Manifest], prefer: int = 0) -> dict[str, int]:
-    """Chooses each path's node: that of the latest attempt, then `prefer`, then the lowest."""
-    ranked = sorted(
-        (entry.attempt, node == prefer, -node, path)
-        for node, manifest in manifests.items()
-        for path, entry in manifest.items()
-    )
-    return {path: -negated for _, _, negated, path in ranked}
+    """Chooses the files of one folder, and their nodes: first `prefer`, then the lowest."""
+    winners: dict[str, int] = {}
+    folders: set[str] = set()
+    for node, path in sorted(current(manifests), key=lambda key: (key[0] != prefer, key)):
+        parents = set(map(str, PurePosixPath(path).parents))
+        if path not in winners and path not in folders and not any(p in winners for p in parents):
+            winners[path] = node
+            folders |= parents
+    return winners
 
 
-def local_names(manifests: Mapping[int, Manifest]) -> dict[tuple[int, str], str]:
+def local_folders(manifests: Mapping[int, Manifest]) -> dict[tuple[int, str], str]:
     """Places each node's current files in the run's folder. Where names clash, all are kept."""
     winners = merge(manifests)
-    names = {}
-    for node, manifest in manifests.items():
-        for path, entry in manifest.items():
-            if winners[path] == node:
-                names[node, path] = f"{RESULTS_FOLDER}/{path}"
-            elif entry.attempt == manifests[winners[path]][path].attempt:
-                names[node, path] = f"{RESULTS_FOLDER}-node-{node}/{path}"
-    return names
+    return {
+        (node, path): RESULTS_FOLDER + ("" if winners.get(path) == node else f"-node-{node}")
+        for node, path in current(manifests)
+    }

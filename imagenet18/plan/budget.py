@@ -45,11 +45,11 @@ def make_budget(
     if not limits and slowest is not None:
         limits["the default"] = _FACTOR * slowest + _SLACK_SECONDS + seconds_in(options.keep)
     if not limits:
-        fix = (
-            "give --max-cost or --max-hours" if hourly else "give --max-hours; the price is unknown"
-        )
+        problem = "a script's time cannot be estimated, so rented machines need a limit"
+        if hourly:
+            raise UsageError(problem, "give --max-cost or --max-hours")
         raise UsageError(
-            "a script's time cannot be estimated, so rented machines need a limit", fix
+            f"{problem}, and with no known price --max-cost cannot be one", "give --max-hours"
         )
     reason = min(limits, key=limits.__getitem__)
     if not (_BILLING_MINIMUM_SECONDS if billing else 1) <= limits[reason] < _YEAR_SECONDS:

@@ -14,13 +14,13 @@ from pathspec import GitIgnoreSpec
 from imagenet18.errors import UsageError
 from imagenet18.paths import absolute, home
 from imagenet18.plan.options import Options
+from imagenet18.plan.script_options import check_for_secrets
 from imagenet18.plan.workload import Code
 from imagenet18.recipe.document import read_text
 from imagenet18.text import amount, plural
 
 MAX_BYTES, MAX_FILES = 100_000_000, 20_000
 _NEVER = GitIgnoreSpec.from_lines([".git", ".env", ".env.*", ".envrc", "__pycache__/"])
-_SHORTEST_SEARCHED_SECRET = 8  # a shorter one would be found by chance
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -52,14 +52,14 @@ def pack_code(options: Options, secrets: dict[str, str]) -> tuple[Code, str | No
                 tar.addfile(member)
     archive = gzip.compress(packed.getvalue(), compresslevel=3, mtime=0)
     summary = f"{options.code or root / str(script)}: {plural(len(paths), 'file')}, {amount(size)}"
+    if outside := [path.relative_to(root).as_posix() for path in paths if _leaves(path, root)]:
+        summary += f"; only a link, without what it points to: {', '.join(outside[:5])}"
     return Code(archive, hashlib.sha256(archive).hexdigest(), summary), script
 
 
-def check_for_secrets(content: bytes, place: str, secrets: dict[str, str]) -> None:
-    for name, value in secrets.items():
-        if len(value) >= _SHORTEST_SEARCHED_SECRET and os.fsencode(value) in content:
-            problem = f"{place} holds the value of --secret {name}, and would be stored"
-            raise UsageError(problem, f"take it out, and read {name} from the environment")
+def _leaves(path: Path, root: Path) -> bool:
+    """Whether it is a link to a folder that is not uploaded with it."""
+    return path.is_dir() and not path.resolve().is_relative_to(root.resolve())
 
 
 def _find_script(root: Path, script: str) -> str:
@@ -101,7 +101,9 @@ def _walk(folder: Path, rules: _Rules, skipped: set[Path]) -> Iterator[Path]:
 
 def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     slash = "/" if is_folder else ""
-    if _NEVER.match_file(path.name + slash):
+    if _NEVER.match_file(path.name + slash) or (
+        path.is_symlink() and _NEVER.match_file(Path(os.path.realpath(path)).name)
+    ):
         return True
     verdicts = (spec.check_file(f"{path.relative_to(at)}{slash}") for at, spec in reversed(rules))
     return next((each.include for each in verdicts if each.include is not None), False)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from imagenet18.formats import outputs
 from imagenet18.formats.job import DEFAULT_PORT, PIP_LINK
 from imagenet18.plan.plan import Plan
+from imagenet18.plan.script_options import parse_env
 from imagenet18.recipe.rings import STRIPING_ENV, nccl_rings
 
 LOOPBACK = "127.0.0.1"
@@ -37,6 +38,8 @@ def node_commands(plan: Plan) -> list[NodeCommand]:
             f"--node_rank={rank}",
             f"--master_addr={master_address(plan)}",
             f"--master_port={DEFAULT_PORT}",
+            # Or the launcher takes a script's --log for an abbreviation of its own flags.
+            *(["--"] if plan.workload.script else []),
             *map(_escape_macros, plan.workload.argv),
         ]
         commands.append(NodeCommand(rank, _node_env(plan, rank), argv))
@@ -53,7 +56,7 @@ def _node_env(plan: Plan, rank: int) -> dict[str, str]:
     env["NCCL_DEBUG"] = "VERSION"
     if name := node.interface:  # or NCCL may pick a container's bridge, and gloo the loopback
         env |= {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name}
-    theirs = dict(text.split("=", 1) for text in plan.options.env)
+    theirs = parse_env(plan.options.env)
     ours = [
         "setup_scripts/loopback" if master_address(plan) == LOOPBACK and rank == 0 else "",
         workload.env.get("PYTHONPATH", ""),

@@ -14,6 +14,7 @@ _RESERVED = re.compile(
     r"|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
 )
 _MAX_DEPTH = 10
+_SHORTEST_SEARCHED_SECRET = 8  # a shorter one would be found by chance
 
 
 def check_env(text: str) -> None:
@@ -21,6 +22,10 @@ def check_env(text: str) -> None:
         raise ValueError("write KEY=VALUE, with a KEY of letters, digits and underscores")
     if _RESERVED.fullmatch(found[1]):
         raise ValueError(f"the launcher sets {found[1]} itself")
+
+
+def parse_env(given: Iterable[str]) -> dict[str, str]:
+    return dict(text.split("=", 1) for text in given)
 
 
 def check_secret(name: str) -> None:
@@ -40,9 +45,22 @@ def read_secrets(names: Iterable[str]) -> dict[str, str]:
     return secrets
 
 
+def check_for_secrets(content: bytes, place: str, secrets: dict[str, str]) -> None:
+    for name, value in secrets.items():
+        if len(value) >= _SHORTEST_SEARCHED_SECRET and os.fsencode(value) in content:
+            problem = f"{place} holds the value of --secret {name}, and would be stored"
+            raise UsageError(problem, f"take it out, and read {name} from the environment")
+
+
 def read_pip(given: Iterable[str]) -> tuple[str, ...]:
     """Returns the lines of one requirements file, so that a resume needs none of the files."""
     return tuple(line for text in given for line in _expand(text.strip(), Path(), "--pip", 0))
+
+
+def pip_paths(lines: Iterable[str]) -> list[str]:
+    """Returns the files and folders that the requirements name."""
+    found = (re.match(r"(?:-e\s*|--editable[\s=]+)?([./][^\s;\[]*)", line) for line in lines)
+    return [each[1] for each in found if each]
 
 
 def _expand(line: str, folder: Path, place: str, depth: int) -> Iterator[str]:
@@ -58,6 +76,8 @@ def _expand(line: str, folder: Path, place: str, depth: int) -> Iterator[str]:
         raise UsageError(f"{place}: {line!r} is not supported", "give requirements, or -r FILE")
     if re.fullmatch(r"[\w./-]+\.txt", line):
         raise UsageError(f"{place}: {line} is a file, not a requirement", f"write -r {line}")
+    if re.fullmatch(r"\w[\w.+/-]*\.(whl|zip|tar\.gz)", line):
+        line = f"./{line}"
     if not re.match(r"-|\.|/|[\w+]+://", line):  # an option, a path or a URL is for pip to judge
         from packaging.requirements import InvalidRequirement, Requirement
 

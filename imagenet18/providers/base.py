@@ -102,7 +102,8 @@ class Job:
         arguments = {"world": fleet.world, "node": rank, "gpus": gpus, "has_data": has_data}
         path = fleet.nodes[rank].env if workload.script else env
         tool = tool_argv("check_node", argv=trainer, **arguments)
-        return ["env", f"PYTHONPATH={path.get('PYTHONPATH', '')}", python, *tool]
+        variables = [*self.plan.options.env, f"PYTHONPATH={path.get('PYTHONPATH', '')}"]
+        return ["env", *variables, python, *tool]
 
 
 class Provider(ABC):

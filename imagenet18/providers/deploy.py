@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from imagenet18 import bundle
+from imagenet18.agent import redaction
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.job import CODE_FOLDER, DEFAULT_PORT, NodeJob
@@ -141,13 +142,15 @@ class Deployment:
     def check_nodes(self) -> None:
         """Checks each node's packages, GPUs and data, and learns which launchers it has."""
         plan, jobs = self.job.plan, self._node_jobs()
+        secrets = json.dumps(redaction.environment(self.job.secrets)).encode()
 
         def check(node: Node) -> dict[str, Any]:
             try:
                 result = self.connect(node).run(
-                    jobs[node.rank].check, node.folder, b"", _SLOW_SECONDS
+                    jobs[node.rank].check, node.folder, secrets, _SLOW_SECONDS
                 )
-                answer = read_answer(result)
+                stderr = redaction.redact(result.stderr, self.job.secrets.values())
+                answer = read_answer(Result(result.status, result.stdout, stderr))
             except UsageError as error:
                 raise UsageError(f"on {_name(node)}: {error.problem}", error.fix) from error
             self.run.apply(NodeProgressed("checked", node.rank))

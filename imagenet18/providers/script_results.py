@@ -1,6 +1,5 @@
 """Copies what a script wrote between this computer and a node's results, or the artifact store."""
 
-import os
 from pathlib import Path
 
 from imagenet18.debug import ignoring
@@ -9,19 +8,17 @@ from imagenet18.formats.files import atomic_write
 from imagenet18.formats.outputs import Manifest, folder_name, manifest_name
 from imagenet18.parallel import in_parallel
 from imagenet18.store.base import MissingError, Store
+from imagenet18.store.output_files import move_obstacle, place
 
 
 def download(folder: Path, stores: dict[int, Store], listings: dict[Store, dict[str, int]]) -> None:
     """Downloads the files that each reachable node lists, and then keeps its manifest here."""
 
     def fetch(key: tuple[int, str]) -> None:
-        (node, path), target = key, folder / local_names[key]
-        size, modified, _ = manifests[node][path]
-        status = target.stat() if target.exists() else None
-        if not status or (status.st_size, status.st_mtime_ns) != (size, modified):
-            with ignoring(MissingError):  # a live script has deleted it since
-                stores[node].download(f"{folder_name(node)}/{path}", target)
-                os.utime(target, ns=(modified, modified))
+        (node, path), root = key, folder / roots[key]
+        with ignoring(MissingError):  # a live script has deleted it since
+            name, stamp = f"{folder_name(node)}/{path}", manifests[node][path].stamp
+            place(stores[node], name, root, path, stamp)
 
     new = {
         node: outputs.decode_manifest(store.read(manifest_name(node)))
@@ -29,8 +26,10 @@ def download(folder: Path, stores: dict[int, Store], listings: dict[Store, dict[
         if manifest_name(node) in listings[store]
     }
     manifests = _local_manifests(folder) | new
-    local_names = outputs.local_names(manifests)
-    in_parallel(fetch, [key for key in local_names if key[0] in new], width=4)
+    roots = {key: root for key, root in outputs.local_folders(manifests).items() if key[0] in new}
+    for (_, path), root in roots.items():
+        move_obstacle(folder / root, path, folder / outputs.REPLACED_FOLDER)
+    in_parallel(fetch, roots, width=4)
     for node, manifest in new.items():
         atomic_write(folder / manifest_name(node), outputs.encode_manifest(manifest))
 
@@ -49,16 +48,19 @@ def seed(folder: Path, rank: int, results: Store) -> None:
 
 def upload_all(folder: Path, store: Store) -> None:
     manifests = _local_manifests(folder)
-    _upload(folder, manifests, set(outputs.local_names(manifests)), store, "")
+    _upload(folder, manifests, set(outputs.current(manifests)), store, "")
 
 
 def _upload(
     folder: Path, manifests: dict[int, Manifest], files: set[tuple[int, str]], store: Store, to: str
 ) -> None:
     """Uploads files, and manifests that leave out any that the user has deleted here."""
-    local = {key: folder / name for key, name in outputs.local_names(manifests).items()}
-    deleted = {key for key in files if not local[key].is_file()}
-    names = {key: f"{to}{folder_name(key[0])}/{key[1]}" for key in files - deleted}
+    local = {key: folder / root / key[1] for key, root in outputs.local_folders(manifests).items()}
+    links = {(node, path) for node, path in files if manifests[node][path].stamp.link}
+    deleted = {
+        key for key in files if not (Path.is_symlink if key in links else Path.is_file)(local[key])
+    }
+    names = {key: f"{to}{folder_name(key[0])}/{key[1]}" for key in files - deleted - links}
     in_parallel(lambda key: store.put(local[key], names[key]), names, width=4)
     for node, manifest in manifests.items():
         kept = {path: entry for path, entry in manifest.items() if (node, path) not in deleted}

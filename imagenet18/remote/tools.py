@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from imagenet18 import bundle
@@ -16,13 +17,16 @@ def tool_argv(tool: str, **arguments: Any) -> list[str]:
     return ["-m", "training.tools", tool, json.dumps(arguments)]
 
 
-def call_tool(tool: str, code: str | None = None, **arguments: Any) -> dict[str, Any]:
+def call_tool(
+    tool: str, code: str | None = None, env: Mapping[str, str] | None = None, **arguments: Any
+) -> dict[str, Any]:
     """Runs a tool here, with its progress on the terminal. Paths must be absolute.
 
-    `code` is a folder of the user's that it may import from.
+    `code` is a folder of the user's that it may import from, and `env` the variables for that.
     """
     path = os.pathsep.join(filter(None, [code, os.environ.get("PYTHONPATH")]))
-    env = os.environ | ({"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"} if code else {})
+    theirs = {**(env or {}), "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+    env = {**os.environ, **(theirs if code else {})}
     argv, stdin = [sys.executable, "-m", "training.tools", tool], json.dumps(arguments).encode()
     done = subprocess.run(argv, cwd=bundle.ROOT, env=env, input=stdin, stdout=subprocess.PIPE)
     return read_answer(Result(done.returncode, done.stdout, b""))

@@ -121,7 +121,7 @@ def plan_next_attempt(
     options = changed_options(run.options, run.record, changes)
     if options.script and flags:
         options = options.changed(trainer_flags=flags)
-    planner = ResumePlanner(run, flags, keep_deadline=not asked)
+    planner = ResumePlanner(run, options, flags, keep_deadline=not asked)
     upload_rescued(run)
     if not run.handle.output and (asked or State.LOST in run.record.node_states):
         _fetch_for_new_nodes(run, user, moving="hosts" in changes)

@@ -15,7 +15,7 @@ from imagenet18.plan.fleet import Spec
 from imagenet18.plan.options import Options, flag
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
-from imagenet18.plan.script_options import read_secrets
+from imagenet18.plan.script_options import check_for_secrets, read_secrets
 from imagenet18.plan.training import plan_training, trainer_workload
 from imagenet18.plan.workload import Code
 from imagenet18.providers.base import Provider
@@ -39,13 +39,11 @@ class Planner:
         self._code: Code | None = None
         self._script = options.script
         secrets = read_secrets(options.secret)
-        if options.code or options.script or secrets:
-            from imagenet18.plan.code import check_for_secrets, pack_code
+        _check_command(options, [], secrets)
+        if options.code or options.script:
+            from imagenet18.plan.code import pack_code
 
-            words = [*options.trainer_flags, *options.env, *options.pip, options.name]
-            check_for_secrets(os.fsencode("\0".join(words)), "the command", secrets)
-            if options.code or options.script:
-                self._code, self._script = pack_code(options, secrets)
+            self._code, self._script = pack_code(options, secrets)
 
     def plan(self, provider: Provider, resolved: Any = None) -> Plan:
         options = provider.options.changed(script=self._script)
@@ -85,7 +83,9 @@ class Planner:
 class ResumePlanner(Planner):
     """Plans a next attempt from the record alone, since the launch's files may have changed."""
 
-    def __init__(self, run: Run, new_flags: Sequence[str], keep_deadline: bool) -> None:
+    def __init__(
+        self, run: Run, options: Options, new_flags: Sequence[str], keep_deadline: bool
+    ) -> None:
         self._record, self._new_flags = run.record, new_flags
         record, now, deadline = run.record, time.time(), run.record.attempts[-1].deadline
         spent = Spent(
@@ -96,7 +96,7 @@ class ResumePlanner(Planner):
         epoch = record.progress.get("step", {}).get("epoch", 0)
         self._past = Past(_own_speeds(), record.id, record.attempt, epoch, spent)
         self._code, self._script = launched_code(run), run.options.script
-        read_secrets(run.options.secret)
+        _check_command(options, new_flags, read_secrets(options.secret))
 
     def _name(self, base: str) -> str:
         return self._record.run
@@ -145,6 +145,11 @@ def launched_code(run: Run) -> Code | None:
             f"{path}, the code that was launched, is missing or damaged", "launch a new run"
         )
     return Code(archive, sha256, f"as it was launched, {amount(len(archive))} compressed")
+
+
+def _check_command(options: Options, new_flags: Sequence[str], secrets: dict[str, str]) -> None:
+    words = [*options.trainer_flags, *new_flags, *options.env, *options.pip, options.name]
+    check_for_secrets(os.fsencode("\0".join(words)), "the command", secrets)
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:

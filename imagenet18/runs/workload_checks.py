@@ -9,9 +9,12 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
+from imagenet18.agent import redaction
 from imagenet18.errors import UsageError
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
+from imagenet18.plan.script_options import parse_env, pip_paths, read_secrets
+from imagenet18.plan.training import Training
 from imagenet18.plan.workload import DATA_PLACEHOLDER, Code
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users, listed
 from imagenet18.remote.tools import call_tool
@@ -32,10 +35,17 @@ def check_data(plan: Plan) -> list[Finding]:
 
 
 def check_code(plan: Plan, renting: bool) -> list[Finding]:
-    """Compiles a script, or tries a model that the plan's own table does not list."""
-    if not plan.training:
-        return _check_script(plan)
-    if (arch := plan.training.settings.arch) in listed():
+    found = (
+        _check_model(plan, plan.training, renting)
+        if plan.training
+        else _check_script(plan, renting)
+    )
+    return found + _check_pip_paths(plan, renting)
+
+
+def _check_model(plan: Plan, training: Training, renting: bool) -> list[Finding]:
+    """Tries a model that the plan's own table does not list."""
+    if (arch := training.settings.arch) in listed():
         return []
     package, extra = ("timm", "timm") if arch.startswith(TIMM_PREFIX) else ("torchvision", "train")
     if not find_spec(package):
@@ -43,10 +53,11 @@ def check_code(plan: Plan, renting: bool) -> list[Finding]:
         fix = f'install it: pip install ".[{extra}]" in a checkout of imagenet18'
         detail = f"{arch} cannot be checked here without {package}"
         return [Finding("model", "failure" if renting else "warning", detail, fix)]
-    phases = [asdict(phase) for phase in plan.training.schedule.data]
+    phases = [asdict(phase) for phase in training.schedule.data]
+    env = parse_env(plan.options.env) | redaction.environment(read_secrets(plan.options.secret))
     try:
         with unpacked(plan.workload.code if is_users(arch) else None) as code:
-            answer = call_tool("check_model", code, arch=arch, phases=phases, partial=True)
+            answer = call_tool("check_model", code, env, arch=arch, phases=phases, partial=True)
     except UsageError as error:
         return [Finding("model", "failure", error.problem, error.fix)]
     if lacking := answer.get("lacking"):
@@ -70,11 +81,25 @@ def unpacked(code: Code | None) -> Iterator[str | None]:
         yield folder
 
 
-def _check_script(plan: Plan) -> list[Finding]:
+def _check_script(plan: Plan, renting: bool) -> list[Finding]:
     script = str(plan.options.script)
     with unpacked(plan.workload.code) as folder:
         try:
             compile(Path(str(folder), script).read_bytes(), script, "exec")
         except (SyntaxError, ValueError) as error:  # the nodes' Python may be newer than this one
-            return [Finding("script", "warning", f"{script} does not compile here: {error}")]
+            fix = "correct it, or launch with as new a Python as the script needs"
+            detail = f"{script} does not compile here: {error}"
+            return [Finding("script", "failure" if renting else "warning", detail, fix)]
     return [Finding("script", "ok", script)]
+
+
+def _check_pip_paths(plan: Plan, renting: bool) -> list[Finding]:
+    """Looks for a requirement that names a path which the nodes will not have."""
+    paths = pip_paths(plan.options.pip)
+    with unpacked(plan.workload.code if paths else None) as folder:
+        for path in paths:
+            uploaded = folder and Path(folder, path).exists()
+            if (renting and Path(path).exists()) if path.startswith("/") else not uploaded:
+                fix = "put it in --code, where .gitignore does not name it, and give its path there"
+                return [Finding("pip", "failure", f"{path} is not in the upload", fix)]
+    return []

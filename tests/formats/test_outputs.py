@@ -3,25 +3,50 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imagenet18.errors import Error
-from imagenet18.formats.outputs import Entry, decode_manifest, encode_manifest, local_names, merge
+from imagenet18.formats.outputs import (
+    Entry,
+    Stamp,
+    decode_manifest,
+    encode_manifest,
+    local_folders,
+    merge,
+)
 
-ENTRIES = st.builds(Entry, st.just(1), st.just(1), st.integers(1, 3))
-MANIFESTS = st.dictionaries(st.integers(0, 3), st.dictionaries(st.sampled_from("abc"), ENTRIES))
+FILE = Stamp(1, 1)
+ATTEMPTS = st.lists(st.integers(1, 3), min_size=2, max_size=2)
+ENTRIES = ATTEMPTS.map(lambda pair: Entry(FILE, max(pair), min(pair)))
+PATHS = st.sampled_from(["a", "b", "a/b", "a/b/c", "b/a"])
+MANIFESTS = st.dictionaries(st.integers(0, 3), st.dictionaries(PATHS, ENTRIES))
 
 
 @given(MANIFESTS)
-def test_every_newest_file_gets_a_name_of_its_own_and_goes_back_to_its_node(manifests):
-    names = local_names(manifests)
-    assert len(set(names.values())) == len(names)
+def test_every_newest_file_comes_home_under_a_name_of_its_own(manifests):
+    folders = local_folders(manifests)
+    names = [f"{folder}/{path}" for (_, path), folder in folders.items()]
+    assert len(set(names)) == len(names)
     for node, manifest in manifests.items():
+        merged = merge(manifests, prefer=node)
+        assert not [path for path in merged for other in merged if path.startswith(f"{other}/")]
         for path, entry in manifest.items():
             newest = max(other[path].attempt for other in manifests.values() if path in other)
-            assert ((node, path) in names) == (entry.attempt == newest)
-            assert (merge(manifests, prefer=node)[path] == node) == (entry.attempt == newest)
-            assert f"results/{path}" in names.values()
+            assert (node, path) in folders or entry.attempt < newest
+    assert all(decode_manifest(encode_manifest(each)) == each for each in manifests.values())
+
+
+def test_a_name_that_two_nodes_wrote_stays_each_nodes_own():
+    manifests = {0: {"state": Entry(FILE, 2, 1)}, 1: {"state": Entry(FILE, 1, 1)}}
+    assert [merge(manifests, prefer=node) for node in (0, 1)] == [{"state": 0}, {"state": 1}]
+    assert local_folders(manifests) == {(0, "state"): "results", (1, "state"): "results-node-1"}
+
+
+def test_a_copy_that_a_node_rewrote_replaces_the_original():
+    manifests = {0: {"state": Entry(FILE, 1, 1)}, 1: {"state": Entry(FILE, 2, 2)}}
+    assert merge(manifests, prefer=0) == {"state": 1}
+    assert local_folders(manifests) == {(1, "state"): "results"}
 
 
 @pytest.mark.parametrize("path", ["../run.json", "/etc/passwd", "a/../../b"])
 def test_a_node_cannot_name_a_file_outside_its_folder(path):
-    with pytest.raises(Error, match="outside"):
-        decode_manifest(encode_manifest({path: Entry(1, 1, 1)}))
+    for manifest in ({path: Entry(FILE, 1, 1)}, {"link": Entry(Stamp(0, 0, path), 1, 1)}):
+        with pytest.raises(Error, match="outside"):
+            decode_manifest(encode_manifest(manifest))

@@ -9,12 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagenet18.agent.redaction import copy_redacted
+from imagenet18.agent.redaction import copy_redacted, redact
 from imagenet18.errors import UsageError
 from imagenet18.plan.code import pack_code
 from imagenet18.plan.options import Options
 from imagenet18.plan.script_options import read_pip
+from imagenet18.providers import get_provider, load_options
 from imagenet18.recipe.document import decode_text
+from imagenet18.runs.planning import Planner
+from imagenet18.runs.workload_checks import check_code
 from tests.support.datasets import write_files
 from tests.support.script import SCRIPT, local
 
@@ -34,11 +37,34 @@ def test_the_upload_leaves_out_what_git_does_and_what_is_private(tmp_path):
     (code / ".gitignore").write_bytes(codecs.BOM_UTF8 + b"*.log\r\n!keep.log\r\nout/\r\n")
     (code / "sub/.gitignore").write_text("*.bin")
     os.mkfifo(code / "pipe")
+    (code / "settings").symlink_to(".env")
     names = packed(code, data=str(code / "set"))
     assert sorted(names) == sorted([".gitignore", "sub/.gitignore", *kept])
     assert packed(None, script=str(code / "train.py")) == ["train.py"]
     with pytest.raises(UsageError, match="left out of the upload"):
         packed(code, script="out/x")
+
+
+def test_a_link_to_a_folder_outside_is_named(tmp_path):
+    write_files(tmp_path, {"code/own/a.py": "", "lib/b.py": ""})
+    (tmp_path / "code/alias").symlink_to("own")
+    (tmp_path / "code/lib").symlink_to("../lib")
+    summary = pack_code(Options(code=str(tmp_path / "code")), {})[0].summary
+    assert summary.endswith("without what it points to: lib")
+
+
+def test_what_would_fail_on_the_nodes_is_a_failure_before_renting(tmp_path):
+    write_files(tmp_path, {"code/s.py": "", "code/bad.py": "def", "code/wh/a.whl": "", "b.whl": ""})
+
+    def failures(script="s.py", *pip):
+        given = {"code": str(tmp_path / "code"), "script": script, "max_hours": 1}
+        options = load_options(given | {"pip": read_pip(pip)})
+        plan = Planner(options).plan(get_provider(options))
+        return [each.check for each in check_code(plan, renting=True) if each.level == "failure"]
+
+    assert failures("s.py", "wh/a.whl", "-e .[extra]", "/on/the/image.whl") == []
+    assert failures("bad.py") == ["script"]
+    assert failures("s.py", "b.whl") == failures("s.py", str(tmp_path / "b.whl")) == ["pip"]
 
 
 def test_an_upload_past_the_limit_is_refused_unread(tmp_path):
@@ -84,6 +110,11 @@ def test_what_cannot_work_is_refused_and_no_secret_is_repeated(cli, options, exp
     message = cli.error(*local(1, "--dry-run", *options))
     assert expected in message
     assert "hunter2" not in message
+
+
+def test_a_secret_is_redacted_when_it_is_escaped():
+    escaped = rb"p\\w \"/\u00e9 p%5Cw%20%22/%C3%A9 p%5Cw+%22%2F%C3%A9"
+    assert redact(escaped, ['p\\w "/é']) == b"*** *** ***"
 
 
 @given(st.lists(st.sampled_from(["a", "ab", "c\n", "cd", "d", "x"]), max_size=12))

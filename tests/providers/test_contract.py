@@ -161,6 +161,47 @@ def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fleet", PROVIDERS, indirect=True)
+def test_links_clashing_names_and_a_file_that_became_a_folder_last_through_attempts(cli, fleet):
+    script = """
+import os, pathlib, time
+os.chdir(os.environ["IMAGENET18_RESULTS"])
+rank, attempt, Path = os.environ["RANK"], os.environ["IMAGENET18_ATTEMPT"], pathlib.Path
+if attempt == "1":
+    Path("own").write_text(rank)
+if (rank, attempt) == ("0", "1"):
+    Path("step-1").mkdir()
+    Path("step-1/weights").write_text("1")
+    Path("latest").symlink_to(Path("step-1").absolute())
+    Path("turns").write_text("a file")
+if (rank, attempt) == ("0", "2"):
+    Path("own").write_text("0 again")
+    Path("turns").unlink()
+    Path("turns").mkdir()
+    Path("turns/inside").write_text("a folder")
+if attempt == "3":
+    seen = [Path(name).read_text() for name in ("own", "latest/weights", "turns/inside")]
+    Path(f"seen-{rank}").write_text(", ".join([*seen, Path("latest").readlink().name]))
+else:
+    print("wrote in attempt", attempt)
+    time.sleep(999)
+"""
+    (cli.folder / "s.py").write_text(script)
+    launch = ["launch", *fleet.options, "--machines", 2, "--script", "s.py"]
+    for attempt, command in enumerate([launch, ["resume"]], 1):
+        cli(*command, "--yes", "--detach")
+        line = f"wrote in attempt {attempt}"
+        wait_for(lambda line=line: cli("logs", "--all").stdout.count(line) == 2, pause=1)
+        cli("stop")
+    results = Path(cli.json("resume", "--yes")["results"])
+    assert (results / "seen-0").read_text() == "0 again, 1, a folder, step-1"
+    assert (results / "seen-1").read_text() == "1, 1, a folder, step-1"
+    assert (results / "latest").readlink() == Path("step-1")
+    assert [path.read_text() for path in results.parent.glob("results-replaced/*/*")] == ["a file"]
+    cli("down")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fleet", PROVIDERS, indirect=True)
 def test_the_example_survives_a_killed_node(cli, fleet):
     cli.env["TOKEN"] = SECRET
     example = ["--code", ROOT / "examples/resumable", "--script", "train.py", "--secret", "TOKEN"]

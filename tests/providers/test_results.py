@@ -60,4 +60,4 @@ def test_a_node_0_that_has_lost_its_checkpoints_gets_the_copy_from_home(tmp_path
 def test_a_resume_cannot_turn_into_something_else(tmp_path, flags):
     run = Run(tmp_path, record_on(tmp_path, "a"))
     with pytest.raises(UsageError, match=f"{flags.split()[0]} would make this another run"):
-        ResumePlanner(run, flags.split(), keep_deadline=False).plan(run.provider)
+        ResumePlanner(run, run.options, flags.split(), keep_deadline=False).plan(run.provider)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cli import wait_for
 from tests.support.datasets import write_files
-from tests.support.script import local, saved
+from tests.support.script import local, saved, wait_until_counting
 
 
 @pytest.mark.slow
@@ -39,7 +39,8 @@ def test_a_deadline_gives_the_script_time_to_save(cli):
 def test_two_nodes_files_of_one_name_both_come_home_and_no_child_is_left(cli):
     script = """
 import os, pathlib, subprocess
-subprocess.Popen(["sleep", "999"])
+child = subprocess.Popen(["sh", "-c", "trap '' TERM; echo; sleep 999"], stdout=subprocess.PIPE)
+child.stdout.readline()
 pathlib.Path(os.environ["IMAGENET18_RESULTS"], "run.json").write_text(os.environ["RANK"])
 """
     write_files(cli.folder, {"s.py": script})
@@ -47,6 +48,50 @@ pathlib.Path(os.environ["IMAGENET18_RESULTS"], "run.json").write_text(os.environ
     folders = ("results", "results-node-1")
     assert [Path(status["dir"], name, "run.json").read_text() for name in folders] == ["0", "1"]
     wait_for(lambda: not cli.processes(), 5)
+
+
+@pytest.mark.slow
+def test_a_save_that_crashes_is_reported_and_a_resume_stores_no_secret(cli):
+    script = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+print(sys.argv[1:], "in attempt 1")
+time.sleep(999)
+"""
+    write_files(cli.folder, {"s.py": script})
+    cli.env["KEY"] = "hunter2-hunter2"
+    flags = ["--log", "--n", "1", "--", "-m"]  # torch's launcher has flags that start alike
+    launch = ["launch", "--provider", "local", "--script", "s.py", "--secret", "KEY", "--detach"]
+    cli(*launch, "--", *flags)
+    wait_until_counting(cli)
+    assert str(flags) in cli("logs").stdout
+    stopped = cli("stop")
+    assert "rank 0 exited with status 1, and may not have saved" in stopped.stdout + stopped.stderr
+    assert "holds the value of --secret KEY" in cli.error("resume", "--", cli.env["KEY"])
+
+
+@pytest.mark.slow
+def test_the_users_model_gets_its_variables_and_its_errors_show_no_secret(cli, colours, tiny):
+    model = """
+import os
+from torch import nn
+def build(classes):
+    key, fails_in = os.environ["KEY"], os.environ["FAILS_IN"]
+    if fails_in == "check" or "RANK" in os.environ:
+        raise ValueError(f"refused {key!r}")
+    return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, classes))
+"""
+    write_files(cli.folder, {"mine/net.py": model})
+    cli.env["KEY"] = "hunter2\\hunter2"
+    launch = ["launch", "--provider", "local", "--data", colours, "--schedule", tiny]
+    launch += ["--code", "mine", "--secret", "KEY", "--max-restarts", 0]
+    for place in ("check", "training"):
+        command = cli.spawn(*launch, "--env", f"FAILS_IN={place}", "--", "--arch", "net:build")
+        message = command.communicate()[0]
+        assert ("refused '***'" in message, "hunter2" in message) == (True, False), message
+    assert cli.json("status")["state"] == "failed"
+    files = [path for path in cli.home.rglob("*") if path.is_file()]
+    assert [path for path in files if b"hunter2" in path.read_bytes()] == []
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import json
 import sys
 import traceback
 
+from imagenet18.agent.redaction import redact_text
 from imagenet18.errors import Error
 from imagenet18.pdeathsig import die_with_parent
 from training.extras import importing, needing
@@ -37,6 +38,8 @@ def main(tool: str) -> int:
         problem = f"{type(error).__name__}: {error}"
         answer = {"problem": problem, "fix": "", "traceback": traceback.format_exc()}
         status = 1
+    if status:
+        answer = {key: redact_text(text) for key, text in answer.items()}
     json.dump(answer, answers)
     return status
 

@@ -1,6 +1,9 @@
 """Checks that this node can train: its packages, its GPUs, the model and every phase's data."""
 
 import importlib.util
+import json
+import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,12 +18,13 @@ def check_node(
     """Imports torch, which takes seconds, only to try `gpus` or an unlisted model.
 
     `argv` is the trainer's. With None, for a user's script, it only looks for torch.
+    A user's model may need secrets, which come as JSON on standard input.
     """
     distributed = _package_folder("torch") / "distributed"
     found = {"has_launch_module": (distributed / "launch.py").exists(), "data": "its own copy"}
     if argv is None:
         return found
-    from imagenet18.recipe.architectures import listed
+    from imagenet18.recipe.architectures import is_users, listed
     from training.args import parse_args
 
     _package_folder("torchvision")
@@ -37,6 +41,8 @@ def check_node(
         from training.devices.cuda import try_every_gpu
 
         try_every_gpu(gpus)
+    if is_users(args.arch):
+        os.environ.update(json.load(sys.stdin))
     if args.arch not in listed():
         from training.tools.check_model import check_model
 
