@@ -3,10 +3,13 @@
 python -m benchmarks.startup
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
 import time
+
+import imagenet18
 
 ALLOWED_RATIO = 3
 COMMANDS = {
@@ -23,6 +26,8 @@ def seconds(arguments: list[str]) -> float:
 
 
 if __name__ == "__main__":
+    # The libraries have their bytecode, as everything does that pip installs.
+    compileall.compile_dir(imagenet18.__path__[0], quiet=1)
     rounds = [[seconds(arguments) for arguments in COMMANDS.values()] for _ in range(15)]
     medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
     for name, median in zip(COMMANDS, medians, strict=True):

@@ -1,5 +1,6 @@
 """Lists the commands, and turns errors and signals into exit statuses."""
 
+import gc
 import os
 import signal
 import sys
@@ -114,7 +115,11 @@ def main() -> None:
     named = [word for word in arguments if word in COMMANDS][:1]
     everything = (named and config.files()) or "_IMAGENET18_COMPLETE" in os.environ
     try:
-        build_app(set(COMMANDS if everything else named))(arguments, prog_name="imagenet18")
+        gc.disable()  # imported objects are never garbage, and scanning them slows start and exit
+        app = build_app(set(COMMANDS if everything else named))
+        gc.freeze()
+        gc.enable()
+        app(arguments, prog_name="imagenet18")
     except Exception as error:
         log.debug("the command failed", exc_info=True)
         if debug:
