@@ -1,6 +1,7 @@
 """Whole runs through the local provider: real agents, real launchers, real workers."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -14,6 +15,7 @@ import torch
 
 from imagenet18.formats.states import Failure, NodeStatus
 from imagenet18.runs.observe import conclude
+from tests.rig.sandbox import free_port
 from tests.support import script
 from tests.support.cli import read_events, wait_for
 from tests.support.datasets import make_dataset, shared
@@ -90,7 +92,9 @@ def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tin
     best = max(event["top1_hits"] for event in read_events(results, "epoch"))
     assert cli.json("eval")["top1_hits"] == best >= 5
 
-    subprocess.run([results / "task-0.cmd"], env=cli.env, check=True, capture_output=True)
+    task = results / "task-0.cmd"  # its port is free again, and another test may have taken it
+    task.write_text(re.sub(r"(?<=--master_port=)\d+", str(free_port()), task.read_text()))
+    subprocess.run([task], env=cli.env, check=True)
     replayed = cli.node_folder(f"{name}-1", 0) / "results"
     assert len(read_events(replayed, "end")) == 2
     first, second = (torch.load(folder / "final.pt")["model"] for folder in (results, replayed))
