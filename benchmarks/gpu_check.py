@@ -105,6 +105,7 @@ class GpuCheck:
         while (status := self.imagenet18("status", run))["step"] is None:
             if status["error"]:
                 raise CheckError(status["error"])
+            time.sleep(1)
         stopped = self.imagenet18("stop", run)
         resumed = self.imagenet18("resume", run)
         if (stopped["state"], resumed["state"]) != ("stopped", "succeeded") or resumed["top1"] < 30:

@@ -22,10 +22,13 @@ MALLOC_TUNING = ":".join(
 
 def wait_for(condition, seconds=180, pause=0.05):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while True:
+        began = time.monotonic()
+        if found := condition():
+            return found
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(pause)
-    return found
+        # A condition that runs a command must leave the cores to what it waits for.
+        time.sleep(max(pause, time.monotonic() - began))
 
 
 def read_events(folder, kind):

@@ -12,7 +12,7 @@ from tests.support.trainer import assert_identical, check_exact_resume, train_he
     ("places", "flags"),
     [
         ("stop-1,stop-5,kill-9,tear-3", []),
-        ("stop-1,kill-7", ["--fp16", "--compress", "fp16-residual"]),
+        ("stop-1,kill-7", ["--fp16", "--compress", "fp16-residual", "--arch", "resnet10t"]),
     ],
 )
 def test_three_ranks_resume_to_the_same_bits(tmp_path, colours, places, flags):

@@ -3,6 +3,7 @@
 Python loads this file at start-up in each process that has its folder on the path.
 """
 
+import atexit
 import gc
 import ipaddress
 import os
@@ -33,3 +34,4 @@ def refuse_strangers(event, arguments):
 
 sys.addaudithook(refuse_strangers)
 gc.set_threshold(50_000)  # these processes spend much of their short lives importing
+atexit.register(gc.freeze)  # and a last collection of all of torch would slow each exit
