@@ -92,7 +92,8 @@ def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tin
     best = max(event["top1_hits"] for event in read_events(results, "epoch"))
     assert cli.json("eval")["top1_hits"] == best >= 5
 
-    task = results / "task-0.cmd"  # its port is free again, and another test may have taken it
+    # Replay on a new port, since another test may have taken the run's port by now.
+    task = results / "task-0.cmd"
     task.write_text(re.sub(r"(?<=--master_port=)\d+", str(free_port()), task.read_text()))
     subprocess.run([task], env=cli.env, check=True)
     replayed = cli.node_folder(f"{name}-1", 0) / "results"

@@ -27,7 +27,7 @@ def wait_for(condition, seconds=180, pause=0.05):
         if found := condition():
             return found
         assert time.monotonic() < deadline, "the condition never held"
-        # A condition that runs a command must leave the cores to what it waits for.
+        # Sleep at least as long as the check took, so that polling uses at most half a core.
         time.sleep(max(pause, time.monotonic() - began))
 
 

@@ -34,4 +34,4 @@ def refuse_strangers(event, arguments):
 
 sys.addaudithook(refuse_strangers)
 gc.set_threshold(50_000)  # these processes spend much of their short lives importing
-atexit.register(gc.freeze)  # and a last collection of all of torch would slow each exit
+atexit.register(gc.freeze)  # skips garbage collection at exit, which is slow after importing torch
