@@ -7,8 +7,9 @@ from typing import Any
 from imagenet18.errors import UsageError
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
 from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.pretrained import check_frozen
 from imagenet18.recipe.schedule import Epoch, Schedule
-from imagenet18.recipe.settings import TrainConfig, parse_flags
+from imagenet18.recipe.settings import TrainConfig, override, parse_flags
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ def parse_args(argv: Sequence[str], world: int) -> TrainArgs:
             f"the trainer takes one DATA, and was given {len(words)}",
             "name a dataset's folder, `demo` or `synthetic`; see --help",
         )
-    schedule = schedule_from_flags(flags, default_schedule(words[0], world))
-    config = TrainConfig(**schedule.trainer | flags)
-    return TrainArgs(words[0], flags, config.arch, *apply_config(schedule, config, world))
+    return make_args(words[0], flags, world)
+
+
+def make_args(data: str, flags: dict[str, Any], world: int, images: int | None = None) -> TrainArgs:
+    """`images` is the size of the training set, once that is known."""
+    schedule = schedule_from_flags(flags, default_schedule(data, world, flags))
+    config = TrainConfig(**override(schedule.trainer, flags))
+    check_frozen(config)
+    return TrainArgs(data, flags, config.arch, *apply_config(schedule, config, world, images))

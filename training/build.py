@@ -14,16 +14,25 @@ from imagenet18 import __version__
 from imagenet18.errors import UsageError
 from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import REPLICA_FOLDER, nccl_log_name
+from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.rings import STRIPING_ENV
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine, override_notes
-from training.args import TrainArgs
-from training.checkpoint.checkpointer import Checkpointer, TrainState
+from training.args import TrainArgs, make_args
+from training.checkpoint.checkpointer import (
+    Checkpointer,
+    TrainState,
+    newest_checkpoint,
+    read_checkpoint,
+)
+from training.checkpoint.matching import head_names
+from training.checkpoint.pretrained import load_pretrained
+from training.checkpoint.weights import read_weights
 from training.data.cache import keep_decoded
-from training.data.datasets import open_for_training
+from training.data.datasets import few_steps_warning, open_for_training
 from training.data.sampler import load_batches, plan_epochs
 from training.data.source import Dataset
 from training.devices import choose_device
-from training.devices.base import Device
+from training.devices.base import MEAN, STD, Device
 from training.distributed.transport import log_nccl_to, read_transport, slow_transport_warning
 from training.distributed.world import World
 from training.engine.compiling import precompiling
@@ -34,12 +43,14 @@ from training.trainer import Reason, Trainer
 
 
 def train(args: TrainArgs, should_stop: Callable[[], bool], heartbeat: HeartbeatWriter) -> Reason:
+    args = _describe_pretrained(args)
     device = choose_device(args.flags.get("device"), int(os.environ.get("LOCAL_RANK", 0)))
     config = combine(args.schedule.trainer, args.flags, on_gpu=device.is_gpu)
     smallest_size = min(epoch.data.size for epoch in args.epochs)
     device.check_precision(config.precision, smallest_size)
     dataset = open_for_training(args.data, args.epochs)
     world = _join(device, config)
+    args = make_args(args.data, args.flags, world.size, dataset.count("train"))
     _check_same_data(dataset, world)
     if config.precision == "auto":  # on a GPU, `combine` has chosen already
         fast = world.all(device.has_fast_bf16) and smallest_size >= SMALLEST_CPU_BF16_SIZE
@@ -57,6 +68,15 @@ def train(args: TrainArgs, should_stop: Callable[[], bool], heartbeat: Heartbeat
         reason = _run(trainer, args, dataset)
     world.leave()
     return reason
+
+
+def _describe_pretrained(args: TrainArgs) -> TrainArgs:
+    """Takes the model and its normalisation from the weights, unless the launcher already has."""
+    if "pretrained" not in args.flags or args.flags.keys() >= {"arch", "mean", "std"}:
+        return args
+    weights = read_weights(args.flags["pretrained"], args.flags.get("arch"), needs_head=False)
+    flags = with_weights(args.flags, weights.about, args.schedule)
+    return make_args(args.data, flags, args.epochs[0].world)
 
 
 def _join(device: Device, config: TrainConfig) -> World:
@@ -91,12 +111,19 @@ def build_trainer(
         writers[world.local_size] = logdir / REPLICA_FOLDER  # node 1's first rank
     folder = writers.get(world.rank)
     events = EventWriter(folder, prints=world.local_rank == 0)
-    torch.manual_seed(config.seed)
-    model = build_model(config.arch, len(dataset.classes), config.init_bn0, config.blurpool)
-    engine = Engine(model, config, world, min(epoch.data.size for epoch in args.epochs))
-    checkpointer = Checkpointer(engine, world, _identity(args, config, dataset), logdir, folder)
-    source = (checkpointer.newest_checkpoint() if config.auto_resume else None) or config.resume
-    restored = checkpointer.restore(source, only_to_score=config.evaluate) if source else None
+    newest, warnings = newest_checkpoint(logdir, world) if config.auto_resume else (None, [])
+    source = newest or config.resume
+    saved = read_checkpoint(source, config.arch, world) if source else {}
+    # These belong to the weights, so they need not be given again.
+    mean, std = config.mean or saved.get("mean", MEAN), config.std or saved.get("std", STD)
+    config = replace(
+        config, mean=mean, std=std, blurpool=config.blurpool or saved.get("blurpool", False)
+    )
+    world.device.normalise_with(mean, std)
+    engine = _build_engine(args, config, dataset, world, None if source else config.pretrained)
+    identity = _identity(args, config, dataset)
+    checkpointer = Checkpointer(engine, world, identity, logdir, folder, warnings)
+    restored = checkpointer.restore(saved, source, config.evaluate) if source else None
     return Trainer(
         config=config,
         world=world,
@@ -104,12 +131,29 @@ def build_trainer(
         checkpointer=checkpointer,
         events=events,
         state=restored or TrainState(epoch=config.start_epoch),
+        classes=dataset.classes,
         train_images=dataset.count("train"),
         val_images=dataset.count("validation"),
-        target_top5=None if config.evaluate else _target(args, config, dataset),
+        target=None if config.evaluate else _target(args, config, dataset),
         should_stop=should_stop,
         heartbeat=heartbeat,
     )
+
+
+def _build_engine(
+    args: TrainArgs, config: TrainConfig, dataset: Dataset, world: World, pretrained: str | None
+) -> Engine:
+    head = head_names(config.arch) if config.freeze_epochs or config.head_lr_factor != 1 else {}
+    torch.manual_seed(config.seed)
+    model = build_model(config.arch, len(dataset.classes), config.init_bn0, config.blurpool)
+    if pretrained:
+        load_pretrained(model, pretrained, config.arch, dataset.classes, world)
+    if config.freeze_epochs and not head:
+        raise UsageError(
+            f"{config.arch} has no head to train alone: no weights depend on the number of classes",
+            "add --freeze-epochs 0",
+        )
+    return Engine(model, config, world, min(epoch.data.size for epoch in args.epochs), head)
 
 
 def _run(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
@@ -166,13 +210,20 @@ def _identity(args: TrainArgs, config: TrainConfig, dataset: Dataset) -> dict[st
         "size": config.size,
         "optimizer": config.optimizer,
         "ema": config.ema,
+        "mean": config.mean,
+        "std": config.std,
+        "lr": config.lr,
+        "batch_size": config.batch_size,
+        "freeze_epochs": config.freeze_epochs,
     }
 
 
 def _target(args: TrainArgs, config: TrainConfig, dataset: Dataset) -> float | None:
     """Returns the target. A schedule's own is only for ImageNet, as other data may be easier."""
-    applies = dataset.is_full_imagenet and not config.short_epoch
-    return config.target_top5 or (args.schedule.target_top5 if applies else None)
+    applies = dataset.is_full_imagenet and not config.short_epoch and config.metric == "top5"
+    return (
+        config.target_top1 or config.target_top5 or (args.schedule.target_top5 if applies else None)
+    )
 
 
 def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
@@ -198,7 +249,7 @@ def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
         full_imagenet=dataset.is_full_imagenet,
         epochs=len(args.epochs),
         position=asdict(trainer.state),
-        target_top5=None if config.no_early_stop else trainer.target_top5,
+        **{key: None if config.no_early_stop else value for key, value in trainer.targets.items()},
         settings=asdict(config),
         versions={"imagenet18": __version__, "torch": str(torch.__version__)},
     )
@@ -210,5 +261,6 @@ def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
     for message in notes:
         trainer.events.record("note", message=message)
     warnings = [*args.schedule.warnings, *dataset.warnings, *trainer.checkpointer.warnings]
+    warnings.append(few_steps_warning(trainer.train_images, args.epochs))
     for message in filter(None, [*warnings, slow_transport_warning(transport)]):
         trainer.events.record("warning", message=message)

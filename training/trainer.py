@@ -35,9 +35,10 @@ class Trainer:
     checkpointer: Checkpointer
     events: EventWriter
     state: TrainState
+    classes: list[str]
     train_images: int
     val_images: int
-    target_top5: float | None
+    target: float | None  # of `config.metric`
     should_stop: Callable[[], bool]
     heartbeat: HeartbeatWriter
 
@@ -58,6 +59,12 @@ class Trainer:
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._clock_zero
+
+    @property
+    def targets(self) -> dict[str, float | None]:
+        """The target, as events give it."""
+        unset: dict[str, float | None] = {"target_top1": None, "target_top5": None}
+        return unset | {f"target_{self.config.metric}": self.target}
 
     def run(self, plans: list[EpochPlan], batches: Iterator[Batch]) -> Reason:
         """Trains to the end. `plans` has at least the last epoch, even if that is already done."""
@@ -80,9 +87,10 @@ class Trainer:
         self.heartbeat.beat(Stage.WAITING)
         self._save(plan, ["final.pt"])
         self.checkpointer.finish()
-        if reason == "completed" and self.target_top5 and state.best_top5 < self.target_top5:
-            shortfall = f"{state.best_top5:.3f}%, short of the target of {self.target_top5:g}%"
-            self.events.record("warning", message=f"the best top-5 accuracy is {shortfall}")
+        if reason == "completed" and self.target and self._best()[0] < self.target:
+            shortfall = f"{self._best()[0]:.3f}%, short of the target of {self.target:g}%"
+            message = f"the best top-{self.config.metric[-1]} accuracy is {shortfall}"
+            self.events.record("warning", message=message)
         self.events.record("end", reason=reason, elapsed=self.elapsed)
         return reason
 
@@ -92,6 +100,7 @@ class Trainer:
             return
         self.heartbeat.next_round(self.state.steps, warming_up=True)
         self.heartbeat.beat(Stage.COMPUTING)
+        self.engine.begin_training(plan.epoch.frozen)
         batch, size = plan.epoch.batch // plan.epoch.passes, plan.epoch.data.size
         check = self.engine.capture_graph(batch, size)
         self.events.record(
@@ -112,7 +121,7 @@ class Trainer:
         state = self.state
         steps = plan.epoch.steps(self.train_images)
         self.logger.begin_epoch(epoch.number, steps)
-        self.engine.model.train()
+        self.engine.begin_training(epoch.frozen)
         stop, mark = False, time.monotonic()
         for taken, start in enumerate(plan.starts):
             self.heartbeat.next_round(state.steps, warming_up=plan.opens_phase and taken < 3)
@@ -180,10 +189,14 @@ class Trainer:
                 "give every node the same copy of the data",
             )
         state = self.state
-        # Top-5 is the recipe's measure. Top-1 breaks the ties that few classes make.
-        state.best_top5, state.best_top1 = max(
-            (state.best_top5, state.best_top1), (scores.top5, scores.top1)
-        )
+        if self._ranking(scores.top1, scores.top5) > self._best():
+            state.best_top1, state.best_top5 = scores.top1, scores.top5
+            self.events.record(
+                "classes",
+                epoch=plan.epoch.number,
+                images_seen=state.images_seen,
+                **scores.by_class(self.classes),
+            )
         self._record_epoch(
             "epoch",
             plan,
@@ -192,7 +205,7 @@ class Trainer:
             loss=scores.loss,
             best_top1=state.best_top1,
             best_top5=state.best_top5,
-            target_top5=self.target_top5,
+            **self.targets,
             val_images=scores.images,
             top1_hits=scores.top1_hits,
             top5_hits=scores.top5_hits,
@@ -203,14 +216,14 @@ class Trainer:
 
     def _run_epoch(self, plan: EpochPlan, batches: Iterator[Batch]) -> bool:
         state, names = self.state, [LAST]
-        best_before = state.best_top5, state.best_top1
+        best_before = self._best()
         if not self.train(plan, batches):
             return False
         if plan.validation is None:
             self._record_epoch("unvalidated", plan)
         elif not self.validate(plan, batches):
             return False
-        if (state.best_top5, state.best_top1) != best_before:
+        if self._best() != best_before:
             names.append("best.pt")
         if plan.closes_phase:
             names.append(f"phase-{plan.epoch.data.start}-{plan.epoch.data.size}px.pt")
@@ -273,9 +286,16 @@ class Trainer:
         self.heartbeat.beat(Stage.WAITING)
 
     def _on_target(self) -> bool:
-        if self.config.no_early_stop or self.target_top5 is None:
+        if self.config.no_early_stop or self.target is None:
             return False
-        return self.state.best_top5 >= self.target_top5
+        return self._best()[0] >= self.target
+
+    def _best(self) -> tuple[float, float]:
+        return self._ranking(self.state.best_top1, self.state.best_top5)
+
+    def _ranking(self, top1: float, top5: float) -> tuple[float, float]:
+        """Returns the run's metric, and then the other score, which breaks ties."""
+        return (top1, top5) if self.config.metric == "top1" else (top5, top1)
 
     def _save(self, plan: EpochPlan, names: list[str]) -> None:
         began = time.monotonic()
@@ -293,6 +313,7 @@ class Trainer:
             global_batch=plan.epoch.global_batch,
             passes=plan.epoch.passes,
             keep_dl=data.keep_dl and not first,
+            frozen=plan.epoch.frozen,
             trndir=data.trndir,
             rect_val=data.rect_val,
             images_seen=self.state.images_seen,

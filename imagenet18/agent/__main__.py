@@ -31,6 +31,7 @@ from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import NodeJob
 from imagenet18.formats.states import Failure, NodeStatus, State
 from imagenet18.polling import poll
+from imagenet18.store import open_store
 
 JOB_FILE, LOCK_FILE = Path(names.JOB_FILE), Path(names.AGENT_LOCK)
 _HUNG_SECONDS = 60
@@ -123,6 +124,12 @@ def _set_up(job: NodeJob) -> tuple[NodeJob, socket.socket | None]:
     job, listener = peers.listen(job) if job.node == 0 else (job, None)
     if job.upload_to and job.attempt > 1:
         uploader.restore(job, job.upload_to)
+    if (
+        job.upload_to
+        and job.needs_weights
+        and not (weights := Path(names.INITIAL_WEIGHTS)).exists()
+    ):
+        open_store(job.upload_to, region=job.region).download(weights.name, weights)
     atomic_write(JOB_FILE, replace(job, secrets={}).encode(), mode=0o600)
     write_task(job)
     return job, listener

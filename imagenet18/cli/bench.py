@@ -10,7 +10,7 @@ from imagenet18.cli.terminal import launch_run, raise_unless_well
 from imagenet18.formats.event_types import Event, read_events
 from imagenet18.paths import located
 from imagenet18.plan.fleet import Spec
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import READING, Options, Scope
 from imagenet18.providers import get_provider
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.settings import parse_flags
@@ -89,6 +89,7 @@ def _bench(
     options = options.changed(
         name=f"bench-{kind}" if options.name == Options.name else options.name,
         data="synthetic",
+        **dict.fromkeys(READING),
         schedule=options.schedule or default_schedule,
         max_hours=options.max_hours or (_MAX_HOURS if fleet.billing else None),
         max_restarts=0,

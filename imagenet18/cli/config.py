@@ -19,7 +19,14 @@ from imagenet18.text import warn
 
 FILE = "imagenet18.yaml"
 # Meant for another command, these would do harm in this one, so they count only in its section.
-_ONLY_IN_A_SECTION = {"down": {"all", "purge", "region"}, "ls": {"region"}, "eval": {"data"}}
+_ONLY_IN_A_SECTION = {
+    "down": {"all", "purge", "region"},
+    "ls": {"region"},
+    "eval": {"data", "labels", "label_column", "val_on_test"},
+    "predict": {"size", "arch"},
+    "export": {"arch"},
+    **{name: {"val_fraction", "skip_bad"} for name in ("launch", "doctor", "estimate", "bench")},
+}
 
 
 def files() -> list[Path]:

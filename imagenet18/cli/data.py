@@ -3,7 +3,17 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from imagenet18.cli.options import Json, MaxSide, Profile
+from imagenet18.cli.options import (
+    Json,
+    LabelColumn,
+    Labels,
+    MaxSide,
+    Profile,
+    SkipBad,
+    ValFraction,
+    ValOnTest,
+    reading,
+)
 from imagenet18.formats import pack
 from imagenet18.paths import absolute, located
 from imagenet18.recipe.catalog import load_schedule
@@ -13,10 +23,6 @@ from imagenet18.text import amount, plural, print_json, say
 
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
 
-ValFraction = Annotated[
-    float | None, Option(min=0.0001, max=0.9, help="With no validation set, hold this much out.")
-]
-SkipBad = Annotated[bool, Option("--skip-bad", help="Leave damaged files out, and go on.")]
 _CLASSIC_VARIANTS = ("-sz/160", "-sz/352", "")
 
 
@@ -29,7 +35,10 @@ def prepare(
         Option(metavar="NAME|FILE", help="Pack only its sizes. Left out: 160, 352, full."),
     ] = None,
     max_side: MaxSide = None,
+    labels: Labels = None,
+    label_column: LabelColumn = None,
     val_fraction: ValFraction = None,
+    val_on_test: ValOnTest = False,
     skip_bad: SkipBad = False,
     apply_exif: Annotated[
         bool, Option("--apply-exif", help="Turn images as their EXIF says.")
@@ -50,8 +59,13 @@ def prepare(
         destination=destination.rstrip("/") if is_url(destination) else absolute(destination),
         resolutions=pack.resolutions_for(variants),
         max_side=max_side,
-        val_fraction=val_fraction,
-        skip_bad=skip_bad,
+        **reading(
+            labels,
+            label_column=label_column,
+            val_fraction=val_fraction,
+            val_on_test=val_on_test,
+            skip_bad=skip_bad,
+        ),
         apply_exif=apply_exif,
         shard_images=shard_images,
         profile=profile,
@@ -66,7 +80,10 @@ def prepare(
 def check(
     path: Annotated[str, Argument(metavar="PATH", help="A pack, or anything that can be packed.")],
     sheet: Annotated[str | None, Option(metavar="FILE.png", help="Draw labelled crops.")] = None,
+    labels: Labels = None,
+    label_column: LabelColumn = None,
     val_fraction: ValFraction = None,
+    val_on_test: ValOnTest = False,
     skip_bad: SkipBad = False,
     profile: Profile = None,
     json: Json = False,
@@ -76,11 +93,14 @@ def check(
     \b
     Example: imagenet18 data check ~/imagenet-pack --sheet crops.png
     """
-    options: dict[str, Any] = {
-        "val_fraction": val_fraction,
-        "skip_bad": skip_bad,
-        "profile": profile,
-    }
+    options = reading(
+        labels,
+        label_column=label_column,
+        val_fraction=val_fraction,
+        val_on_test=val_on_test,
+        skip_bad=skip_bad,
+        profile=profile,
+    )
     found = call_tool("check", path=located(path), sheet=sheet and absolute(sheet), **options)
     if json:
         print_json(found)

@@ -1,76 +1,65 @@
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from imagenet18.cli.options import Json
+from imagenet18.cli.options import (
+    Arch,
+    CodeFolder,
+    Json,
+    LabelColumn,
+    Labels,
+    ModelName,
+    Size,
+    ValOnTest,
+    read_model,
+    reading,
+)
 from imagenet18.errors import UsageError
-from imagenet18.paths import ON_NODE, absolute, located
-from imagenet18.plan.script_options import parse_env
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.paths import ON_NODE, located
 from imagenet18.remote.tools import call_tool
-from imagenet18.runs.fetch import weights_of
-from imagenet18.runs.observe import observe
-from imagenet18.runs.planning import launched_code
-from imagenet18.runs.registry import find_run
-from imagenet18.runs.workload_checks import unpacked
+from imagenet18.runs.models import find_model
 from imagenet18.store import is_url
-from imagenet18.text import percent, print_json, say
+from imagenet18.text import print_json
+from imagenet18.views.scores import print_by_class, print_scores
 
 
 def evaluate(
-    source: Annotated[
-        str | None, Argument(metavar="WEIGHTS|RUN", help="Left out, the newest run.")
-    ] = None,
+    source: ModelName = None,
     data: Annotated[
-        str | None, Option(metavar="DATA", help="A dataset's folder. Left out, the run's.")
+        str | None, Option(metavar="DATA", help="A dataset on this computer. Left out, the run's.")
     ] = None,
-    size: Annotated[
-        int | None, Option(min=8, max=2048, help="Left out, the checkpoint's, else 224.")
-    ] = None,
+    per_class: Annotated[
+        bool, Option("--per-class", help="List each class, and the commonest confusions.")
+    ] = False,
+    size: Size = None,
     rect: Annotated[bool | None, Option("--rect/--square", help="The shape of the crops.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Images that share a rectangle.")] = None,
-    code: Annotated[str | None, Option(metavar="DIR", help="The folder that has --arch.")] = None,
-    arch: Annotated[
-        str | None,
-        Option(metavar="MODULE:FUNCTION", help="Builds a file's model, if it is your own."),
-    ] = None,
+    labels: Labels = None,
+    label_column: LabelColumn = None,
+    val_on_test: ValOnTest = False,
+    code: CodeFolder = None,
+    arch: Arch = None,
     json: Json = False,
 ) -> None:
-    """Score a run's best model, or torchvision-named weights, on validation images.
+    """Score a run's best model, or any other weights, on validation images.
 
     \b
     Example: imagenet18 eval resnet50.safetensors --data ~/imagenet --size 288 --rect
     """
-    launched, env = None, {}
-    if source and _names_a_file(source):
-        weights = absolute(source)
-    else:
-        observe(run := find_run(source))
-        weights = str(weights_of(run))
-        data = data or run.options.data or run.record.data
-        arch = arch or parse_flags(run.record.trainer_flags)[0].get("arch")
-        launched, env = launched_code(run), parse_env(run.options.env)
-    if not data or is_url(data) or data.startswith(ON_NODE):
+    model = find_model(source)
+    if not (data := data or model.data) or is_url(data) or data.startswith(ON_NODE):
         raise UsageError(
             "there is nothing on this computer to score the weights on", "give --data FOLDER"
         )
-    how = {"size": size, "rect": rect, "batch": batch, "arch": arch}
-    with unpacked(launched) as folder:
-        folder = folder or (code and absolute(code))
-        scores = call_tool("evaluate", folder, env, weights=weights, data=located(data), **how)
+    how = reading(labels, label_column=label_column, val_on_test=val_on_test)
+    how |= {"size": size, "rect": rect, "batch": batch, "arch": read_model(arch) or model.arch}
+    with model.code(code) as (folder, env):
+        scores = call_tool("evaluate", folder, env, source=model.source, data=located(data), **how)
+    if not per_class:
+        del scores["per_class"], scores["confusions"]
     if json:
         print_json(scores)
         return
-    protocol = scores["validation"]
-    shape = f"rectangles in groups of {protocol['batch']}" if protocol["rect"] else "squares"
-    if protocol["flip"]:
-        shape += ", and their mirror images"
-    say(f"top-1 {percent(scores['top1'])} ({scores['top1_hits']:,} of {scores['images']:,})")
-    say(f"top-5 {percent(scores['top5'])} ({scores['top5_hits']:,} of {scores['images']:,})")
-    say(f"Short side {protocol['short_side']}, central {protocol['size']} px {shape}, fp32")
-
-
-def _names_a_file(source: str) -> bool:
-    path = Path(source).expanduser()
-    return path.is_file() or "/" in source or path.suffix in (".pt", ".pth", ".safetensors")
+    if per_class:
+        print_by_class(scores)
+    print_scores(scores)

@@ -10,9 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 from typer import Argument, Option
 
 from imagenet18.errors import UsageError
-from imagenet18.paths import runs_folder
-from imagenet18.plan.options import Declaration, OnResume, Options, Scope, check_option, flag
+from imagenet18.paths import absolute, runs_folder
+from imagenet18.plan.options import (
+    READING,
+    Declaration,
+    OnResume,
+    Options,
+    Scope,
+    check_option,
+    flag,
+)
 from imagenet18.providers import PROVIDERS, load_options, provider_class
+from imagenet18.recipe.architectures import read_arch
+from imagenet18.recipe.values import read_value
 from imagenet18.runs.registry import find_run
 from imagenet18.text import warn
 
@@ -33,6 +43,20 @@ RunName = Annotated[
 RunNames = Annotated[
     list[str] | None, Argument(metavar="RUN", help="One or several.", autocompletion=_run_names)
 ]
+ModelName = Annotated[
+    str | None,
+    Argument(
+        metavar="WEIGHTS|RUN",
+        help="A run, a file, a --logdir or a Hugging Face name. Left out, the newest run.",
+        autocompletion=_run_names,
+    ),
+]
+Arch = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A file's model, if it does not say: timm:NAME, MODULE:FUNCTION."),
+]
+CodeFolder = Annotated[str | None, Option(metavar="DIR", help="The folder that has --arch.")]
+Size = Annotated[int | None, Option(min=8, max=2048, help="Left out, the checkpoint's, else 224.")]
 Flags = Annotated[
     list[str] | None, Argument(metavar="-- FLAGS", help="For the trainer, or for the script.")
 ]
@@ -66,10 +90,25 @@ if TYPE_CHECKING:
     Epochs = int | None
     MaxSide = int | None
     Profile = str | None
+    Labels = list[str] | None
+    LabelColumn = str | None
+    ValFraction = float | None
+    ValOnTest = bool
+    SkipBad = bool
 else:  # for the commands that take only one or two of them
     Machines, GpusPerMachine, Epochs, MaxSide, Profile = map(
         annotation_of, ("machines", "gpus_per_machine", "epochs", "max_side", "profile")
     )
+    Labels, LabelColumn, ValFraction, ValOnTest, SkipBad = map(annotation_of, READING)
+
+
+def reading(labels: list[str] | None, **others: Any) -> dict[str, Any]:
+    """Returns a tool's arguments for the options that say how to read a dataset."""
+    return {"labels": list(map(absolute, labels or [])), **others}
+
+
+def read_model(text: str | None) -> str | None:
+    return text and read_value(text, read_arch, "--arch")
 
 
 def read_options(given: dict[str, Any], provider: str | None = None) -> dict[str, Any]:

@@ -5,18 +5,17 @@ from typer import Option
 
 from imagenet18.cli.options import RunNames, with_options
 from imagenet18.errors import UsageError
-from imagenet18.formats.event_types import read_events
+from imagenet18.formats.event_types import Start, read_events, select
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import task_name
 from imagenet18.paths import absolute
 from imagenet18.plan.options import Options, Scope
 from imagenet18.runs.fetch import fetch_events
 from imagenet18.runs.observe import observe
-from imagenet18.runs.registry import find_run
-from imagenet18.runs.run import Run
+from imagenet18.runs.registry import find_run, is_known
 from imagenet18.text import say, warn
 from imagenet18.views import report as page
-from imagenet18.views.history import dawnbench_tsv, without_repeats
+from imagenet18.views.history import bare_record, dawnbench_tsv, without_repeats
 
 
 @with_options(Scope.FIND)
@@ -29,6 +28,8 @@ def report(
 ) -> None:
     """Write one HTML file that needs no network, and a DAWNBench TSV beside it.
 
+    A RUN may also be the --logdir of a trainer that ran alone.
+
     \b
     Example: imagenet18 report imagenet-8 imagenet-16 -o report.html
     """
@@ -38,7 +39,7 @@ def report(
     ours = path.is_file() and page.MARK.encode() in path.read_bytes()
     if path.exists() and not (out or ours):
         raise UsageError(f"{path} is not a report of ours", "to replace it, name it with -o")
-    subjects = [_subject(find_run(name or None, where)) for name in runs or [""]]
+    subjects = [_subject(name or None, where) for name in runs or [""]]
     atomic_write(path, page.report(subjects).encode())
     say(f"Wrote {path}")
     for subject in subjects:
@@ -55,8 +56,12 @@ def report(
             warn(f"Warning: {table} is not ours, and is left as it is. Give -o another name.")
 
 
-def _subject(run: Run) -> page.Subject:
-    observe(run)
+def _subject(name: str | None, where: Options) -> page.Subject:
+    if name and (folder := Path(absolute(name))).is_dir() and not is_known(name):
+        if not select(events := list(read_events(folder)), Start):
+            raise UsageError(f"{folder} has no events of a training", "give a run, or a --logdir")
+        return page.Subject(bare_record(folder.name, events), without_repeats(events), "")
+    observe(run := find_run(name, where))
     fetch_events(run)
     command = run.results(0).read(task_name(0)).decode(errors="replace")
     return page.Subject(run.record, without_repeats(read_events(run.folder)), command)

@@ -6,8 +6,9 @@ from typer import Argument, Option
 from imagenet18.cli.options import Epochs, GpusPerMachine, Json, Machines
 from imagenet18.recipe.architectures import check_sizes
 from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
-from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, resolve, stretch
-from imagenet18.recipe.settings import combine
+from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, stretch
+from imagenet18.recipe.settings import TrainConfig, combine, override
 from imagenet18.text import print_json, print_table, say, warn
 from imagenet18.views.schedule import epoch_row, print_lr_curve, print_phases
 
@@ -51,9 +52,9 @@ def show(
     machines = machines or loaded.machines or 1
     gpus = gpus_per_machine or loaded.gpus_per_machine
     tuned = loaded.trainer
-    resolved = resolve(
-        loaded, machines * gpus, tuned.get("micro_batch"), tuned.get("batches_per_pushpull")
-    )
+    # A model's limits are for `check`.
+    config = TrainConfig(**override(tuned, {"epochs": epochs, "arch": TrainConfig.arch}))
+    _, resolved = apply_config(loaded, config, machines * gpus, images)
     for warning in loaded.warnings:
         warn(f"Warning: {warning}")
     if json:

@@ -24,6 +24,7 @@ class Start(_Event):
     kind: Literal["start"]
     arch: str
     device: str
+    data: str
     train_images: int
     full_imagenet: bool
     target_top5: float | None
@@ -67,7 +68,15 @@ class Validated(_EpochEnd):
     validation: dict[str, Any]
     best_top1: NotRequired[float | None]
     best_top5: NotRequired[float | None]
+    target_top1: NotRequired[float | None]
     target_top5: NotRequired[float | None]
+
+
+class ByClass(_Event):
+    kind: Literal["classes"]
+    epoch: int
+    per_class: list[dict[str, Any]]
+    confusions: list[dict[str, Any]]
 
 
 class Message(_Event):
@@ -85,7 +94,7 @@ class Measurement(_Event):
     kind: Literal["speed", "graph", "allreduce", "link"]
 
 
-Event = Start | Phase | Step | Unvalidated | Validated | Message | End | Measurement
+Event = Start | Phase | Step | Unvalidated | Validated | ByClass | Message | End | Measurement
 E = TypeVar("E", bound=Event)
 
 

@@ -19,10 +19,12 @@ LAUNCHER_PID_VARIABLE = "IMAGENET18_LAUNCHER_PID"
 JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
 DATA_LINK = "data"  # leads to the cache of this run's data
 CODE_FOLDER = "code"
+INITIAL_WEIGHTS = "initial.pt"  # for --pretrained or --resume; also in the run's folder and store
 PIP_LINK = "pip"  # leads to what `--pip` installed
 
 # In a node's results.
 RESUME_FILES = ("last.pt", "previous.pt")  # the newest checkpoint, then the one before it
+BEST_FIRST = ("best.pt", "last.pt", "final.pt")
 HISTORY_FILES = (events.FILE, events.TEXT_FILE)
 REPLICA_FOLDER = "spare"  # on node 1: a copy of node 0's results, in case that node is lost
 
@@ -108,6 +110,7 @@ class NodeJob:
     master_port: int = DEFAULT_PORT
     attempt: int = 1
     script: bool = False  # the user's own, which runs in CODE_FOLDER and sends no heartbeats
+    needs_weights: bool = False  # INITIAL_WEIGHTS, which it gets from `upload_to` if that is set
     stall_seconds: float | None = None
     deadline: float | None = None
     followed: bool = False  # a command is watching, and may restart the run on these machines

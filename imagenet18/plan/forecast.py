@@ -80,5 +80,7 @@ def _is_as_published(training: Training) -> bool:
     settings, schedule = training.settings, training.schedule
     if settings.no_early_stop or settings.epochs or settings.arch != "resnet50":
         return False
+    if settings.lr or settings.batch_size or settings.pretrained or settings.target_top1:
+        return False
     same_optimizer = settings.optimizer == schedule.trainer.get("optimizer", TrainConfig.optimizer)
     return same_optimizer and (settings.target_top5 or 0) <= (schedule.target_top5 or -1)

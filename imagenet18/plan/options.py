@@ -15,7 +15,7 @@ from imagenet18.paths import absolute, located
 from imagenet18.plan import script_options
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
-from imagenet18.recipe.settings import MAX_EPOCHS
+from imagenet18.recipe.settings import MAX_EPOCHS, MAX_GLOBAL_BATCH
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -89,6 +89,13 @@ def _check_address(address: str) -> None:
         raise ValueError("that is not an address; give one, or a host's name")
 
 
+def _check_lr(text: str) -> None:
+    if not 0 < float(text) <= 100:
+        raise ValueError("give a number above 0, up to 100")
+
+
+# The options that say how to read a dataset, and that a pack has no more use for.
+READING = ("labels", "label_column", "val_fraction", "val_on_test", "skip_bad")
 SIZING: dict[str, Any] = {"scope": Scope.ESTIMATE}
 CHANGEABLE: dict[str, Any] = {"on_resume": OnResume.MAY_CHANGE}
 
@@ -111,12 +118,41 @@ class Options:
     data: str | None = option(
         None, "A folder, a URL, node:PATH, demo or synthetic.", "DATA", anchor=located, **SIZING
     )
+    labels: tuple[str, ...] = option(
+        (),
+        "A table of files and their classes.",
+        "FILE",
+        anchor=lambda paths: list(map(absolute, paths)),
+        **SIZING,
+    )
+    label_column: str | None = option(
+        None, "The column of classes, in a table or in Parquet.", "NAME", **SIZING
+    )
+    val_fraction: float | None = option(
+        None, "With no validation set, hold this much out.", min=0.0001, max=0.9, **SIZING
+    )
+    val_on_test: bool = option(False, "Validate on the test set.", **SIZING)
+    skip_bad: bool = option(False, "Leave damaged and missing images out, and go on.", **SIZING)
     max_side: int | None = option(None, "In a pack, shrink each image's long side to this.", min=8)
     epochs: int | None = option(
         None, "Stretch the schedule to this.", min=1, max=MAX_EPOCHS, **SIZING
     )
+    lr: float | None = option(
+        None, "Scale the schedule's learning rates to this peak.", "PEAK", check=_check_lr, **SIZING
+    )
+    batch_size: int | None = option(
+        None,
+        "Scale the schedule's batches: the first, on all GPUs.",
+        "GLOBAL",
+        min=2,
+        max=MAX_GLOBAL_BATCH,
+        **SIZING,
+    )
+    target_top1: float | None = option(
+        None, "End at this top-1 accuracy, in percent.", min=0.001, max=100, **SIZING
+    )
     target_top5: float | None = option(
-        None, "End at this accuracy, in percent, on any data.", min=0.001, max=100, **SIZING
+        None, "End at this top-5 accuracy, in percent, on any data.", min=0.001, max=100, **SIZING
     )
     early_stop: bool = option(True, "End when the target is reached.", **SIZING)
     code: str | None = option(None, "Upload this folder of your own code.", "DIR", anchor=absolute)
@@ -176,6 +212,10 @@ class Options:
 
     def values(self) -> dict[str, Any]:
         return self.others | {name: v for name, v in vars(self).items() if name != "others"}
+
+    def reading(self) -> dict[str, Any]:
+        """Returns those of READING that are given."""
+        return {name: value for name in READING if (value := getattr(self, name))}
 
     def changed(self, **changes: Any) -> Self:
         return self.of(self.values() | changes)

@@ -8,10 +8,21 @@ from imagenet18.formats.job import save_seconds
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget
 from imagenet18.plan.fleet import Fleet
-from imagenet18.plan.options import Options, flag
+from imagenet18.plan.options import READING, Options, flag
 from imagenet18.plan.workload import Code, Workload, place_data
 
-_FOR_THE_TRAINER = ("schedule", "epochs", "target_top5", "early_stop", "max_side", "stall_timeout")
+_FOR_THE_TRAINER = (
+    "schedule",
+    "epochs",
+    "lr",
+    "batch_size",
+    "target_top1",
+    "target_top5",
+    "early_stop",
+    "max_side",
+    "stall_timeout",
+    *READING,
+)
 
 
 def script_workload(

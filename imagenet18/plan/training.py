@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from imagenet18.errors import UsageError
-from imagenet18.formats.job import CODE_FOLDER, REPLICA_FOLDER, inherited_names
+from imagenet18.formats.job import CODE_FOLDER, INITIAL_WEIGHTS, REPLICA_FOLDER, inherited_names
 from imagenet18.plan.fleet import Fleet, UnsuitableHardwareError
 from imagenet18.plan.options import Options
-from imagenet18.plan.workload import DATA_PLACEHOLDER, Code, Data, Workload, place_data
+from imagenet18.plan.workload import (
+    DATA_PLACEHOLDER,
+    Code,
+    Data,
+    InitialWeights,
+    Workload,
+    place_data,
+)
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
-from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.epochs import SMALL_BATCH, apply_config
+from imagenet18.recipe.pretrained import check_frozen
 from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts
 from imagenet18.recipe.settings import (
     SMALLEST_CPU_BF16_SIZE,
@@ -24,7 +32,6 @@ from imagenet18.text import plural
 
 _SCHEDULE_FILE = "schedule.json"
 _LONGEST_INLINE_SCHEDULE = 60_000  # Linux limits one argument to 128 KiB
-_SMALL_BATCH = 8
 _PIXELS_IN_16_GB = 224 * 224**2  # the 2018 recipe's largest pass of ResNet-50
 _PACKAGES = "yaml=pyyaml numpy=numpy PIL=pillow simplejpeg=simplejpeg cv2=opencv-python-headless"
 _RESULTS = (*inherited_names(0)[1:], "final.pt", "phase-*px.pt", REPLICA_FOLDER)
@@ -54,6 +61,9 @@ def plan_training(
         "phases": text if inline else None,
         "schedule": None if inline else _SCHEDULE_FILE,
         "epochs": options.epochs,
+        "lr": options.lr,
+        "batch_size": options.batch_size,
+        "target_top1": options.target_top1,
         "target_top5": options.target_top5,
         "no_early_stop": not options.early_stop,
         # Always named, so that a GPU that torch cannot use is an error and not a slow run.
@@ -63,10 +73,13 @@ def plan_training(
         "auto_resume": resuming,
     } | {key: value for key, value in flags.items() if key not in ("schedule", "phases")}
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
-    schedule, epochs = apply_config(schedule, settings, fleet.world)
+    check_frozen(settings)
+    written_lr = schedule.peak_lr
+    schedule, epochs = apply_config(schedule, settings, fleet.world, fleet.train_images)
     notes = [
         *schedule.warnings,
-        *_batch_notes(schedule, epochs, fleet.world),
+        *_scaling_notes(schedule, settings, epochs[0], written_lr, fleet.train_images),
+        *_batch_notes(schedule, settings, epochs),
         *override_notes(schedule.trainer, flags),
         *_check_settings(settings, fleet),
         *_check_device(fleet, settings, epochs),
@@ -75,7 +88,11 @@ def plan_training(
 
 
 def trainer_workload(
-    training: Training, options: Options, fleet: Fleet, code: Code | None
+    training: Training,
+    options: Options,
+    fleet: Fleet,
+    code: Code | None,
+    weights: InitialWeights | None,
 ) -> Workload:
     settings = training.settings
     if is_users(settings.arch) and not code:
@@ -87,6 +104,8 @@ def trainer_workload(
     packages, files = _PACKAGES.split(), {}
     if settings.arch.startswith(TIMM_PREFIX):
         packages.append("timm=timm")
+    if weights and settings.resume:  # it is sent as it is
+        packages += ["safetensors=safetensors"] if weights.path.suffix == ".safetensors" else []
     if settings.schedule:
         packages += ["bs4=beautifulsoup4", "soupsieve=soupsieve"]  # to read the file
         files[_SCHEDULE_FILE] = _schedule_text(training.schedule).encode()
@@ -97,6 +116,7 @@ def trainer_workload(
         data=data._replace(variants=training.schedule.variants),
         logdir=settings.logdir,
         code=code,
+        weights=weights,
         packages=tuple(packages),
         files=files,
         protected=() if continuing else _RESULTS,
@@ -107,9 +127,25 @@ def _schedule_text(schedule: Schedule) -> str:
     return json.dumps(schedule.written, separators=(",", ":"), ensure_ascii=False)
 
 
-def _batch_notes(schedule: Schedule, epochs: tuple[Epoch, ...], world: int) -> list[str]:
-    notes = []
-    if (tuned := schedule.tuned_world) and tuned != world:
+def _scaling_notes(
+    schedule: Schedule, settings: TrainConfig, first: Epoch, written_lr: float, images: int | None
+) -> list[str]:
+    """Says what the batch's size has done to the schedule."""
+    if settings.min_steps and not (settings.batch_size or images):
+        return ["The nodes will shrink the batch, and the learning rate, if the data is small."]
+    if settings.lr or schedule.peak_lr == written_lr:
+        return []
+    why = "" if settings.batch_size else f", to suit {images:,} images"
+    return [
+        f"The batch is {first.global_batch:,}, not {schedule.first_batch(first.world):,}{why}, "
+        f"so the peak learning rate is {schedule.peak_lr:.3g}, not {written_lr:.3g}."
+    ]
+
+
+def _batch_notes(schedule: Schedule, settings: TrainConfig, epochs: tuple[Epoch, ...]) -> list[str]:
+    notes, world = [], epochs[0].world
+    as_tuned = not (settings.batch_size or settings.min_steps)
+    if as_tuned and (tuned := schedule.tuned_world) and tuned != world:
         ranks = plural(tuned, "rank")
         notes.append(f"The schedule was tuned for {ranks}; its global batch is kept on {world}.")
     notes += [
@@ -118,7 +154,7 @@ def _batch_notes(schedule: Schedule, epochs: tuple[Epoch, ...], world: int) -> l
         for epoch in phase_starts(epochs)
         if epoch.lr_scale != 1
     ]
-    if (smallest := min(epoch.batch // epoch.passes for epoch in epochs)) < _SMALL_BATCH:
+    if (smallest := min(epoch.batch // epoch.passes for epoch in epochs)) < SMALL_BATCH:
         notes.append(f"Batch norm will see only {smallest} images at once, which costs accuracy.")
     return notes
 
@@ -137,14 +173,16 @@ def _check_settings(settings: TrainConfig, fleet: Fleet) -> list[str]:
     notes += [f"{problem}; one rank does not use it." for problem in problems]
     if settings.bench == "network" and fleet.world == 1:
         raise UsageError("one process has no network to measure", "give --machines 2 or more")
-    if fleet.ephemeral and (path := settings.resume) and not settings.auto_resume:
+    path = None if settings.auto_resume or settings.resume == INITIAL_WEIGHTS else settings.resume
+    if fleet.ephemeral and path:
         if not path.startswith(("/", f"{CODE_FOLDER}/")):
-            fix = "give a path that is in the image, or put the file in --code and give code/FILE"
-            raise UsageError(f"--resume {path} is read on node 0, which is new and lacks it", fix)
-        notes.append(f"--resume {path} is read on node 0, not on this computer.")
-    if (target := settings.target_top5) and target <= 1:
+            fix = "give a file that is here, a path that is in the image, or code/FILE from --code"
+            raise UsageError(f"--resume {path} is not on this computer, and node 0 is new", fix)
+        notes.append(f"--resume {path} is not on this computer, so it is read on node 0.")
+    if (target := settings.target_top1 or settings.target_top5) and target <= 1:
         notes.append(
-            f"--target-top5 is in percent: {target:g} means {target:g}%, not {target:.0%}."
+            f"--target-{settings.metric} is in percent: "
+            f"{target:g} means {target:g}%, not {target:.0%}."
         )
     return notes
 

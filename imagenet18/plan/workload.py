@@ -2,6 +2,7 @@
 
 import posixpath
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from imagenet18.errors import UsageError
@@ -29,6 +30,13 @@ class Code:
     summary: str
 
 
+class InitialWeights(NamedTuple):
+    """A file on this computer, for node 0 to start from."""
+
+    path: Path
+    summary: str
+
+
 @dataclass(frozen=True)
 class Workload:
     argv: list[str]  # what follows the launcher's own flags
@@ -37,6 +45,7 @@ class Workload:
     logdir: str = "results"
     script: bool = False  # it runs in the code's folder, and sends no heartbeats
     code: Code | None = None
+    weights: InitialWeights | None = None
     packages: tuple[str, ...] = ()  # MODULE=PACKAGE, to install where a node lacks them
     files: dict[str, bytes] = field(default_factory=dict)  # to write in each node's folder
     protected: tuple[str, ...] = ()  # globs of files that it would replace in `logdir`

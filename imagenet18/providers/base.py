@@ -84,6 +84,7 @@ class Job:
                 node=rank,
                 env=env,
                 argv=argv,
+                needs_weights=bool(workload.weights) and rank == 0,
                 protected=list(workload.protected) if rank == 0 else [],
                 check=self._check(rank, env, argv[0], has_data=not (data and data.source)),
             )

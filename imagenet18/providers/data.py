@@ -1,7 +1,8 @@
-"""Gets a dataset on this computer to where remote nodes can read it."""
+"""Gets a dataset on this computer into a form and a place in which the nodes can read it."""
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,13 +11,15 @@ from imagenet18.errors import Error, UnreachableError, UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.job import DATA_LINK
 from imagenet18.formats.pack import Manifest
-from imagenet18.formats.record import Node
+from imagenet18.formats.record import Node, RunRecord
 from imagenet18.parallel import in_parallel
+from imagenet18.paths import home
 from imagenet18.plan.fleet import short_hash
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.workload import Data
 from imagenet18.polling import poll
 from imagenet18.providers.base import Log, User
+from imagenet18.providers.survey import local_source, packing_arguments, read_manifest, survey
 from imagenet18.remote.connection import Connection
 from imagenet18.remote.tools import call_tool
 from imagenet18.store import is_url, list_data, open_store
@@ -70,23 +73,17 @@ def stage(
     profile: str | None = None,
 ) -> str | None:
     """Packs or uploads local data under `root`. Returns the new `--data`, or None if it stays."""
-    data = plan.workload.data
-    if not (data and data.source) or is_url(data.source):
+    if not ((data := plan.workload.data) and (source := local_source(plan.fleet, data))):
         return None
-    source, recipe = Path(data.source), dict[str, Any]()
-    manifest = (
-        Manifest.decode(open_store(data.source).read(pack.FILE), source) if data.variants else None
-    )
+    manifest, recipe = read_manifest(source) if data.variants else None, dict[str, Any]()
     if data.variants and not manifest:
-        resolutions = pack.resolutions_for(data.variants)
-        recipe = {
-            "source": str(source),
-            "resolutions": resolutions,
-            "max_side": plan.options.max_side,
-        }
-        found = call_tool("forecast", **recipe)
-        name, size = short_hash(found["fingerprint"]), found["bytes"]
-        user.log(f"{source}: {found['kind']}, about {found['images']:,} images")
+        if not ((found := survey(plan.options, plan.fleet, data)) and found.fingerprint):
+            return None  # it is read in place
+        recipe = packing_arguments(plan.options, source, data)
+        name, size = short_hash(found.fingerprint), found.bytes
+        user.log(f"{source}: {found.kind}, about {found.images:,} images")
+        for warning in found.warnings:
+            user.log(f"Warning: {warning}")
     elif not is_url(root):
         return None  # it is sent straight to the nodes
     else:
@@ -105,11 +102,22 @@ def stage(
             user.confirm("Upload it? No machine is rented yet.")
         make_root()
         if recipe:
-            call_tool("prepare", destination=destination, profile=profile, **recipe)
+            call_tool("prepare", destination=destination, profile=profile, warned=True, **recipe)
         else:
             _send(files, store, user.log)
             store.write(last, manifest.encode() if manifest else b"")
     return destination if data.variants else f"{destination}/{source.name}"
+
+
+def packs_folder() -> Path:
+    return home() / "packs"
+
+
+def with_moved_pack(record: RunRecord) -> RunRecord:
+    """Finds a pack that we made again, after the state folder has moved."""
+    moved = packs_folder() / Path(record.options.get("data") or "-").name
+    options = record.options | {"data": str(moved)}
+    return replace(record, options=options) if moved.exists() else record
 
 
 class DataUploader:

@@ -14,7 +14,7 @@ from imagenet18 import bundle
 from imagenet18.agent import redaction
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
-from imagenet18.formats.job import CODE_FOLDER, DEFAULT_PORT, NodeJob
+from imagenet18.formats.job import CODE_FOLDER, DEFAULT_PORT, INITIAL_WEIGHTS, NodeJob
 from imagenet18.formats.record import Node
 from imagenet18.formats.transitions import NodeProgressed
 from imagenet18.parallel import in_parallel
@@ -138,6 +138,14 @@ class Deployment:
         uploader = DataUploader(Path(data.source), data, cache, self.run.record.id, log)
         uploader.send_first(self.nodes, self.one_per_disk, self.connect)
         return uploader
+
+    def send_weights(self) -> None:
+        """Sends node 0 the weights to start from, unless its agent will download them."""
+        job, node, path = self._node_jobs()[0], self.nodes[0], self.run.folder / INITIAL_WEIGHTS
+        if not (job.needs_weights and path.exists()) or job.upload_to:
+            return
+        if not (store := self.connect(node).files(node.folder)).has(INITIAL_WEIGHTS):
+            store.put(path, INITIAL_WEIGHTS)
 
     def check_nodes(self) -> None:
         """Checks each node's packages, GPUs and data, and learns which launchers it has."""

@@ -18,7 +18,8 @@ from imagenet18.paths import GENERATED_DATA, absolute, home
 from imagenet18.plan.commands import LOOPBACK
 from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.base import Job, Log, RunContext
+from imagenet18.providers.base import Job, Log, RunContext, User
+from imagenet18.providers.data import packs_folder, stage, with_moved_pack
 from imagenet18.providers.deploy import relative_results
 from imagenet18.providers.nodes import NodeProvider
 from imagenet18.remote.connection import LocalConnection
@@ -68,13 +69,15 @@ class LocalProvider(NodeProvider):
         if not shutil.which(python := plan.fleet.nodes[0].python):
             findings = [Finding("python", "failure", f"there is no {python}", "check --python")]
         if data := plan.workload.data and plan.workload.data.path:
-            is_there = Path.exists if plan.workload.script else Path.is_dir
-            fix = "give a dataset's folder, or `demo`; `imagenet18 data prepare` reads archives"
-            if data in GENERATED_DATA or is_there(Path(data)) or Path(f"{data}-sz").is_dir():
+            fix = "give a dataset's folder or archive, or `demo`"
+            if data in GENERATED_DATA or Path(data).exists() or Path(f"{data}-sz").is_dir():
                 findings.append(Finding("data", "ok", data))
             else:
                 findings.append(Finding("data", "failure", f"there is no folder {data}", fix))
         return findings, None
+
+    def stage(self, plan: Plan, user: User) -> str | None:
+        return stage(plan, user, str(packs_folder()))
 
     def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
         fleet, logdir = job.plan.fleet, job.plan.workload.logdir
@@ -111,7 +114,7 @@ class LocalProvider(NodeProvider):
                     if job["results"] != results:
                         atomic_write(path, json.dumps(job | {"results": results}).encode(), 0o600)
             nodes.append(new)
-        return replace(record, nodes=nodes)
+        return with_moved_pack(replace(record, nodes=nodes))
 
 
 def _node(run_folder: Path, rank: int, python: str, logdir: str) -> Node:

@@ -53,6 +53,7 @@ class NodeProvider(Provider):
             deployment.upload_code()
             self.set_up(deployment)
             uploader = deployment.send_data(log)
+            deployment.send_weights()
             deployment.check_nodes()
             self.seed(job, run)
             log("Starting the agents")

@@ -1,13 +1,13 @@
 """Runs on the user's own hosts. It uses no sudo, changes no system and powers nothing off."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.parallel import in_parallel
-from imagenet18.paths import absolute, home
+from imagenet18.paths import absolute
 from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
 from imagenet18.plan.options import CHANGEABLE, SIZING, option
 from imagenet18.plan.plan import Plan
@@ -93,7 +93,7 @@ class SshProvider(RemoteProvider):
         return findings + self.check_wheelhouse(), infos
 
     def stage(self, plan: Plan, user: User) -> str | None:
-        return data.stage(plan, user, str(home() / "packs"))
+        return data.stage(plan, user, str(data.packs_folder()))
 
     def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
         pairs = enumerate(zip(self._hosts, job.plan.fleet.resolved, strict=True))
@@ -105,13 +105,7 @@ class SshProvider(RemoteProvider):
 
     @staticmethod
     def load(record: RunRecord, folder: Path) -> RunRecord:
-        """Finds a pack that we made again, after the state folder has moved."""
-        moved = home() / "packs" / Path(record.options.get("data") or "-").name
-        return (
-            replace(record, options=record.options | {"data": str(moved)})
-            if moved.exists()
-            else record
-        )
+        return data.with_moved_pack(record)
 
     @cached_property
     def _hosts(self) -> list[Host]:

@@ -10,6 +10,7 @@ from imagenet18.recipe.document import read_text
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Schedule
 
+FINETUNE = "finetune"
 _FOLDER = bundle.ROOT / "schedules"
 _CLASSIC_MACHINES = (1, 4, 8, 16)
 
@@ -36,8 +37,10 @@ def load_schedule(name_or_path: str) -> Schedule:
     return parse_schedule(read_text(path), name_or_path)
 
 
-def default_schedule(data: str | None, world: int) -> str:
-    """Returns the nearest classic recipe at or below that many GPUs."""
+def default_schedule(data: str | None, world: int, flags: Mapping[str, Any]) -> str:
+    """Returns the nearest classic recipe at or below that many GPUs, unless another suits."""
+    if "pretrained" in flags:
+        return FINETUNE
     if data == "demo":
         return "demo"
     return str(max(m for m in _CLASSIC_MACHINES if m == 1 or m * 8 <= world))

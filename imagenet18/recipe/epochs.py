@@ -1,18 +1,64 @@
 """Applies the trainer's settings to a schedule. The plan and the trainer both call this."""
 
+from dataclasses import replace
+from fractions import Fraction
+
 from imagenet18.errors import UsageError
 from imagenet18.recipe.architectures import check_sizes
-from imagenet18.recipe.schedule import Epoch, Schedule, extend, resolve, stretch, with_size
+from imagenet18.recipe.schedule import (
+    Epoch,
+    Schedule,
+    extend,
+    resolve,
+    scale_lr,
+    stretch,
+    with_size,
+)
 from imagenet18.recipe.settings import TrainConfig
+
+SMALL_BATCH = 8  # batch norm needs about this many images on each rank
+_SMALLEST_GLOBAL_BATCH = 16
 
 
 def apply_config(
-    schedule: Schedule, config: TrainConfig, world: int
+    schedule: Schedule, config: TrainConfig, world: int, images: int | None = None
 ) -> tuple[Schedule, tuple[Epoch, ...]]:
-    """Returns the schedule as the settings change it, and its epochs on `world` processes."""
+    """Returns the schedule as the settings change it, and its epochs on `world` processes.
+
+    `images` is the size of the training set, if that is known.
+    """
     schedule = with_size(stretch(schedule, config.epochs), config.size)
     if config.start_epoch >= schedule.epochs:
         raise UsageError(f"--start-epoch is past the schedule's last epoch, {schedule.epochs - 1}")
     check_sizes(config.arch, schedule.data)
-    epochs = resolve(schedule, world, config.micro_batch, config.batches_per_pushpull)
+    written = schedule.first_batch(world)
+    batch = config.batch_size or _fit_batch(written, config.min_steps, world, images)
+    batch_scale = Fraction(batch, written)
+    schedule = scale_lr(schedule, _lr_factor(schedule, config, float(batch_scale)))
+    epochs = tuple(
+        replace(
+            epoch,
+            frozen=epoch.number < config.freeze_epochs,
+            warmup_steps=config.warmup_steps if epoch.number == config.freeze_epochs else 0,
+        )
+        for epoch in resolve(
+            schedule, world, config.micro_batch, config.batches_per_pushpull, batch_scale
+        )
+    )
     return schedule, extend(epochs, config.extra_epochs)
+
+
+def _fit_batch(batch: int, min_steps: int, world: int, images: int | None) -> int:
+    smallest = max(_SMALLEST_GLOBAL_BATCH, SMALL_BATCH * world)
+    while images and images < min_steps * batch and batch // 2 >= smallest:
+        batch //= 2
+    return batch
+
+
+def _lr_factor(schedule: Schedule, config: TrainConfig, batch_scale: float) -> float:
+    """Without --lr, SGD's rate follows the batch, and an adaptive one its square root."""
+    if not config.lr:
+        return batch_scale if config.optimizer in ("sgd", "lars") else float(batch_scale**0.5)
+    if not schedule.peak_lr:
+        raise UsageError("--lr cannot scale a schedule whose rates are all 0", "leave it out")
+    return config.lr / schedule.peak_lr

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, TypeVar
 
 IMAGENET_TRAIN_IMAGES = 1_281_167
@@ -73,6 +74,14 @@ class Schedule:
         return list(dict.fromkeys(name for p in self.data for name in (p.trndir, p.valdir)))
 
     @property
+    def peak_lr(self) -> float:
+        return max(lr for phase in self.lr_phases for lr in (phase.first, phase.last))
+
+    def first_batch(self, world: int) -> int:
+        """Returns the global batch of epoch 0, as it is written."""
+        return self.data[0].batch * (self.tuned_world or world)
+
+    @property
     def tuned_world(self) -> int | None:
         return self.machines * self.gpus_per_machine if self.machines else None
 
@@ -88,6 +97,8 @@ class Epoch:
     lr_scale: float  # not 1 where the global batch had to be rounded
     in_last_phase: bool = False  # it reads the same images, at the same size, as the last epoch
     extra: bool = False  # it comes after the schedule's end
+    frozen: bool = False  # only the head is trained
+    warmup_steps: int = 0
 
     @property
     def global_batch(self) -> int:
@@ -97,7 +108,8 @@ class Epoch:
         return math.ceil(images / self.global_batch)
 
     def lr(self, step: int, steps: int) -> float:
-        return self.lr_phase.at(self.number, step, steps) * self.lr_scale
+        warmup = min(1, step / min(self.warmup_steps, steps)) if self.warmup_steps else 1
+        return self.lr_phase.at(self.number, step, steps) * self.lr_scale * warmup
 
     def momentum(self, step: int, steps: int, otherwise: float) -> float:
         first, last = self.lr_phase.momentum or (otherwise, otherwise)
@@ -105,16 +117,22 @@ class Epoch:
 
 
 def resolve(
-    schedule: Schedule, world: int, micro_batch: int | None = None, passes: int | None = None
+    schedule: Schedule,
+    world: int,
+    micro_batch: int | None = None,
+    passes: int | None = None,
+    batch_scale: Fraction = Fraction(1),
 ) -> tuple[Epoch, ...]:
-    """Returns every epoch on `world` processes, at the global batch that was tuned for."""
+    """Returns every epoch on `world` processes, at `batch_scale` times the tuned global batch."""
     epochs = []
     last_phase = max(p.start for p in schedule.data if p is schedule.data[0] or not p.keep_dl)
     for number in range(schedule.epochs):
         data = _current(schedule.data, number)
-        tuned = data.batch * (schedule.tuned_world or world)
+        tuned = data.batch * (schedule.tuned_world or world) * batch_scale
         share = max(round(tuned / world), min(MIN_BATCH, data.batch))
-        wanted = passes or math.ceil(share / (micro_batch or data.batch))
+        wanted = passes or math.ceil(
+            share / (micro_batch or data.batch * max(Fraction(1), batch_scale))
+        )
         epochs.append(
             Epoch(
                 number=number,
@@ -123,7 +141,7 @@ def resolve(
                 world=world,
                 batch=share,
                 passes=max(1, min(wanted, share // MIN_BATCH)),
-                lr_scale=share * world / tuned,
+                lr_scale=float(share * world / tuned),
                 in_last_phase=number >= last_phase,
             )
         )
@@ -141,6 +159,7 @@ def extend(epochs: tuple[Epoch, ...], extra: int) -> tuple[Epoch, ...]:
                 last.lr_phase, start=last.lr_phase.start + shift, end=last.lr_phase.end + shift
             ),
             extra=True,
+            warmup_steps=0,
         )
         for shift in range(1, extra + 1)
     )
@@ -167,6 +186,11 @@ def with_size(schedule: Schedule, size: int | None) -> Schedule:
         for phase in schedule.data
     )
     return replace(schedule, data=data)
+
+
+def scale_lr(schedule: Schedule, factor: float) -> Schedule:
+    phases = (replace(p, first=p.first * factor, last=p.last * factor) for p in schedule.lr_phases)
+    return replace(schedule, lr_phases=tuple(phases))
 
 
 def phase_starts(epochs: tuple[Epoch, ...]) -> list[Epoch]:

@@ -4,7 +4,7 @@ It needs no torch, so the launcher finds a typo before a machine is rented.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from functools import partial
 from typing import Any, NoReturn
@@ -12,12 +12,22 @@ from typing import Any, NoReturn
 from imagenet18 import bundle
 from imagenet18.errors import UsageError, suggest
 from imagenet18.recipe.architectures import MODEL_SETTINGS, honours, read_arch
-from imagenet18.recipe.values import Reader, boolean, integer, number, one_of, read_value, text
+from imagenet18.recipe.values import (
+    Reader,
+    boolean,
+    integer,
+    number,
+    one_of,
+    per_channel,
+    read_value,
+    text,
+)
 
 OPTIMIZERS = bundle.module_names("optimizers")
 COMPRESSIONS = ("none", "fp16", "bf16", "fp16-residual")
 MAX_EPOCHS = 10_000
 MAX_BATCH = 65_536
+MAX_GLOBAL_BATCH = 1 << 20
 SHORT_EPOCH_BATCHES = 11
 SMALLEST_CPU_BF16_SIZE = 17  # on smaller images, torch leaves gradients uninitialised
 
@@ -65,6 +75,24 @@ class TrainConfig:
     )
     mixup: float = _setting(0.0, number(0, 100), "mixup's alpha; 0 for none")
     cutmix: float = _setting(0.0, number(0, 100), "CutMix's alpha; 0 for none")
+    freeze_epochs: int = _fixed_setting(
+        0, integer(0, MAX_EPOCHS), "train only the head in this many first epochs"
+    )
+    head_lr_factor: float = _setting(
+        1.0, number(0, 1000, above=True), "the head's learning rate, as a multiple of the rest's"
+    )
+    warmup_steps: int = _setting(
+        0, integer(0, 10**9), "ramp the rate up after the frozen epochs, for an epoch at most"
+    )
+    min_steps: int = _fixed_setting(
+        0, integer(0, 10**9), "halve the batch until an epoch has this many steps"
+    )
+    mean: tuple[float, ...] | None = _fixed_setting(
+        None, per_channel(number(0, 1)), "of the input, as R,G,B; left out, the weights'"
+    )
+    std: tuple[float, ...] | None = _fixed_setting(
+        None, per_channel(number(0, 1, above=True)), "likewise; with no weights, ImageNet's"
+    )
     no_crop: bool = _setting(False, boolean, "train and validate on the whole central square")
     no_flip: bool = _setting(False, boolean, "do not mirror training images")
     label_smoothing: float = _setting(0.0, number(0, 0.9), "of the training loss")
@@ -72,6 +100,7 @@ class TrainConfig:
     blurpool: bool = _fixed_setting(False, boolean, "blur before each strided convolution")
     val_flip: bool = _setting(False, boolean, "validate on each image and its mirror image")
     val_every: int = _setting(1, integer(1, MAX_EPOCHS), "epochs between validations")
+    best_by: str = _setting("top5", one_of("top1", "top5"), "the score that chooses best.pt")
     compile: bool = _setting(False, boolean, "torch.compile, once for each training shape")
     cuda_graphs: bool = _setting(False, boolean, "replay each phase's step as a CUDA graph")
     compress: str | None = _setting(
@@ -100,6 +129,18 @@ class TrainConfig:
     size: int | None = _fixed_run_setting(
         None, integer(8, 2048), "use this image size in every phase"
     )
+    lr: float | None = _fixed_run_setting(
+        None, number(0, 100, above=True), "scale the schedule's learning rates to this peak"
+    )
+    batch_size: int | None = _fixed_run_setting(
+        None, integer(2, MAX_GLOBAL_BATCH), "scale the schedule's batches: the first, on all GPUs"
+    )
+    pretrained: str | None = _fixed_run_setting(
+        None, text, "fine-tune these weights: a Hugging Face or timm name, a file or a run"
+    )
+    target_top1: float | None = _run_setting(
+        None, number(0, 100, above=True), "end at this top-1 accuracy"
+    )
     target_top5: float | None = _run_setting(
         None, number(0, 100, above=True), "end at this top-5 accuracy, on any data"
     )
@@ -126,6 +167,11 @@ class TrainConfig:
     dist_url: str = _run_setting("env://", text, "where the ranks meet")
     name: str | None = _run_setting(None, text, "the run's name, for its events")
     logdir: str = _fixed_run_setting("results", text, "where events and checkpoints go")
+
+    @property
+    def metric(self) -> str:
+        """The score that a target is for, and that chooses best.pt."""
+        return "top1" if self.target_top1 else "top5" if self.target_top5 else self.best_by
 
     def compression(self, machines: int) -> str:
         """Returns the compression. By default, gradients cross machines in their own precision."""
@@ -159,11 +205,27 @@ def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     return settings, words
 
 
+def target_of(values: Mapping[str, Any]) -> tuple[str, float | None]:
+    """Returns the metric and the target that flags, an event or a status hold."""
+    metric = "top1" if values.get("target_top1") else "top5"
+    return metric, values.get(f"target_{metric}")
+
+
+def override(tuned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Applies flags over a schedule's settings, and adjusts those that the flags would defeat."""
+    adjusted = dict(tuned)
+    if flags.get("epochs") and "freeze_epochs" in tuned:
+        adjusted["freeze_epochs"] = min(tuned["freeze_epochs"], flags["epochs"] - 1)
+    if flags.get("target_top1"):  # only a validation can end the run
+        adjusted.pop("val_every", None)
+    return adjusted | flags
+
+
 def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> TrainConfig:
     """Applies flags over a schedule. On a CPU, where it is slow, half precision needs a flag."""
     precision = tuned.get("precision", "fp16")
     precision = precision if on_gpu or precision == "auto" else "fp32"
-    chosen: dict[str, Any] = tuned | {"precision": precision} | flags
+    chosen: dict[str, Any] = override(tuned | {"precision": precision}, flags)
     if on_gpu and chosen["precision"] == "auto":
         chosen["precision"] = "fp16"
     for name, why in _unusable(tuned | flags).items():
@@ -179,6 +241,8 @@ def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Tr
         raise UsageError(f"--loss-scale does nothing in {settings.precision}", "add --fp16")
     if settings.nesterov and not settings.momentum:
         raise UsageError("--nesterov needs momentum", "raise --momentum")
+    if settings.target_top1 and settings.target_top5:
+        raise UsageError("--target-top1 and --target-top5 are both given", "keep one of them")
     if settings.evaluate and not settings.resume:
         raise UsageError("--evaluate has no weights to validate", "add --resume CHECKPOINT")
     return settings
@@ -217,9 +281,12 @@ def to_flags(settings: TrainConfig) -> list[str]:
     argv = []
     for f in fields(TrainConfig):
         value = getattr(settings, f.name)
-        if value == f.default:
+        # With --pretrained, a model that is left out would be looked for in the weights.
+        if value == f.default and not (f.name == "arch" and settings.pretrained):
             continue
-        if value is True:
+        if isinstance(value, tuple):
+            argv += [_flag(f.name), ",".join(map(str, value))]
+        elif value is True:
             argv.append(_flag(f.name))
         elif (f.name, value) == ("precision", "fp16"):
             argv.append("--fp16")

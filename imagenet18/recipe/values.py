@@ -80,6 +80,20 @@ def one_of(*choices: str) -> Reader[str]:
     return read
 
 
+def per_channel(reader: Reader[float]) -> Reader[tuple[float, ...]]:
+    """Reads red's, green's and blue's values, as a list or as R,G,B."""
+
+    def read(value: Value) -> tuple[float, ...]:
+        parts: Any = value.split(",") if isinstance(value, str) else value
+        try:
+            red, green, blue = map(reader, parts if isinstance(parts, list) else [])
+        except ValueError:
+            raise ValueError("three numbers for pixels from 0 to 1, as 0.5,0.5,0.5") from None
+        return red, green, blue
+
+    return read
+
+
 def one_or_pair(reader: Reader[T]) -> Reader[T | tuple[T, T]]:
     def read(value: Value) -> T | tuple[T, T]:
         if isinstance(value, str) and (pair := re.fullmatch(r"\((.+),(.+)\)", value.strip())):

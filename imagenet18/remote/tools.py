@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from imagenet18 import bundle
@@ -24,12 +24,35 @@ def call_tool(
 
     `code` is a folder of the user's that it may import from, and `env` the variables for that.
     """
+    done = subprocess.run(**_process(tool, code, env), input=json.dumps(arguments).encode())
+    return read_answer(Result(done.returncode, done.stdout, b""))
+
+
+def stream_tool(
+    tool: str, code: str | None, env: Mapping[str, str], **arguments: Any
+) -> Generator[Any, None, None]:
+    """As `call_tool`, for a tool that yields. Each item is passed on as it comes."""
+    with subprocess.Popen(**_process(tool, code, env), stdin=subprocess.PIPE) as process:
+        assert process.stdin and process.stdout
+        try:
+            with process.stdin:
+                process.stdin.write(json.dumps(arguments).encode())
+            while (line := process.stdout.readline()).startswith(b"["):
+                yield from json.loads(line)
+            read_answer(Result(process.wait(), line, b""))
+        finally:
+            process.kill()
+
+
+def _process(tool: str, code: str | None, env: Mapping[str, str] | None) -> dict[str, Any]:
     path = os.pathsep.join(filter(None, [code, os.environ.get("PYTHONPATH")]))
     theirs = {**(env or {}), "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
-    env = {**os.environ, **(theirs if code else {})}
-    argv, stdin = [sys.executable, "-m", "training.tools", tool], json.dumps(arguments).encode()
-    done = subprocess.run(argv, cwd=bundle.ROOT, env=env, input=stdin, stdout=subprocess.PIPE)
-    return read_answer(Result(done.returncode, done.stdout, b""))
+    return {
+        "args": [sys.executable, "-m", "training.tools", tool],
+        "cwd": bundle.ROOT,
+        "env": {**os.environ, **(theirs if code else {})},
+        "stdout": subprocess.PIPE,
+    }
 
 
 def read_answer(result: Result) -> dict[str, Any]:

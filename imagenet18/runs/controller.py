@@ -14,7 +14,7 @@ from imagenet18.formats.transitions import Fetched
 from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Log, ReusesMachines, User
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.recipe.settings import parse_flags, target_of
 from imagenet18.runs.fetch import fetch, read_progress, upload_rescued
 from imagenet18.runs.observe import Observation
 from imagenet18.runs.planning import ResumePlanner, changed_options
@@ -167,11 +167,13 @@ def _check_extendable(run: Run, flags: dict[str, Any]) -> None:
     if before.keys() & {"bench", "evaluate"}:
         raise UsageError(f"{run.name} did no training, so it cannot train on")
     settings, last = before | flags, read_progress(run).get("epoch", {})
-    target, best = settings.get("target_top5") or last.get("target_top5"), last.get("best_top5")
+    named = next((each for each in (flags, before, last) if target_of(each)[1]), {})
+    metric, target = target_of(named)
+    best = last.get(f"best_{metric}")
     if target and best is not None and best >= target and not settings.get("no_early_stop"):
         raise UsageError(
             f"{run.name} has reached its target of {target:g}%",
-            "to train on, add `-- --no-early-stop`, or a higher `-- --target-top5`",
+            f"to train on, add `-- --no-early-stop`, or a higher `-- --target-{metric}`",
         )
 
 

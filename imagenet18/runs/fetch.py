@@ -8,7 +8,7 @@ from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.formats import events, locks
 from imagenet18.formats.event_types import decode_events, is_step, read_events
 from imagenet18.formats.files import atomic_write, known_fields
-from imagenet18.formats.job import inherited_names
+from imagenet18.formats.job import BEST_FIRST, inherited_names
 from imagenet18.formats.record import Speed
 from imagenet18.formats.transitions import Fetched
 from imagenet18.providers import script_results
@@ -67,10 +67,14 @@ def weights_of(run: Run, last: bool = False) -> Path:
             f"{run.name} ran a script, whose files only it can read", "`fetch` gets them"
         )
     fetch(run)
-    for name in ("last.pt", "final.pt") if last else ("best.pt", "last.pt", "final.pt"):
-        if (run.folder / name).exists():
-            return run.folder / name
-    raise UsageError(f"{run.name} has saved no weights; its state is {run.record.state}")
+    if not (path := checkpoint_in(run.folder, last)):
+        raise UsageError(f"{run.name} has saved no weights; its state is {run.record.state}")
+    return path
+
+
+def checkpoint_in(folder: Path, last: bool) -> Path | None:
+    paths = (folder / name for name in (BEST_FIRST[1:] if last else BEST_FIRST))
+    return next((path for path in paths if path.exists()), None)
 
 
 def read_progress(run: Run) -> Progress:

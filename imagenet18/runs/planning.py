@@ -1,31 +1,36 @@
 """Gathers what a plan needs from this computer. It reads files, and writes none."""
 
-import hashlib
 import json
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from imagenet18.errors import Error, UsageError
+from imagenet18.errors import UsageError
+from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
-from imagenet18.plan.fleet import Spec
+from imagenet18.plan.fleet import Fleet, Spec
 from imagenet18.plan.options import Options, flag
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
 from imagenet18.plan.script_options import check_for_secrets, read_secrets
-from imagenet18.plan.training import plan_training, trainer_workload
-from imagenet18.plan.workload import Code
+from imagenet18.plan.training import Training, plan_training, trainer_workload
+from imagenet18.plan.workload import Code, InitialWeights, Workload
 from imagenet18.providers.base import Provider
+from imagenet18.providers.survey import survey
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
 from imagenet18.recipe.parser import parse_schedule
+from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.schedule import Schedule
 from imagenet18.recipe.settings import FIXED_ON_RESUME, parse_flags
 from imagenet18.runs import registry
-from imagenet18.runs.run import CODE_FILE, Run
-from imagenet18.text import amount
+from imagenet18.runs.code import launched_code
+from imagenet18.runs.initial_weights import Pretrained
+from imagenet18.runs.run import Run
 
 # The launcher chooses these for each attempt. The trainer's other flags stay as they were.
 PER_ATTEMPT_FLAGS = ("phases", "schedule", "spare", "auto_resume")
@@ -44,14 +49,17 @@ class Planner:
             from imagenet18.plan.code import pack_code
 
             self._code, self._script = pack_code(options, secrets)
+        flags = {} if self._script else _parse(options.trainer_flags)
+        self._pretrained = Pretrained(flags, options, self._code) if "pretrained" in flags else None
 
     def plan(self, provider: Provider, resolved: Any = None) -> Plan:
         options = provider.options.changed(script=self._script)
         flags = {} if self._script else self._flags(options)
         schedule = None if self._script else self._schedule(options, flags)
-        fleet = provider.plan(
-            Spec(schedule.machines if schedule else None, flags.get("device"), resolved)
+        machines = (schedule.machines if schedule else None) or (
+            1 if "pretrained" in flags else None
         )
+        fleet = provider.plan(Spec(machines, flags.get("device"), resolved))
         run = self._name(f"{options.name}-{fleet.machines}")
         if self._script:
             workload = script_workload(
@@ -61,10 +69,32 @@ class Planner:
         if not fleet.data_cache:  # the nodes see this computer's files, but from other folders
             flags |= {key: absolute(flags[key]) for key in ("resume", "logdir") if key in flags}
         data = options.data or fleet.default_data
-        schedule = schedule or schedule_from_flags(flags, default_schedule(data, fleet.world))
-        training = plan_training(run, options, fleet, schedule, flags, self._past.attempts > 0)
-        workload = trainer_workload(training, options, fleet, self._code)
+        schedule = schedule or schedule_from_flags(
+            flags, default_schedule(data, fleet.world, flags)
+        )
+        flags, weights = self._initial_weights(flags, schedule, fleet)
+
+        def plan_on(fleet: Fleet) -> tuple[Training, Workload]:
+            training = plan_training(run, options, fleet, schedule, flags, self._past.attempts > 0)
+            return training, trainer_workload(training, options, fleet, self._code, weights)
+
+        training, workload = plan_on(fleet)
+        quick = not training.settings.min_steps  # otherwise the batch depends on the answer
+        if workload.data and (found := survey(options, fleet, workload.data, quick)):
+            training, workload = plan_on(fleet := replace(fleet, train_images=found.train_images))
         return make_plan(run, options, fleet, workload, training, self._past)
+
+    def _initial_weights(
+        self, flags: dict[str, Any], schedule: Schedule, fleet: Fleet
+    ) -> tuple[dict[str, Any], InitialWeights | None]:
+        """Returns the file that node 0 needs from here, and the flags as it must get them."""
+        if self._pretrained:
+            flags = with_weights(flags, self._pretrained.about, schedule)
+            if "resume" not in flags:
+                return flags | {"pretrained": INITIAL_WEIGHTS}, self._pretrained.weights
+        if fleet.data_cache and (path := Path(absolute(flags.get("resume", ".")))).is_file():
+            return flags | {"resume": INITIAL_WEIGHTS}, InitialWeights(path, str(path))
+        return flags, None
 
     def _name(self, base: str) -> str:
         return registry.unused_name(base)
@@ -96,7 +126,14 @@ class ResumePlanner(Planner):
         epoch = record.progress.get("step", {}).get("epoch", 0)
         self._past = Past(_own_speeds(), record.id, record.attempt, epoch, spent)
         self._code, self._script = launched_code(run), run.options.script
+        self._weights = InitialWeights(run.folder / INITIAL_WEIGHTS, "as it was launched")
         _check_command(options, new_flags, read_secrets(options.secret))
+
+    def _initial_weights(
+        self, flags: dict[str, Any], schedule: Schedule, fleet: Fleet
+    ) -> tuple[dict[str, Any], InitialWeights | None]:
+        was_sent = INITIAL_WEIGHTS in (flags.get("pretrained"), flags.get("resume"))
+        return flags, self._weights if was_sent else None
 
     def _name(self, base: str) -> str:
         return self._record.run
@@ -105,6 +142,8 @@ class ResumePlanner(Planner):
         before, changed = _parse(self._record.trainer_flags), _parse(self._new_flags)
         if fixed := sorted(changed.keys() & FIXED_ON_RESUME):
             raise UsageError(f"{flag(fixed[0])} would make this another run", "launch a new one")
+        if changed.keys() & {"target_top1", "target_top5"}:
+            before = {key: value for key, value in before.items() if not key.startswith("target_")}
         if "precision" in changed:
             before.pop("loss_scale", None)
         if "extra_epochs" in changed:
@@ -132,19 +171,6 @@ def changed_options(options: Options, record: RunRecord, changes: dict[str, Any]
         reset: None for name in changes if name in declared and (reset := declared[name].resets)
     }
     return options.changed(**fleet | {name: None if v == "" else v for name, v in changes.items()})
-
-
-def launched_code(run: Run) -> Code | None:
-    """Returns the user's code as it was launched, from the run's folder or its artifact store."""
-    if not (sha256 := run.record.code):
-        return None
-    path, store = run.folder / CODE_FILE, run.artifact_store
-    archive = path.read_bytes() if path.exists() else store.read(CODE_FILE) if store else b""
-    if hashlib.sha256(archive).hexdigest() != sha256:
-        raise Error(
-            f"{path}, the code that was launched, is missing or damaged", "launch a new run"
-        )
-    return Code(archive, sha256, f"as it was launched, {amount(len(archive))} compressed")
 
 
 def _check_command(options: Options, new_flags: Sequence[str], secrets: dict[str, str]) -> None:

@@ -2,12 +2,12 @@
 
 from imagenet18.errors import UsageError
 from imagenet18.plan.fleet import Finding
-from imagenet18.plan.options import Options
+from imagenet18.plan.options import READING, Options
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Provider, User
 from imagenet18.runs.planning import Planner
-from imagenet18.runs.workload_checks import check_code, check_data
+from imagenet18.runs.workload_checks import check_code, check_data, check_inputs
 
 
 def examine(options: Options, planner: Planner) -> tuple[Provider, Plan, list[Finding]]:
@@ -17,6 +17,8 @@ def examine(options: Options, planner: Planner) -> tuple[Provider, Plan, list[Fi
     findings, resolved = provider.check(plan)
     if missing := check_data(plan):
         findings = [finding for finding in findings if finding.check != "data"] + missing
+    else:
+        findings += check_inputs(plan)
     findings += check_code(plan, renting=bool(plan.fleet.billing))
     return provider, plan if _failures(findings) else planner.plan(provider, resolved), findings
 
@@ -34,10 +36,11 @@ def clear_for_launch(options: Options, planner: Planner, user: User) -> tuple[Pr
             lines += [f"    Fix: {finding.fix}"] if finding.fix else []
         raise UsageError("\n".join(lines))
     if staged := provider.stage(plan, user):
-        return clear_for_launch(options.changed(data=staged), planner, user)
+        packed = dict.fromkeys(READING) if plan.training else {}
+        return clear_for_launch(options.changed(data=staged, **packed), planner, user)
     user.show(plan)
     for finding in findings:
-        if finding.level == "warning":
+        if finding.level == "warning" and finding.check != "dataset":  # the trainer gives those
             user.log(f"Warning: {finding.detail}" + (f"; {finding.fix}" if finding.fix else ""))
     if plan.fleet.billing and plan.budget:
         most = f", for at most ${plan.budget.usd:,.2f}" if plan.budget.usd else ""

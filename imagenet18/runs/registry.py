@@ -41,6 +41,12 @@ def all_runs() -> tuple[list[Run], dict[Path, Error]]:
     return sorted(runs, key=lambda run: run.record.created), damaged
 
 
+def is_known(name: str) -> bool:
+    """True if this computer has a run of that name or id."""
+    runs, damaged = all_runs()
+    return bool(_pick(runs, name)) or any(folder.name == name for folder in damaged)
+
+
 def salvage(folder: Path) -> Run:
     """Opens a damaged record for what is needed to end its run. The file is left as it is."""
     blank = RunRecord.blank(folder.name, FALLBACK, folder.stat().st_mtime, "its record is damaged")

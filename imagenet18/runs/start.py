@@ -12,6 +12,7 @@ from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
+from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import Attempt, RunRecord
 from imagenet18.formats.states import State
 from imagenet18.formats.transitions import Ended, Replaced
@@ -23,6 +24,8 @@ from imagenet18.runs import registry
 from imagenet18.runs.observe import observe_afresh
 from imagenet18.runs.run import CODE_FILE, Run
 from imagenet18.runs.stop import release
+from imagenet18.store.folder import FolderStore
+from imagenet18.text import amount
 
 
 def new_run(provider: Provider, plan: Plan) -> Run:
@@ -45,6 +48,11 @@ def start(run: Run, plan: Plan, log: Log, followed: bool) -> None:
         code, store = plan.workload.code, run.artifact_store
         if code and store and not store.has(CODE_FILE):
             store.write(CODE_FILE, code.archive)
+        if (weights := plan.workload.weights) and plan.attempt == 1:
+            FolderStore(run.folder).put(weights.path, INITIAL_WEIGHTS)
+        if weights and store and not store.has(INITIAL_WEIGHTS):  # before anything is rented
+            log(f"Uploading the weights, {amount((run.folder / INITIAL_WEIGHTS).stat().st_size)}")
+            store.put(run.folder / INITIAL_WEIGHTS, INITIAL_WEIGHTS)
         run.publish()
         run.provider.submit(job, run, log)
     except BaseException as error:

@@ -8,6 +8,7 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.outputs import RESULTS_FOLDER
 from imagenet18.formats.states import RESUMABLE, State
+from imagenet18.recipe.settings import target_of
 from imagenet18.runs import registry
 from imagenet18.runs.fetch import read_progress
 from imagenet18.runs.observe import observe
@@ -26,7 +27,8 @@ def status_of(run: Run) -> dict[str, Any]:
     hosts = {node.rank: node.host for node in record.nodes}
     step, epoch = progress.get("step", {}), progress.get("epoch", {})
     resumable = seen.state in RESUMABLE and record.has_workload and not restarting
-    best, target = epoch.get("best_top5"), epoch.get("target_top5")
+    metric, target = target_of(epoch)
+    missed = seen.state == State.SUCCEEDED and target and epoch[f"best_{metric}"] < target
     script = record.options.get("script")
     return {
         "run": run.name,
@@ -53,8 +55,8 @@ def status_of(run: Run) -> dict[str, Any]:
         "epochs": record.epochs,
         **{key: step.get(key) for key in ("epoch", "step", "steps", "images_per_second")},
         **{key: epoch.get(key) for key in ("top1", "top5", "best_top1", "best_top5", "val_images")},
-        "target_top5": target,
-        "missed_target": bool(seen.state == State.SUCCEEDED and target and best < target),
+        **{key: epoch.get(key) for key in ("target_top1", "target_top5")},
+        "missed_target": bool(missed),
         "nodes": [
             {"rank": rank, "host": hosts.get(rank), "state": state}
             for rank, state in enumerate(seen.node_states)

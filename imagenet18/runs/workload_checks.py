@@ -1,23 +1,20 @@
 """Checks a workload on this computer, before anything is rented."""
 
-import io
-import tarfile
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from imagenet18.agent import redaction
 from imagenet18.errors import UsageError
 from imagenet18.plan.fleet import Finding
+from imagenet18.plan.options import flag
 from imagenet18.plan.plan import Plan
-from imagenet18.plan.script_options import parse_env, pip_paths, read_secrets
+from imagenet18.plan.script_options import pip_paths
 from imagenet18.plan.training import Training
-from imagenet18.plan.workload import DATA_PLACEHOLDER, Code
-from imagenet18.recipe.architectures import TIMM_PREFIX, is_users, listed
-from imagenet18.remote.tools import call_tool
+from imagenet18.plan.workload import DATA_PLACEHOLDER
+from imagenet18.providers.survey import survey
+from imagenet18.recipe.architectures import TIMM_PREFIX, listed
+from imagenet18.runs.code import unpacked
+from imagenet18.runs.initial_weights import call_with_code, check_resume
 from imagenet18.store import is_url
 
 
@@ -32,6 +29,23 @@ def check_data(plan: Plan) -> list[Finding]:
         fix = "give a folder here, or node:PATH for data that is already on the nodes"
         return [Finding("data", "failure", f"there is no {source} on this computer", fix)]
     return []
+
+
+def check_inputs(plan: Plan) -> list[Finding]:
+    """Reads the layout of data on this computer, and checks any weights against it."""
+    if not (plan.training and (data := plan.workload.data)):
+        return []
+    try:
+        found = survey(plan.options, plan.fleet, data)
+    except UsageError as error:
+        return [Finding("dataset", "failure", error.problem, error.fix)]
+    unused = [name for name in plan.options.reading() if name != "skip_bad"]
+    if unused and not (found and found.fingerprint):
+        problem = f"{flag(unused[0])} is for a dataset on this computer that is not yet packed"
+        fix = "leave it out; or give it to `imagenet18 data prepare`, and the pack to --data"
+        return [Finding("dataset", "failure", problem, fix)]
+    warnings = [Finding("dataset", "warning", text) for text in (found.warnings if found else [])]
+    return warnings + check_resume(plan, found.classes if found else None)
 
 
 def check_code(plan: Plan, renting: bool) -> list[Finding]:
@@ -54,31 +68,16 @@ def _check_model(plan: Plan, training: Training, renting: bool) -> list[Finding]
         detail = f"{arch} cannot be checked here without {package}"
         return [Finding("model", "failure" if renting else "warning", detail, fix)]
     phases = [asdict(phase) for phase in training.schedule.data]
-    env = parse_env(plan.options.env) | redaction.environment(read_secrets(plan.options.secret))
     try:
-        with unpacked(plan.workload.code if is_users(arch) else None) as code:
-            answer = call_tool("check_model", code, env, arch=arch, phases=phases, partial=True)
+        answer = call_with_code(
+            "check_model", plan.options, plan.workload.code, arch=arch, phases=phases, partial=True
+        )
     except UsageError as error:
         return [Finding("model", "failure", error.problem, error.fix)]
     if lacking := answer.get("lacking"):
         detail = f"{arch} cannot be checked here without {lacking}"
         return [Finding("model", "warning", detail, "the nodes must have it, or get it by --pip")]
     return [Finding("model", "ok", f"{arch} takes every phase's images")]
-
-
-@contextmanager
-def unpacked(code: Code | None) -> Iterator[str | None]:
-    """Yields a temporary folder that holds the code as the nodes get it."""
-    if not code:
-        yield None
-        return
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        tarfile.open(fileobj=io.BytesIO(code.archive)) as tar,
-    ):
-        tar.extraction_filter = lambda member, _: member  # our own archive, checked by its hash
-        tar.extractall(folder)
-        yield folder
 
 
 def _check_script(plan: Plan, renting: bool) -> list[Finding]:

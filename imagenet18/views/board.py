@@ -213,7 +213,8 @@ class Board:
         if not record.schedule:
             return ()
         world = record.machines * record.gpus_per_machine
-        return _resolved(json.dumps(record.schedule), tuple(record.trainer_flags), world)
+        images = self._start["train_images"] if self._start else None
+        return _resolved(json.dumps(record.schedule), tuple(record.trainer_flags), world, images)
 
     def _record_at(self, epoch: int) -> float | None:
         return record_top5(self.record.schedule_name, epoch) if self._is_as_in_2018() else None
@@ -222,13 +223,17 @@ class Board:
         start = self._start
         if not (start and start["full_imagenet"]):
             return False
-        return start["arch"] == "resnet50" and not start["settings"]["epochs"]
+        return start["arch"] == "resnet50" and not any(
+            map(start["settings"].get, ("epochs", "lr", "batch_size", "pretrained"))
+        )
 
 
 @lru_cache(maxsize=4)
-def _resolved(schedule: str, flags: tuple[str, ...], world: int) -> tuple[Epoch, ...]:
+def _resolved(
+    schedule: str, flags: tuple[str, ...], world: int, images: int | None
+) -> tuple[Epoch, ...]:
     config = TrainConfig(**parse_flags(flags)[0])
-    return apply_config(parse_schedule(schedule, "the run's schedule"), config, world)[1]
+    return apply_config(parse_schedule(schedule, "the run's schedule"), config, world, images)[1]
 
 
 def _sparkline(values: Sequence[float], width: int, span: tuple[float, float] | None = None) -> str:

@@ -1,4 +1,4 @@
-"""Draws line charts as inline SVG. Their colours come from the page's CSS."""
+"""Draws line charts as inline SVG, and bar charts as tables. The page's CSS colours them."""
 
 import math
 from collections.abc import Sequence
@@ -54,6 +54,17 @@ def line_chart(title: str, x_label: str, series: list[Series]) -> str:
         )
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
     return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(parts)}</svg></figure>"
+
+
+def bar_chart(title: str, bars: Sequence[tuple[str, float, str]], colour: int) -> str:
+    """Each bar has a label, a length from 0 to 1, and its value in words."""
+    rows = "".join(
+        f'<tr><td>{escape(label)}</td><td><div class="c{colour}" style="width: {length:.1%}"></div>'
+        f"</td><td>{escape(value)}</td></tr>"
+        for label, length, value in bars
+    )
+    table = f'<table class="bars">{rows}</table>'
+    return f"<figure><figcaption>{escape(title)}</figcaption>{table}</figure>" if bars else ""
 
 
 def _ticks(highest: float) -> list[float]:

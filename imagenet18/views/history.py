@@ -1,9 +1,12 @@
 """Merges a run's attempts into one history, in which redone work counts once."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from imagenet18.formats.event_types import Event, Start, Step, Unvalidated, Validated, select
+from imagenet18.formats.record import Attempt, RunRecord
+from imagenet18.formats.states import State
 
 
 def without_repeats(events: Iterable[Event]) -> list[Event]:
@@ -32,6 +35,28 @@ def unfinished_epoch(events: list[Event]) -> list[dict[str, float]]:
     return sums
 
 
+def bare_record(name: str, events: list[Event]) -> RunRecord:
+    """Pieces a record together for a trainer that ran alone. It has no provider."""
+    attempts: list[Attempt] = []
+    start: Any = None
+    for event in events:
+        if event["kind"] == "start":
+            start = event
+            attempts.append(Attempt(event["time"], start["machines"], state=State.LOST))
+        if attempts:
+            attempts[-1] = replace(attempts[-1], ended=event["time"])
+        if attempts and event["kind"] == "end":
+            state = State.STOPPED if event["reason"] == "stopped" else State.SUCCEEDED
+            attempts[-1] = replace(attempts[-1], state=state)
+    return replace(
+        RunRecord.blank(name, "", attempts[0].started, ""),
+        state=attempts[-1].state or State.LOST,
+        machines=start["machines"],
+        gpus_per_machine=start["world"] // start["machines"],
+        attempts=attempts,
+    )
+
+
 def dawnbench_tsv(events: list[Event]) -> str:
     """Formats the scores for DAWNBench, which counts epochs from 1."""
     trained = not any(start["settings"]["evaluate"] for start in select(events, Start))
@@ -44,6 +69,6 @@ def dawnbench_tsv(events: list[Event]) -> str:
 
 
 def _is_redone(event: Any, position: dict[str, int]) -> bool:
-    if event["kind"] in ("epoch", "unvalidated"):
+    if event["kind"] in ("epoch", "unvalidated", "classes"):
         return bool(event["epoch"] >= position["epoch"])
     return bool(event.get("images_seen", 0) > position["images_seen"])

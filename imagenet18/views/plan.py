@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from imagenet18.formats.job import MASTER_PLACEHOLDER
+from imagenet18.formats.job import INITIAL_WEIGHTS, MASTER_PLACEHOLDER
 from imagenet18.plan.commands import master_address, node_commands
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
@@ -29,6 +29,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "data": workload.data and workload.data.path,
         "code": workload.code
         and {"summary": workload.code.summary, "bytes": len(workload.code.archive)},
+        "weights": workload.weights and workload.weights.summary,
         "secrets": plan.options.secret,
         "steps": _steps(plan),
         "notes": plan.notes,
@@ -47,6 +48,7 @@ def print_summary(plan: Plan) -> None:
         "Fleet": plan.fleet.summary,
         "Script": workload.script and shell_command({}, workload.argv),
         "Code": workload.code and workload.code.summary,
+        "Weights": workload.weights and workload.weights.summary,
         "Packages": ", ".join(options.pip),
         "Secrets": ", ".join(options.secret),
         "Data": options.data or (workload.data and workload.data.path),
@@ -66,7 +68,7 @@ def print_summary(plan: Plan) -> None:
         lines["Limit"] = f"{what} after {duration(budget.seconds)} ({budget.reason}){most}"
     say("".join(f"{label:<10}{text}\n" for label, text in lines.items() if text))
     if training:
-        print_phases(training.epochs)
+        print_phases(training.epochs, plan.fleet.train_images)
         say()
     for note in plan.notes:
         say(f"Note: {note}")
@@ -107,6 +109,7 @@ def _steps(plan: Plan) -> list[str]:
         *plan.fleet.setup,
         "upload one archive to each node: imagenet18/, training/, schedules/, setup_scripts/",
         *(["upload your code to each node's code/"] if plan.workload.code else []),
+        *([f"send the weights to node 0, as {INITIAL_WEIGHTS}"] if plan.workload.weights else []),
         *([f"copy {plan.data_source} to each node, {how}"] if plan.data_source else []),
         "check each node's packages"
         + (", its GPUs and every phase's data" if plan.training else ""),

@@ -9,17 +9,20 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from imagenet18.formats.event_types import Event, Start, Step, Validated, select
+from imagenet18.formats.event_types import ByClass, Event, Start, Step, Validated, select
+from imagenet18.formats.files import known_fields
+from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord
+from imagenet18.formats.states import State
 from imagenet18.plan.options import flag
 from imagenet18.providers import load_options
 from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
 from imagenet18.text import clean, duration, percent
-from imagenet18.views.charts import COLOURS, Series, line_chart
+from imagenet18.views.charts import COLOURS, Series, bar_chart, line_chart
 from imagenet18.views.history import epoch_ends, unfinished_epoch
 
 MARK = "default-src 'none'; style-src 'unsafe-inline'"  # its security policy, which tells our pages
-_MOST_CLASSES = 20
+_MOST_CLASSES, _MOST_CONFUSIONS = 20, 10
 _SET_BY_THE_LAUNCHER = ("name", "schedule", "spare", "auto_resume")
 
 
@@ -31,9 +34,10 @@ class Subject:
 
     @property
     def best(self) -> Validated | None:
-        return max(
-            select(self.events, Validated), key=lambda e: (e["top5"], e["top1"]), default=None
-        )
+        """The epoch of best.pt."""
+        epochs, by_class = select(self.events, Validated), select(self.events, ByClass)
+        chosen = [e for e in epochs if by_class and e["epoch"] == by_class[-1]["epoch"]]
+        return max(chosen or epochs, key=lambda e: (e["top5"], e["top1"]), default=None)
 
 
 _Axis = Callable[[Subject, Any], float | None]
@@ -59,7 +63,7 @@ def _overview(subjects: list[Subject]) -> str:
         best = subject.best
         usd = subject.record.usd(now)
         cells = [
-            record.state,
+            record.state if record.provider or record.state != State.LOST else "unfinished",
             f"{record.machines} x {record.gpus_per_machine}",
             percent(best["top5"] if best else None),
             percent(best["top1"] if best else None),
@@ -67,7 +71,7 @@ def _overview(subjects: list[Subject]) -> str:
             "-" if usd is None else f"${usd:,.2f}",
         ]
         rows.append([_key(colour, record.run), *map(_text, cells)])
-    return _table(["Run", "State", "Fleet", "Best top-5", "Its top-1", "Time", "Cost"], rows)
+    return _table(["Run", "State", "Fleet", "Top-5", "Top-1", "Time", "Cost"], rows)
 
 
 def _charts(subjects: list[Subject]) -> str:
@@ -108,15 +112,45 @@ def _details(subject: Subject) -> str:
     record = subject.record
     starts = select(subject.events, Start)
     setting = _setting(starts[-1]) if starts else {}
+    command = _launch_command(record) if record.provider else _trainer_command(starts[0])
+    node = (
+        f"<details><summary>Node 0's command</summary><pre>{_text(subject.command)}</pre></details>"
+    )
     return (
         f"<h2>{_text(record.run)}</h2>"
+        f"{_by_class(select(subject.events, ByClass))}"
         f"<h3>Where the time went</h3>{_time_split(subject)}"
         f"<h3>Attempts</h3>{_attempts(record)}"
         f"{_protocol(subject.best)}"
-        f"<h3>To repeat it</h3><pre>{_text(_launch_command(record))}</pre>"
+        f"<h3>To repeat it</h3><pre>{_text(command)}</pre>"
         f"{_table([], [map(_text, row) for row in setting.items()])}"
-        f"<details><summary>Node 0's command</summary><pre>{_text(subject.command)}</pre></details>"
+        f"{node if record.provider else ''}"
     )
+
+
+def _by_class(events: list[ByClass]) -> str:
+    """Draws the best epoch's accuracy in each class, the worst first, and its confusions."""
+    if not events:
+        return ""
+    classes = sorted(events[-1]["per_class"], key=lambda each: each["top1_hits"] / each["images"])
+    confusions = events[-1]["confusions"]
+    scores = [
+        (clean(c["class"]), c["top1_hits"] / c["images"], f"{c['top1_hits']:,} of {c['images']:,}")
+        for c in classes[:_MOST_CLASSES]
+    ]
+    mistakes = [
+        (
+            clean(f"{c['class']} as {c['predicted']}"),
+            c["images"] / confusions[0]["images"],
+            f"{c['images']:,}",
+        )
+        for c in confusions[:_MOST_CONFUSIONS]
+    ]
+    which = f"the {_MOST_CLASSES} worst classes" if len(classes) > _MOST_CLASSES else "each class"
+    charts = bar_chart(f"Top-1 in {which}", scores, 0) + bar_chart(
+        "The commonest confusions", mistakes, 1
+    )
+    return f'<div class="charts">{charts}</div>'
 
 
 def _protocol(best: Validated | None) -> str:
@@ -195,10 +229,34 @@ def _launch_command(record: RunRecord) -> str:
     if stored.script:
         return shlex.join([*argv, "--", *stored.trainer_flags])
     flags, _ = parse_flags(record.trainer_flags)
-    said = [key for key in ("epochs", "target_top5") if flags.get(key) == options[key]]
+    said = [
+        key
+        for key in ("epochs", "lr", "batch_size", "target_top1", "target_top5")
+        if flags.get(key) == options[key]
+    ]
+    given, _ = parse_flags(stored.trainer_flags)  # the nodes knew the weights by another name
+    flags |= {
+        key: given[key] for key in ("pretrained", "resume") if flags.get(key) == INITIAL_WEIGHTS
+    }
     own = {key: value for key, value in flags.items() if key not in (*_SET_BY_THE_LAUNCHER, *said)}
     settings = replace(TrainConfig(**own), phases=json.dumps(record.schedule))
     return shlex.join([*argv, "--", *to_flags(settings)])
+
+
+def _trainer_command(start: Mapping[str, Any]) -> str:
+    stored = known_fields(TrainConfig, start["settings"])
+    settings: dict[str, Any] = {
+        key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()
+    }
+    each = start["world"] // start["machines"]
+    argv = [
+        "torchrun",
+        f"--nnodes={start['machines']}",
+        f"--nproc_per_node={each}",
+        "-m",
+        "training",
+    ]
+    return shlex.join([*argv, start["data"], *to_flags(TrainConfig(**settings))])
 
 
 def _table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> str:

@@ -21,6 +21,7 @@ def epoch_row(epoch: Epoch, images: int = IMAGENET_TRAIN_IMAGES) -> dict[str, An
         "rect_val": epoch.data.rect_val,
         "global_batch": epoch.global_batch,
         "steps": steps,
+        "frozen": epoch.frozen,
         "lr_first": epoch.lr(1, steps),
         "lr_last": epoch.lr(steps, steps),
     }
@@ -29,7 +30,7 @@ def epoch_row(epoch: Epoch, images: int = IMAGENET_TRAIN_IMAGES) -> dict[str, An
 def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
     """Prints a row for each span of epochs with the same data phase and learning-rate phase."""
     rows = []
-    for _, group in groupby(epochs, key=lambda epoch: (epoch.data, epoch.lr_phase)):
+    for _, group in groupby(epochs, key=lambda e: (e.data, e.lr_phase, e.frozen, e.warmup_steps)):
         first, *rest = group
         last = rest[-1] if rest else first
         steps = first.steps(images or IMAGENET_TRAIN_IMAGES)
@@ -41,7 +42,7 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
                 f"{first.batch} in {first.passes}" if first.passes > 1 else first.batch,
                 first.global_batch,
                 *([steps] if images else []),
-                " to ".join(lrs),
+                " to ".join(lrs) + (", head only" if first.frozen else ""),
                 first.data.trndir or "full",
                 first.data.min_scale,
                 "rect" if first.data.rect_val else "square",

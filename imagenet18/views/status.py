@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from imagenet18.formats.states import FINAL
+from imagenet18.recipe.settings import target_of
 from imagenet18.text import command, duration, percent, print_table, say
 
 
@@ -25,9 +26,10 @@ def print_status(status: dict[str, Any]) -> None:
         )
     if status["missed_target"]:
         go_on = command("resume --extra-epochs 2", status["run"])
+        metric, target = target_of(status)
         say(
-            f"Target    missed: the best top-5 is {status['best_top5']:.3f}%, short of "
-            f"{status['target_top5']:g}%. To go on: {go_on}"
+            f"Target    missed: the best top-{metric[-1]} is {status[f'best_{metric}']:.3f}%, "
+            f"short of {target:g}%. To go on: {go_on}"
         )
     states = Counter(node["state"] for node in status["nodes"])
     say(f"Nodes     {', '.join(f'{count} {state}' for state, count in states.items())}")

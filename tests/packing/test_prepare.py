@@ -7,12 +7,13 @@ import pytest
 from PIL import Image
 
 from imagenet18.errors import UsageError
+from imagenet18.recipe.document import decode_text
 from tests.support import layouts
 from tests.support.cli import wait_for
 from tests.support.datasets import make_dataset, picture
 from training.data import crops
 from training.data.datasets import open_parts
-from training.packing.folders import read_solution
+from training.packing.tables import read_solution
 from training.tools.prepare import prepare
 
 PARTS = {("train", "-sz/70"), ("train", ""), ("validation", "")}
@@ -86,9 +87,9 @@ def test_from_s3_to_s3(cli, dry_cloud, reference):
 )
 def test_labels_that_a_spreadsheet_has_saved(saved):
     expected = {f"{name}.JPEG": wnid for name, wnid, _ in layouts.VAL}
-    assert read_solution(saved, list(expected), "csv") == expected
+    assert read_solution(decode_text(saved), list(expected), "csv") == expected
     with pytest.raises(UsageError, match=r"no label for: other\.JPEG"):
-        read_solution(saved, [*expected, "other.JPEG"], "csv")
+        read_solution(decode_text(saved), [*expected, "other.JPEG"], "csv")
 
 
 def cut(path, at):

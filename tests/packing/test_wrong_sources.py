@@ -8,6 +8,7 @@ import pytest
 from imagenet18.errors import UsageError
 from imagenet18.formats.pack import resolution_of
 from tests.support import layouts
+from training.packing.layout import ReadOptions
 from training.packing.recognise import recognise
 from training.tools.check import check
 from training.tools.prepare import prepare
@@ -23,7 +24,7 @@ def images_in(root, *folders):
 
 
 def classes(source, val_fraction=None):
-    return {sample.key for sample in recognise(source, val_fraction, None).samples("train")}
+    return {sample.key for sample in recognise(source, ReadOptions(val_fraction)).samples("train")}
 
 
 def test_parquet_with_a_shard_missing(tmp_path):
@@ -53,13 +54,6 @@ def test_a_class_may_be_called_train(tmp_path):
     assert classes(images_in(tmp_path, "bus", "car", "train"), 0.3) == {"bus", "car", "train"}
 
 
-@pytest.mark.parametrize("splits", [("training", "testing"), ("train", "valid")])
-def test_splits_of_other_names_are_not_taken_for_classes_or_passed_over(tmp_path, splits):
-    source = images_in(tmp_path, *(f"{split}/{name}" for split in splits for name in "ab"))
-    with pytest.raises(UsageError, match="named like a split"):
-        classes(source, 0.3)
-
-
 def test_a_zip_that_does_not_say_its_names_are_utf_8(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "pets.zip", "w") as archive:
         for folder in ("train/KKKKKK", "train/dog", "val/KKKKKK", "val/dog"):
@@ -82,7 +76,7 @@ def test_check_reads_the_resized_folders_that_training_will(tmp_path):
     layouts.folders(tmp_path / "set")
     next(layouts.folders(tmp_path / "set-sz/160").rglob("*.JPEG")).write_bytes(b"torn")
     with pytest.raises(UsageError, match=r"1 damaged in .*set-sz/160"):
-        check(str(tmp_path / "set"), None, False, None, None)
+        check(str(tmp_path / "set"))
 
 
 def test_only_a_folder_of_digits_is_a_resolution():

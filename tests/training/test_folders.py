@@ -9,7 +9,9 @@ from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import make_dataset, picture
 from training.data import pictures
-from training.data.datasets import open_for_scoring, open_for_training
+from training.data.datasets import few_steps_warning, open_for_training
+from training.packing.layout import ReadOptions
+from training.packing.scoring import open_for_scoring
 
 EPOCHS = resolve(load_schedule("1"), 8)
 
@@ -18,11 +20,11 @@ def test_resized_siblings_are_used_and_the_missing_one_is_warned_of_once(tmp_pat
     make_dataset(tmp_path / "d", val_name="Validation")
     make_dataset(tmp_path / "d-sz/160")
     dataset = open_for_training(f"{tmp_path}/d/", EPOCHS)
-    assert dataset.parts["train", "-sz/160"].folder == tmp_path / "d-sz/160/train"
-    assert dataset.parts["train", "-sz/352"].folder == tmp_path / "d/train"
-    resized, few = dataset.warnings
+    assert dataset.parts["train", "-sz/160"].folder == tmp_path / "d-sz/160"
+    assert dataset.parts["train", "-sz/352"].folder == tmp_path / "d"
+    (resized,) = dataset.warnings
     assert "d-sz/352" in resized
-    assert "only 1 step an epoch" in few
+    assert "only 1 step an epoch" in few_steps_warning(36, EPOCHS)
     assert not dataset.is_full_imagenet
 
 
@@ -98,5 +100,6 @@ def test_exif_orientation_is_ignored(tmp_path):
     exif[0x0112] = 6
     (tmp_path / "a").mkdir()
     picture((99, 99, 99), 0, (50, 30)).save(tmp_path / "a/x.jpg", exif=exif)
-    (images,) = open_for_scoring(str(tmp_path)).parts.values()
+    with open_for_scoring(str(tmp_path), ReadOptions(scoring=True)) as dataset:
+        (images,) = dataset.parts.values()
     assert images.sizes(np.array([0])).tolist() == [[50, 30]]

@@ -11,6 +11,8 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.job import RESUME_FILES
 from training.checkpoint import files
+from training.checkpoint.unpickle import load_tensors
+from training.checkpoint.weights import match_saved
 from training.data.batches import EvalConfig
 from training.distributed.world import World
 from training.engine.engine import Engine
@@ -76,35 +78,14 @@ class Checkpointer:
     def finish(self) -> None:
         self._writer.wait()
 
-    def newest_checkpoint(self) -> str | None:
-        """Finds rank 0's newest intact checkpoint. Renames a damaged one, so it is not kept."""
-        found = ""
-        damaged = []
-        for path in (self.logdir / name for name in RESUME_FILES if self.world.rank == 0):
-            if path.exists() and files.is_intact(path.read_bytes()):
-                found = str(path)
-                break
-            if path.exists():
-                path.replace(path.with_suffix(".damaged"))
-                damaged.append(path.name)
-                self.warnings.append(f"{path.name} is damaged, so the run goes on from before it")
-        if files.PREVIOUS in damaged:  # starting over would replace any good copy elsewhere
-            raise UsageError(
-                f"no checkpoint in {self.logdir} is whole: {', '.join(damaged)} failed the check",
-                "resume again, which tries the replica or the fetched copy; else launch a new run",
-            )
-        return self.world.broadcast(found.encode()).decode() or None
-
-    def restore(self, path: str, only_to_score: bool) -> TrainState | None:
+    def restore(self, saved: dict[str, Any], path: str, only_to_score: bool) -> TrainState | None:
         """Loads a checkpoint. Returns None for bare weights, which start the schedule afresh."""
-        raw = self.world.broadcast(files.read_file(path) if self.world.rank == 0 else b"")
-        saved = files.decode_checkpoint(raw, path)
         continuing = "optimizer_state" in saved and not only_to_score
         for key in self.identity if continuing else _SHAPE_OF_THE_MODEL:
             if saved.get(key, self.identity[key]) != self.identity[key]:
                 raise UsageError(
                     f"{path} was trained with {_difference(key, saved[key], self.identity[key])}",
-                    "resume with the same data and schedule, or start afresh from a final.pt",
+                    "resume with the same data and schedule, or give the file as --pretrained",
                 )
         self.engine.load_weights(saved, path)
         if "position" not in saved or not (continuing or only_to_score):
@@ -133,11 +114,43 @@ class Checkpointer:
             return
         raw = path.read_bytes() if path.exists() else b""
         if self.world.all(files.is_intact(raw)):
-            loaded = files.load_tensors(raw, str(path))
+            loaded = load_tensors(raw, str(path))
             target = self.world.device.target
             reducer.residuals = {bucket: value.to(target) for bucket, value in loaded.items()}
         else:
             self.warnings.append("these are not the same machines, so the residuals start at zero")
+
+
+def newest_checkpoint(logdir: Path, world: World) -> tuple[str | None, list[str]]:
+    """Finds rank 0's newest intact checkpoint, and returns it with any warnings.
+
+    A damaged one is renamed, so that it is not kept.
+    """
+    found = ""
+    damaged = []
+    for path in (logdir / name for name in RESUME_FILES if world.rank == 0):
+        if path.exists() and files.is_intact(path.read_bytes()):
+            found = str(path)
+            break
+        if path.exists():
+            path.replace(path.with_suffix(".damaged"))
+            damaged.append(path.name)
+    if files.PREVIOUS in damaged:  # starting over would replace any good copy elsewhere
+        raise UsageError(
+            f"no checkpoint in {logdir} is whole: {', '.join(damaged)} failed the check",
+            "resume again, which tries the replica or the fetched copy; else launch a new run",
+        )
+    warnings = [f"{name} is damaged, so the run goes on from before it" for name in damaged]
+    return world.broadcast(found.encode()).decode() or None, warnings
+
+
+def read_checkpoint(path: str, arch: str, world: World) -> dict[str, Any]:
+    """Returns rank 0's file on every rank, with its weights under the names that `arch` has."""
+    raw = world.broadcast(files.read_file(path) if world.rank == 0 else b"")
+    saved = files.decode_checkpoint(raw, path)
+    if "arch" not in saved:
+        saved["model"] = match_saved(saved, arch, path, needs_head=True).tensors
+    return saved
 
 
 def _difference(key: str, theirs: Any, ours: Any) -> str:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,9 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.files import check_version, replacing
 from imagenet18.formats.job import RESUME_FILES
 from imagenet18.store.folder import duplicate
+from training.checkpoint.foreign import read_foreign
+from training.checkpoint.unpickle import load_tensors
+from training.devices.base import MEAN, STD
 
 VERSION = 1
 FORMAT = "imagenet18"
@@ -80,41 +82,20 @@ def is_intact(raw: bytes) -> bool:
 
 
 def decode_checkpoint(raw: bytes, origin: str) -> dict[str, Any]:
-    """Returns a checkpoint's content. Bare weights become a dict with only the `model` key."""
+    """Returns a checkpoint's content. Another program's has `model`, and little else."""
     content = load_tensors(raw, origin)
-    if content.get("format") == FORMAT:
-        check_version(content, VERSION, origin)
-        if not is_intact(raw):
-            raise UsageError(f"{origin} is damaged: its checksums do not match", f"try {PREVIOUS}")
-        return _with_defaults(content)
-    nested = [content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)]
-    weights = nested[0] if nested else content
-    # DistributedDataParallel and torch.compile each put a prefix on every name.
-    return {"model": {_bare(str(name)): value for name, value in weights.items()}}
-
-
-def load_tensors(raw: bytes, origin: str) -> dict[Any, Any]:
-    try:
-        if raw[8:9] == b"{":
-            import safetensors.torch
-
-            return dict(safetensors.torch.load(raw))
-        with warnings.catch_warnings(action="ignore"):
-            return dict(torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True))
-    except Exception as error:
-        raise UsageError(
-            f"{origin} is damaged, or holds more than weights",
-            "give a checkpoint, a .safetensors file, or a state_dict saved by torch.save",
-        ) from error
-
-
-def _bare(name: str) -> str:
-    return name.removeprefix("_orig_mod.").removeprefix("module.").removeprefix("_orig_mod.")
+    if content.get("format") != FORMAT:
+        return read_foreign(content, origin)
+    check_version(content, VERSION, origin)
+    if not is_intact(raw):
+        raise UsageError(f"{origin} is damaged: its checksums do not match", f"try {PREVIOUS}")
+    return _with_defaults(content)
 
 
 def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
-    """Fills in the keys that checkpoints lacked while SGD was the only optimiser."""
+    """Fills in the keys that the first release's checkpoints lack."""
     defaults: dict[str, Any] = {"optimizer": "sgd", "ema": 0.0, "size": None}
+    defaults |= {"mean": MEAN, "std": STD}
     if momentum := content.get("momentum"):
         defaults["optimizer_state"] = {name: {"momentum_buffer": m} for name, m in momentum.items()}
     return defaults | content

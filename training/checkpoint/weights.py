@@ -1,55 +1,137 @@
-"""Rebuilds a model from a checkpoint, an export or a bare state dict."""
+"""Reads a model's weights, with all that is known about them, from a file or from the Hub."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from imagenet18.errors import UsageError
+from imagenet18.formats.files import decode
+from imagenet18.formats.job import BEST_FIRST
+from imagenet18.paths import is_model_name
 from imagenet18.recipe.architectures import is_users
+from imagenet18.text import warn
+from training.checkpoint import files, hub
+from training.checkpoint.matching import Match, identify, match, outline
+from training.data.names import some
+from training.devices.base import MEAN, STD
 from training.models import build_model
+from training.tools.check_model import shape_problem
 
-_NAMELESS_FIX = (
-    "give a checkpoint, an export with its .json beside it, "
-    "or torchvision's weights for resnet18, resnet34, resnet50 or resnet101"
-)
+EXPORT_FORMAT, EXPORT_VERSION = "imagenet18-export", 1
+_USUAL_SIZE = 224
 
 
-def load_model(
-    saved: Mapping[str, Any], origin: str, named: str | None = None
-) -> tuple[nn.Module, int]:
-    """Returns the model and its number of classes.
+@dataclass(frozen=True)
+class Weights:
+    origin: str
+    tensors: dict[str, Tensor]  # under the model's own names
+    arch: str
+    blurpool: bool
+    outputs: int | None  # None if there is no head
+    classes: list[str] | None  # None if the outputs are unnamed
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    size: int
+    validation: dict[str, Any] | None  # the protocol, if it was trained here
+    epochs: int | None
 
-    The user's code is imported only if they have `named` it, never because a file does.
+    @property
+    def about(self) -> dict[str, Any]:
+        """What a run that starts from these weights takes from them."""
+        own = {key: getattr(self, key) for key in ("arch", "blurpool", "mean", "std", "size")}
+        smaller = self.size // 2
+        return own | {"fixed_size": bool(shape_problem(outline(self.arch, 2), smaller, smaller))}
+
+
+def read_weights(source: str, arch: str | None = None, needs_head: bool = True) -> Weights:
+    """Reads a file, a model's folder, or a name on the Hub.
+
+    The user's code is imported only if `arch` names it, never because a file does.
     """
-    weights = saved["model"]
-    if "arch" in saved:
-        arch, classes = saved["arch"], len(saved["classes"])
-        if is_users(arch) and not is_users(arch := named or ""):
-            problem = (
-                f"{origin} names a model in code, {saved['arch']}, which is not imported unasked"
-            )
-            raise UsageError(
-                problem, "if you trust that code, give --code DIR --arch MODULE:FUNCTION"
-            )
-    else:
-        arch, classes = _guess_resnet(weights, origin), len(weights["fc.weight"])
-    model = build_model(arch, classes, blurpool=saved.get("blurpool", False))
-    load_weights(model, weights, origin, arch)
-    return model, classes
+    path = _locate(source)
+    saved = files.decode_checkpoint(files.read_file(str(path)), source)
+    if "arch" not in saved:
+        saved |= read_sidecar(path) or hub.read_config(path)
+    if is_users(saved.get("arch", "")) and not is_users(arch or ""):
+        raise UsageError(
+            f"{source} names a model in code, {saved['arch']}, which is not imported unasked",
+            "if you trust that code, give --code DIR --arch MODULE:FUNCTION",
+        )
+    found = match_saved(saved, arch or saved.get("arch"), source, needs_head)
+    # A timm model knows the input that its published weights take.
+    usual = {} if "arch" in saved else getattr(outline(found.arch, 2), "pretrained_cfg", {})
+    validation, classes = saved.get("validation"), saved.get("classes")
+    size = saved.get("input_size") or usual.get("input_size", [_USUAL_SIZE])[-1]
+    return Weights(
+        origin=source,
+        tensors=found.tensors,
+        arch=found.arch,
+        blurpool=saved.get("blurpool", False),
+        outputs=found.outputs,
+        classes=classes if classes and len(classes) == found.outputs else None,
+        mean=tuple(saved.get("mean") or usual.get("mean", MEAN)),
+        std=tuple(saved.get("std") or usual.get("std", STD)),
+        size=validation["size"] if validation else size,
+        validation=validation,
+        epochs=saved.get("position", {}).get("epoch", saved.get("epochs_trained")),
+    )
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str, arch: str) -> None:
+def match_saved(saved: Mapping[str, Any], arch: str | None, origin: str, needs_head: bool) -> Match:
+    """Matches a checkpoint's weights to `arch`, or to whichever model they fit."""
+    tensors = saved["model"]
+    if arch and arch == saved.get("arch") and "position" in saved:  # the trainer wrote it
+        return Match(arch, tensors, len(saved["classes"]), [])
+    found = match(tensors, arch, origin) if arch else identify(tensors, saved["hints"], origin)
+    if needs_head and not found.outputs:
+        rest = f"; beside the rest of that model it holds {some(found.unused)}"
+        raise UsageError(
+            f"{origin} lacks the head of {found.arch}{rest if found.unused else ''}",
+            "--pretrained can put a new head on it; for a head of your own, give --code and --arch",
+        )
+    if found.unused:
+        warn(f"Warning: these tensors of {origin} are not used: {some(found.unused)}")
+    return found
+
+
+def load_model(weights: Weights) -> nn.Module:
+    model = build_model(weights.arch, weights.outputs or 0, blurpool=weights.blurpool)
+    load_weights(model, weights.tensors, weights.origin, weights.arch)
+    return model.eval()
+
+
+def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], origin: str, arch: str) -> None:
     try:
-        model.load_state_dict(weights)
+        model.load_state_dict(tensors)
     except RuntimeError as error:
         detail = str(error).splitlines()[1].strip()[:200]
         raise UsageError(f"{origin} does not fit {arch}: {detail}") from error
 
 
-def _guess_resnet(weights: Mapping[str, Tensor], origin: str) -> str:
-    if "fc.weight" not in weights or "conv1.weight" not in weights:
-        raise UsageError(f"{origin} does not name its model, and is not a ResNet", _NAMELESS_FIX)
-    if "layer1.0.conv3.weight" in weights:
-        return "resnet101" if "layer3.6.conv1.weight" in weights else "resnet50"
-    return "resnet34" if "layer3.2.conv1.weight" in weights else "resnet18"
+def sidecar_of(weights: Path) -> Path:
+    return weights.with_name(f"{weights.name}.json")
+
+
+def read_sidecar(weights: Path) -> dict[str, Any]:
+    """Reads the JSON file beside an export, under a checkpoint's keys."""
+    path = sidecar_of(weights)
+    raw = path.read_bytes() if path.is_file() else b""
+    if EXPORT_FORMAT.encode() not in raw:
+        return {}
+    about = decode(raw, EXPORT_VERSION, path)
+    return about | {key: about["preprocessing"][key] for key in ("mean", "std")}
+
+
+def _locate(source: str) -> Path:
+    if is_model_name(source):
+        return hub.download(source)
+    if not (path := Path(source).expanduser()).is_dir():
+        return path
+    for name in (*BEST_FIRST, *hub.WEIGHT_FILES):
+        if (path / name).is_file():
+            return path / name
+    held = some(each.name for each in path.iterdir()) or "nothing"
+    raise UsageError(f"{path} has no checkpoint of a known name; it holds {held}", "name the file")

@@ -23,22 +23,17 @@ def open_for_training(location: str, epochs: tuple[Epoch, ...]) -> Dataset:
     wanted |= {("validation", epoch.data.valdir) for epoch in epochs}
     dataset = open_parts(location, wanted)
     check_several(dataset.classes, location)
-
-    images = dataset.count("train")
-    widest = max(epochs, key=lambda epoch: epoch.global_batch)
-    if (steps := widest.steps(images)) < _FEW_STEPS:
-        dataset.warnings.append(
-            f"{images:,} images make only {plural(steps, 'step')} an epoch at a global "
-            f"batch of {widest.global_batch:,}; a schedule with a smaller bs would learn more"
-        )
     return dataset
 
 
-def open_for_scoring(location: str) -> Dataset:
-    root = Path(absolute(location))
-    if location in _GENERATED or packed.read_manifest(root):
-        return open_parts(location, {("validation", "")})
-    return folders.open_for_scoring(root)
+def few_steps_warning(images: int, epochs: tuple[Epoch, ...]) -> str:
+    widest = max(epochs, key=lambda epoch: epoch.global_batch)
+    if (steps := widest.steps(images)) >= _FEW_STEPS:
+        return ""
+    return (
+        f"{images:,} images make only {plural(steps, 'step')} an epoch at a global "
+        f"batch of {widest.global_batch:,}; a smaller --batch-size would learn more"
+    )
 
 
 def open_parts(location: str, wanted: set[Part]) -> Dataset:

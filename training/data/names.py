@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|p[pg]m)$", re.IGNORECASE)
-SPLIT_NAMES = {"train": ("train",), "validation": ("val", "validation")}
+_UNREADABLE_IMAGE = re.compile(r"\.(hei[cf]|avif|jxl|jp2|dcm|cr[23]|nef|dng)$", re.IGNORECASE)
 
 
 def is_litter(name: str) -> bool:
@@ -14,6 +14,10 @@ def is_litter(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return not is_litter(name) and bool(_IMAGE.search(name))
+
+
+def is_unreadable_image(name: str) -> bool:
+    return bool(_UNREADABLE_IMAGE.search(name))
 
 
 def class_name(folder: str) -> str:

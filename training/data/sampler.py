@@ -41,7 +41,8 @@ def plan_epochs(
     plans: list[EpochPlan] = []
     for epoch, following in zip(epochs, [*epochs[1:], None], strict=True):
         eval_config = EvalConfig.of(epoch.data, config)
-        if opens := epoch.data not in validation:
+        opens = epoch.data not in validation or epoch.frozen != plans[-1].epoch.frozen
+        if epoch.data not in validation:
             validation[epoch.data] = _my_validation(epoch.data, eval_config, dataset, config, world)
         end = dataset.count("train")
         if config.short_epoch:

@@ -1,13 +1,12 @@
-"""Files and folders, read in place: on a disk, in S3, or inside a zip that is on either."""
+"""Files and folders, read in place: on a disk or in S3. `packing.archives` has archives."""
 
 import errno
 import io
 import os
 import posixpath
 import stat
-import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
@@ -16,7 +15,7 @@ from imagenet18.errors import UsageError
 from imagenet18.store import open_store
 from training.data import names
 
-_ZIP_UTF8_FLAG = 0x800
+_PROBE_DEPTH, _PROBE_WIDTH = 4, 20
 _S3_READ_BYTES = 8 << 20
 
 
@@ -25,6 +24,7 @@ class Entries(NamedTuple):
 
     folders: list[str]
     files: list[str]
+    dangling: list[str]  # the files that are links to nowhere
 
 
 class Tree(Protocol):
@@ -45,6 +45,15 @@ def join(*parts: str) -> str:
     return posixpath.join(*parts).rstrip("/")
 
 
+def has_images(tree: Tree, folder: str, depth: int = 0) -> bool:
+    """Looks in a folder, and in the first few folders below it."""
+    entries = tree.entries(folder)
+    below = entries.folders[:_PROBE_WIDTH] if depth < _PROBE_DEPTH else []
+    return any(map(names.is_image, entries.files)) or any(
+        has_images(tree, join(folder, name), depth + 1) for name in below
+    )
+
+
 @dataclass(frozen=True)
 class Disk:
     root: Path
@@ -52,7 +61,13 @@ class Disk:
     def entries(self, folder: str) -> Entries:
         try:
             with os.scandir(self.root / folder) as found:
-                return _sorted((entry.name, entry.is_dir()) for entry in found)
+                listed = list(found)
+            links = [entry for entry in listed if entry.is_symlink()]
+            dangling = {link.name for link in links if not os.path.exists(link)}  # noqa: PTH110
+            return _sorted(
+                ((each.name, each.name not in dangling and each.is_dir()) for each in listed),
+                dangling,
+            )
         except OSError as error:
             raise UsageError(f"cannot read {self.where(folder)}: {error.strerror}") from error
 
@@ -76,11 +91,13 @@ class Disk:
         return str(self.root / path)
 
 
-class _Listed:
+class Listed:
     """A tree that comes as one flat list of files."""
 
-    def __init__(self, name: str, stamps: dict[str, tuple[int, int]]) -> None:
-        self._name, self._stamps = name, stamps
+    def __init__(
+        self, name: str, stamps: dict[str, tuple[int, int]], dangling: Collection[str] = ()
+    ) -> None:
+        self._name, self._stamps, self._dangling = name, stamps, dangling
         self._children: dict[str, dict[str, bool]] = {"": {}}
         for path in stamps:
             is_folder = False
@@ -90,7 +107,8 @@ class _Listed:
                 is_folder = True
 
     def entries(self, folder: str) -> Entries:
-        return _sorted(self._children[folder].items())
+        inside = self._children[folder]
+        return _sorted(inside.items(), {n for n in inside if join(folder, n) in self._dangling})
 
     def stamp(self, path: str) -> tuple[int, int]:
         return self._stamps[path]
@@ -99,7 +117,7 @@ class _Listed:
         return join(self._name, path)
 
 
-class Bucket(_Listed):
+class Bucket(Listed):
     def __init__(self, url: str, profile: str | None) -> None:
         self._profile = profile
         files = list(open_store(url, profile).walk())
@@ -114,36 +132,11 @@ class Bucket(_Listed):
         return _seekable(read, self._stamps[path][0], _S3_READ_BYTES)
 
 
-class Zip(_Listed):
-    def __init__(self, outer: Tree, path: str) -> None:
-        try:
-            self._zip = zipfile.ZipFile(outer.open(path))
-        except zipfile.BadZipFile as error:
-            raise UsageError(
-                f"{outer.where(path)} is not a whole zip", "download it again"
-            ) from error
-        self._members = {_zipped_name(m): m for m in self._zip.infolist() if not m.is_dir()}
-        super().__init__(
-            outer.where(path), {n: (m.file_size, m.CRC) for n, m in self._members.items()}
-        )
-
-    def open(self, path: str) -> IO[bytes]:
-        return self._zip.open(self._members[path])
-
-
-def _zipped_name(member: zipfile.ZipInfo) -> str:
-    """Decodes a name. Info-ZIP and macOS write unflagged UTF-8, which zipfile reads as cp437."""
-    name = member.filename.replace("\\", "/")
-    try:
-        return name if member.flag_bits & _ZIP_UTF8_FLAG else name.encode("cp437").decode()
-    except UnicodeError:
-        return name
-
-
-def _sorted(found: Iterable[tuple[str, bool]]) -> Entries:
+def _sorted(found: Iterable[tuple[str, bool]], dangling: set[str]) -> Entries:
     kept = sorted(entry for entry in found if not names.is_litter(entry[0]))
+    files = [name for name, is_folder in kept if not is_folder]
     return Entries(
-        [n for n, is_folder in kept if is_folder], [n for n, is_folder in kept if not is_folder]
+        [n for n, is_folder in kept if is_folder], files, [n for n in files if n in dangling]
     )
 
 

@@ -4,6 +4,10 @@ from functools import cache
 from pathlib import Path
 
 
+def is_imagenet(english_names: list[str]) -> bool:
+    return len(english_names) == 1000 and str(english_names[0]).startswith("tench")
+
+
 @cache
 def imagenet_classes() -> list[str]:
     lines = Path(__file__).with_suffix(".txt").read_text().splitlines()

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,7 +16,6 @@ from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
-# Below this a ResNet's last strided convolution gets one pixel, and its gradient is uninitialised.
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -31,8 +30,11 @@ class Device:
         self.cores = (
             len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         )
-        self._mean = 255 * torch.tensor(MEAN, device=target).view(1, 3, 1, 1)
-        self._std = 255 * torch.tensor(STD, device=target).view(1, 3, 1, 1)
+        self.normalise_with(MEAN, STD)
+
+    def normalise_with(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self._mean = 255 * torch.tensor(mean, device=self.target).view(1, 3, 1, 1)
+        self._std = 255 * torch.tensor(std, device=self.target).view(1, 3, 1, 1)
 
     @property
     def name(self) -> str:

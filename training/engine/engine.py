@@ -1,6 +1,6 @@
 """Runs training steps: forward, backward, gradient reduction, loss scale, optimiser and EMA."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -29,8 +29,15 @@ _FIRST_LOSS_SCALE = 1024.0
 class Engine:
     """No method that a step calls waits for the device."""
 
-    def __init__(self, model: nn.Module, config: TrainConfig, world: World, size: int = 32) -> None:
-        """`size` is any image size that the model takes."""
+    def __init__(
+        self,
+        model: nn.Module,
+        config: TrainConfig,
+        world: World,
+        size: int = 32,
+        head: Collection[str] = (),
+    ) -> None:
+        """`size` is any image size that the model takes, and `head` names its head's tensors."""
         self._config = config
         self._world = world
         self._device = device = world.device
@@ -44,7 +51,14 @@ class Engine:
         self._one = torch.ones(1, device=device.target)
         self._call = compile_call(splits_graph(config, world)) if config.compile else call_model
         self._graph: GraphedPass | None = None
-        self._optimizer = CombinedOptimizer(model, build_optimizers(model, config, world))
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._head = [parameter for name, parameter in trained.items() if name in head]
+        self._body = [parameter for name, parameter in trained.items() if name not in head]
+        self._frozen = False
+        self._after_backward: Callable[[], None] = lambda: None
+        lr_factors: dict[Tensor, float] = dict.fromkeys(self._head, config.head_lr_factor)
+        optimizers = build_optimizers(model, config, world)
+        self._optimizer = CombinedOptimizer(model, optimizers, lr_factors)
         self.reducer: Reducer | None = None
         self._parallel = self._replicate(size) if world.distributed else None
         self._ema = Ema(model, config.ema) if config.ema else None
@@ -55,6 +69,14 @@ class Engine:
         """Calls `action` when backward reaches the first layer, and only the reduction is left."""
         first = next(p for p in self.model.parameters() if p.requires_grad)
         first.register_hook(lambda _: action())  # type: ignore[no-untyped-call]
+        self._after_backward = action
+
+    def begin_training(self, frozen: bool) -> None:
+        """Sets the model's mode. If `frozen`, only the head changes, not even batch norm."""
+        self._frozen = frozen
+        self.model.train(not frozen)
+        for parameter in self._body:
+            parameter.requires_grad_(not frozen)
 
     def forward_backward(
         self,
@@ -111,7 +133,7 @@ class Engine:
             self._discard_gradients()
 
         self._graph = None  # frees the last phase's memory
-        self.model.train()
+        self.model.train(not self._frozen)
         inputs = self._random_inputs(batch, size, seed=2)
         with nonzero_weights(self.model):
             check = capture_and_check(capture, run_pass, inputs, self._world)
@@ -159,15 +181,25 @@ class Engine:
             forward = partial(
                 self._forward, call_model if ragged else self._call, self.model, inputs
             )
-        outputs = self._parallel.forward(forward, reduce) if self._parallel else forward()
-        if not graph:
+        parallel = None if self._frozen else self._parallel
+        outputs = parallel.forward(forward, reduce) if parallel else forward()
+        if graph:
+            scored, *gradients = outputs
+            # Through autograd, so that accumulation and DDP's hooks work as in an eager pass.
+            trained = [p for p in self.model.parameters() if p.requires_grad]
+            torch.autograd.backward(trained, gradients)
+        else:
             loss, scored = outputs
             loss.backward()
-            return scored
-        scored, *gradients = outputs
-        # Through autograd, so that accumulation and DDP's hooks work as in an eager pass.
-        torch.autograd.backward([p for p in self.model.parameters() if p.requires_grad], gradients)
-        return scored.clone()
+        if self._frozen and reduce:
+            self._reduce_head()
+        return scored.clone() if graph else scored
+
+    def _reduce_head(self) -> None:
+        """Averages the head's gradients. DDP would wait for those of the frozen layers too."""
+        self._after_backward()
+        for gradient in (p.grad for p in self._head if p.grad is not None):
+            self._world.all_reduce_async(gradient.div_(self._world.size))()
 
     def _forward(
         self, call: Callable[[nn.Module, Tensor], Tensor], model: nn.Module, inputs: PassInputs

@@ -27,7 +27,12 @@ def training_loss(logits: Tensor, inputs: PassInputs, config: TrainConfig) -> Te
     return loss
 
 
+def ranked(logits: Tensor, top: int = 5) -> Tensor:
+    """Returns each image's likeliest outputs, the first first."""
+    return logits.topk(min(top, logits.shape[1])).indices
+
+
 def score(logits: Tensor, labels: Tensor, loss: Tensor) -> Tensor:
     """Returns a batch's summed loss, top-1 hits and top-5 hits, on the device."""
-    hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+    hits = ranked(logits) == labels[:, None]
     return torch.stack([loss.double() * len(labels), hits[:, 0].sum(), hits.sum()])

@@ -14,7 +14,14 @@ class CombinedOptimizer:
     _step_supports_amp_scaling = True
     found_inf: Tensor
 
-    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_factors: dict[Tensor, float]
+    ) -> None:
+        """`lr_factors` multiplies the learning rate of some parameters."""
+        for optimizer in optimizers:
+            optimizer.param_groups = [
+                part for group in optimizer.param_groups for part in _split(group, lr_factors)
+            ]
         self._optimizers = optimizers
         self._names: dict[Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters()
@@ -28,7 +35,7 @@ class CombinedOptimizer:
 
     def set_hyperparameters(self, lr: float, momentum: float) -> None:
         for group in self.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_factor"]
             if "betas" in group:
                 group["betas"] = (momentum, *group["betas"][1:])
             elif "momentum" in group:
@@ -39,7 +46,7 @@ class CombinedOptimizer:
         can_overflow = hasattr(self, "found_inf")
         if can_overflow:
             self.skipped = self.found_inf.clamp(max=1).view(1)
-        for optimizer in self._optimizers:
+        for optimizer in filter(_has_gradients, self._optimizers):
             if not can_overflow:
                 optimizer.step()
             elif optimizer.defaults.get("fused"):
@@ -102,6 +109,17 @@ class CombinedOptimizer:
         torch._foreach_sub_(change, bits)
         torch._foreach_mul_(change, self.skipped[0].int())
         torch._foreach_add_(bits, change)
+
+
+def _split(group: dict[str, Any], lr_factors: dict[Tensor, float]) -> list[dict[str, Any]]:
+    parts: dict[float, list[Tensor]] = {}
+    for parameter in group["params"]:
+        parts.setdefault(lr_factors.get(parameter, 1), []).append(parameter)
+    return [group | {"params": part, "lr_factor": factor} for factor, part in parts.items()]
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 def _state_tensors(optimizer: Optimizer) -> list[Tensor]:

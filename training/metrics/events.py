@@ -23,11 +23,11 @@ class EventWriter:
 
     def record(self, kind: str, **values: Any) -> None:
         text = _TEXTS[kind](values).format_map(values)
-        if self._prints:
+        if self._prints and text:
             print(text, flush=True)
         if self._folder:
             _append(self._folder / events.FILE, events.encode_event(kind, **values))
-            if kind != "step":
+            if text and kind != "step":
                 _append(self._folder / events.TEXT_FILE, f"{text}\n".encode(errors="replace"))
 
     @staticmethod
@@ -58,10 +58,14 @@ _TEXTS: dict[str, Callable[[dict[str, Any]], str]] = {
     "note": lambda _: "{message}",
     "warning": lambda _: "Warning: {message}",
     "phase": lambda event: (
-        "Batch size changed: {batch}"
-        if event["keep_dl"]
-        else "Dataset changed.\nImage size: {size}\nBatch size: {batch}"
+        (
+            "Batch size changed: {batch}"
+            if event["keep_dl"]
+            else "Dataset changed.\nImage size: {size}\nBatch size: {batch}"
+        )
+        + ("\nTraining only the head" if event["frozen"] else "")
     ),
+    "classes": lambda _: "",
     "step": lambda _: (
         "Epoch: [{epoch}][{step}/{steps}]\tTime {seconds:.3f}\tLoss {loss:.4f}\tAcc@1 {top1:.3f}\t"
         "Acc@5 {top5:.3f}\tData {data_seconds:.3f}\tNet {network_seconds:.3f}\tLR {lr:.4g}\t"

@@ -31,7 +31,7 @@ def build_model(
     arch: str, classes: int, init_bn0: bool = False, blurpool: bool = False
 ) -> nn.Module:
     """Returns a model with random weights, in channels-last layout."""
-    model = _create(arch, classes)
+    model = create_model(arch, classes)
     if init_bn0:
         _zero_residual_branches(model)
     if blurpool:
@@ -40,7 +40,7 @@ def build_model(
     return converted
 
 
-def _create(arch: str, classes: int) -> nn.Module:
+def create_model(arch: str, classes: int) -> nn.Module:
     model: nn.Module
     if arch in bundle.module_names("models"):
         model = importlib.import_module(f"{__name__}.{arch}").build(classes)

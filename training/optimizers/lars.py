@@ -32,7 +32,9 @@ def build(model: nn.Module, config: TrainConfig, world: World) -> list[optim.Opt
 @torch.no_grad()
 def _scale_gradients(sgd: optim.Optimizer, *_: object) -> None:
     for group in (group for group in sgd.param_groups if "lars_decay" in group):
-        weights, decay = group["params"], group["lars_decay"]
+        if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            continue  # they are frozen
+        decay = group["lars_decay"]
         gradients = [weight.grad for weight in weights]
         weight_norms = torch.stack(torch._foreach_norm(weights))
         gradient_norms = torch.stack(torch._foreach_norm(gradients))

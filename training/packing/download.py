@@ -4,13 +4,16 @@ import json
 import posixpath
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from imagenet18.errors import UsageError
 from training.data import names
+from training.data.splits import SPLIT_NAMES, no_validation_set, parse_split_name, words_for
 from training.data.trees import Tree, join
+from training.packing.layout import ReadOptions
 
 _INFO = "_info.json"  # timm's WebDataset downloads list their shards in it
+T = TypeVar("T")
 
 
 class Download(NamedTuple):
@@ -19,24 +22,70 @@ class Download(NamedTuple):
     source: str
     tree: Tree
     paths: list[str]  # the files near the top that are not images
+    options: ReadOptions
+    named: str = ""  # if SOURCE is a file, that one of `paths`; only its own dataset is read
+    has_images: bool = False
 
     def matching(self, pattern: str) -> list[str]:
         return [path for path in self.paths if re.search(rf"(^|/){pattern}$", path, re.IGNORECASE)]
 
-    def splits(self, pattern: str) -> dict[str, list[str]] | None:
-        """Returns each split's files, if there are any. In `pattern`, {} is the split's name."""
-        found = {
-            "train": self.matching(pattern.format("train")),
-            "validation": self.matching(pattern.format("(val|validation)")),
-        }
-        if not found["train"]:
+    def shards(self, pattern: str, unsplit: str = "") -> dict[str, list[str]]:
+        """Returns each split's files. In `pattern`, {} is the split's name.
+
+        If no file is named for a split, those that match `unsplit` are the training set.
+        """
+        found = {split: self.matching(pattern.format(words_for(split))) for split in SPLIT_NAMES}
+        if not any(self.named in group if self.named else group for group in found.values()):
+            alone = (
+                self.matching(unsplit) if unsplit and (self.named or not self.has_images) else []
+            )
+            found = {"train": alone, "validation": [], "test": []}
+        if self.named:
+            mine = _dataset_name(self.named)
+            found = {
+                s: [p for p in paths if _dataset_name(p) == mine] for s, paths in found.items()
+            }
+        # A name such as dev-train-00.tar is of the split that it names last.
+        return {s: [p for p in paths if _last_split(p) in (s, None)] for s, paths in found.items()}
+
+    def splits(self, pattern: str, unsplit: str = "") -> dict[str, list[str]] | None:
+        """As `shards`, but returns None if there are none, and checks that they can be used."""
+        found, options = self.shards(pattern, unsplit), self.options
+        if not (found["train"] or (options.scoring and any(found.values()))):
             return None
-        if not found["validation"]:
-            problem = f"{self.source} has {found['train'][0]} and no validation files"
-            raise UsageError(problem, "download them too")
-        for group in found.values():
+        if options.labels:
+            raise UsageError(f"the shards in {self.source} have labels", "leave out --labels")
+        validation = choose_validation(self.source, found["validation"], found["test"], options)
+        if not (validation or options.val_fraction or options.scoring):
+            raise no_validation_set(self.source, bool(found["test"]))
+        if options.scoring:
+            found["train"], validation = [], validation or found["train"] or found["test"]
+        for group in filter(None, (found["train"], validation)):
             _check_whole(self.tree, group)
-        return found
+        return {"train": found["train"], "validation": validation}
+
+
+def choose_validation(place: str, validation: T, test: T, options: ReadOptions) -> T:
+    """Returns the validation set, or for --val-on-test, the test set."""
+    if options.val_on_test and not test:
+        raise UsageError(f"{place} has no test set", "leave out --val-on-test")
+    if (chosen := test if options.val_on_test else validation) and options.val_fraction:
+        raise UsageError(f"{place} has a validation set of its own", "leave out --val-fraction")
+    return chosen
+
+
+def _last_split(path: str) -> str | None:
+    words = [
+        name for word in re.findall(r"[a-z]+", path.lower()) if (name := parse_split_name(word))
+    ]
+    return words[-1].split if words else None
+
+
+def _dataset_name(path: str) -> str:
+    """Returns what a shard's name has before its split or its number."""
+    splits = "|".join(map(words_for, SPLIT_NAMES))
+    name = posixpath.basename(path).lower()
+    return re.split(rf"(?<![a-z])(?:{splits})(?![a-z])|\d+(?:-of-.*|\.[a-z.]+)$", name)[0]
 
 
 def _check_whole(tree: Tree, shards: list[str]) -> None:

@@ -112,9 +112,7 @@ def _encode_task(
     done = []
     for sample, raw in task:
         try:
-            if raw is None:
-                with _tree.open(sample.name) as file:
-                    raw = file.read()
+            raw = sample.content(_tree) if raw is None else raw
             done.append(Encoded(sample, encode(raw, sample.name, split, recipe), None))
         except pictures.DamagedImageError as error:
             done.append(Encoded(sample, [], error.problem))

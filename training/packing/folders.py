@@ -1,119 +1,155 @@
-"""Layouts whose images are loose files: class folders, and Kaggle's tree."""
+"""Layouts whose images are loose files: in class folders, or labelled by a table."""
 
 import hashlib
+import json
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from imagenet18.errors import UsageError
-from imagenet18.recipe.document import decode_text
 from training.data import names
-from training.data.classes import Listing, check_classes, check_several, find_split, list_classes
-from training.data.trees import Tree, join
-from training.packing.layout import Layout, Sample
+from training.data.classes import (
+    Listing,
+    check_classes,
+    check_several,
+    collecting_warnings,
+    list_classes,
+    order_warnings,
+)
+from training.data.splits import Splits, find_splits, no_validation_set, warn_of_unread_folders
+from training.data.trees import Disk, Tree, join
+from training.packing import labels
+from training.packing.archives import Archives
+from training.packing.download import Download, choose_validation
+from training.packing.layout import Layout, ReadOptions, Sample
+from training.packing.tables import read_solution
 
-SOLUTION = "loc_val_solution.csv"
-_LIKE_SPLITS = ("training", "valid", "testing")
+_SOLUTION = r"loc_val_solution\.csv"
 
 
-def class_folders(
-    tree: Tree, root: str, val_fraction: float | None, solution: str | None
-) -> Layout:
-    """Reads class folders. `solution` is Kaggle's label file, for a flat validation folder."""
-    val_folder = find_split(tree, root, "validation")
-    train_folder = find_split(tree, root, "train")
-    if val_folder and train_folder is None:
-        raise UsageError(
-            f"{tree.where(root)} has no train folder", "give the folder that holds both"
-        )
-    if val_folder and val_fraction:
-        raise UsageError(
-            f"{tree.where(val_folder)} is the validation set", "leave out --val-fraction"
-        )
-    if not val_folder:
-        _check_split_names(tree, root)
-    if val_fraction and train_folder and not tree.entries(train_folder).folders:
-        train_folder = None  # here `train` is a class's name, not a split
-    train_folder = train_folder or root
-    train = list_classes(tree, train_folder)
-    kind = "class folders"
-    check_several(train, tree.where(train_folder))
-    if not val_folder:
-        if not val_fraction:
-            fix = "`data prepare --val-fraction 0.1` packs it with a tenth of each class held out"
-            raise UsageError(f"{tree.where(root)} has no val or validation folder", fix)
-        val_folder = train_folder
-        (train, validation) = _hold_out(train, val_fraction)
-    elif solution and any(map(names.is_image, tree.entries(val_folder).files)):
-        validation = _by_solution(tree, val_folder, solution)
-        kind = "Kaggle's tree"
-    else:
-        validation = list_classes(tree, val_folder)
-    check_classes(validation, train, tree.where(val_folder))
+def loose_images(download: Download, root: str) -> Layout:
+    tree, options, place = download.tree, download.options, download.tree.where(root)
+    with collecting_warnings() as warnings:
+        splits = find_splits(tree, root)
+        solutions = download.matching(_SOLUTION)[:1]
+        if solutions and _is_kaggles(tree, splits, options):
+            kind, tabled = "Kaggle's tree", _by_solution(tree, splits.validation[0], solutions[0])
+        else:
+            solutions, tables = [], _find_tables(download, root, splits)
+            tabled = labels.label_images(tree, root, splits, tables, options, warnings)
+            kind = "class folders"
+            if tables:
+                kind = (
+                    f"images labelled by {' and '.join(posixpath.basename(t.path) for t in tables)}"
+                )
+        if any(splits) and not tabled:
+            warn_of_unread_folders(tree, root, splits, warnings)
 
-    splits = {"train": (train_folder, train), "validation": (val_folder, validation)}
+        def listing(split: str) -> Listing:
+            folders = getattr(splits, split) or ([] if any(splits) or tabled else [root])
+            return tabled.get(split) or list_classes(tree, folders, warnings)
 
-    def samples(split: str) -> Iterator[Sample]:
-        folder, listing = splits[split]
-        return (
-            Sample(join(folder, file), key, 1) for key, files in listing.items() for file in files
-        )
+        has = {split: bool(tabled.get(split) or getattr(splits, split)) for split in splits._fields}
+        named = [split if has[split] else "" for split in ("validation", "test")]
+        val_split = choose_validation(place, named[0], named[1], options)
+        if options.scoring:
+            if splits.train and not val_split:
+                fix = "name the folder to score" + (", or add --val-on-test" if has["test"] else "")
+                raise UsageError(f"{place} has no val or validation folder", fix)
+            train, validation = {}, listing(val_split or ("train" if has["train"] else "test"))
+        else:
+            train = listing("train")
+            _check_training_set(train, tree.where(next(iter(splits.train), root)))
+            if not (val_split or options.val_fraction):
+                raise no_validation_set(place, has["test"])
+            if options.val_fraction:
+                train, validation = _hold_out(train, options.val_fraction, [*splits.train, root][0])
+            else:
+                validation = listing(val_split)
+            check_classes(validation, train, f"the validation set of {place}")
+    if "train" not in tabled:
+        warnings += order_warnings(train)
+    listings = {"train": train, "validation": validation}
 
     def files() -> Iterator[str]:
-        yield from filter(None, [solution])
-        yield from (sample.name for split in splits for sample in samples(split))
+        yield from solutions
+        yield from (path for each in listings.values() for paths in each.values() for path in paths)
 
-    count = sum(len(files) for _, listing in splits.values() for files in listing.values())
-    return Layout(kind, tree, samples, count, files)
+    counts = [sum(map(len, each.values())) for each in listings.values()]
+    layout = Layout(kind, tree, lambda split: _samples(tree, listings[split]), sum(counts), files)
+    layout.warnings, layout.train_images = list(dict.fromkeys(warnings)), counts[0]
+    layout.classes = len(train)
+    layout.version = json.dumps(listings) if tabled and not solutions else ""
+    plain = not (root or tabled or options.val_fraction or options.val_on_test or options.skip_bad)
+    layout.in_place = plain and isinstance(tree, Disk)
+    return layout
 
 
-def read_solution(raw: bytes, images: list[str], origin: str) -> dict[str, str]:
-    """Reads each image's WordNet id. Columns are found by content, not by heading."""
-    by_stem = {posixpath.splitext(image)[0].lower(): image for image in images}
-    labels: dict[str, str] = {}
-    for number, line in enumerate(decode_text(raw).lower().split("\n"), 1):
-        words = re.findall(r"[\w.-]+", line)
-        stems = (posixpath.splitext(word)[0] for word in words)
-        image = next((by_stem[stem] for stem in stems if stem in by_stem), None)
-        label = next((word for word in words if re.fullmatch(r"n\d{8}", word)), None)
-        if image and label and labels.setdefault(image, label) != label:
-            raise UsageError(
-                f"{origin}, line {number}: {image} already has another label", "keep one"
-            )
-    if unlabelled := set(images) - labels.keys():
+def _check_training_set(train: Listing, place: str) -> None:
+    if not train:
         raise UsageError(
-            f"{origin} has no label for: {names.some(unlabelled)}",
-            "use the whole file, with its ImageId and PredictionString columns",
+            f"{place} has no train folder, nor rows of a training set",
+            "give the folder that holds both splits",
         )
-    return labels
+    check_several(train, place)
 
 
-def _check_split_names(tree: Tree, root: str) -> None:
-    for name in tree.entries(root).folders:
-        if name.lower() in _LIKE_SPLITS and tree.entries(join(root, name)).folders:
-            raise UsageError(
-                f"{tree.where(join(root, name))} is named like a split, but is not train or val",
-                "name the splits train and val, or link those names to them",
-            )
+def _find_tables(download: Download, root: str, splits: Splits) -> list[labels.Table]:
+    """Returns the tables that are given, and the known ones for images in no class folders."""
+    tree, options = download.tree, download.options
+    given = labels.given_tables(tree, download.paths, options, splits)
+    if any(not table.split for table in given):
+        return given
+    wanted = ["train", "test" if options.val_on_test else "validation"]
+    wanted = [split for split in wanted if all(table.split != split for table in given)]
+    classes = {name for folder in splits.train for name in tree.entries(folder).folders}
+    folders = [folder for split in wanted for folder in getattr(splits, split)]
+    for folder in folders if any(splits) else [root]:
+        inside = tree.entries(folder).folders
+        if len(inside) < 2 and (folder in splits.train or not classes.intersection(inside)):
+            known = labels.known_tables(tree, root, splits, wanted)
+            return given + [table for table in known if table.split or not given]
+    return given
 
 
-def _by_solution(tree: Tree, folder: str, solution: str) -> Listing:
+def _is_kaggles(tree: Tree, splits: Splits, options: ReadOptions) -> bool:
+    others = [path for path in options.labels if not re.search(_SOLUTION, path.lower())]
+    flat = any(names.is_image(name) for f in splits.validation for name in tree.entries(f).files)
+    return flat and not others
+
+
+def _by_solution(tree: Tree, folder: str, solution: str) -> dict[str, Listing]:
     images = list(filter(names.is_image, tree.entries(folder).files))
-    with tree.open(solution) as file:
-        labels = read_solution(file.read(), images, tree.where(solution))
+    table = labels.Table(tree, solution, "validation")
+    found = read_solution(table.text(), images, table.origin)
     listing: Listing = {}
     for image in images:
-        listing.setdefault(labels[image], []).append(image)
-    return listing
+        listing.setdefault(found[image], []).append(join(folder, image))
+    return {"validation": listing}
 
 
-def _hold_out(listing: Listing, fraction: float) -> tuple[Listing, Listing]:
+def _samples(tree: Tree, listing: Listing) -> Iterator[Sample]:
+    samples = (Sample(path, key, 1) for key, paths in listing.items() for path in paths)
+    if not isinstance(tree, Archives):
+        yield from samples
+        return
+    # A tar is read here, from front to back, since a compressed one cannot seek.
+    for sample in sorted(samples, key=lambda sample: tree.offset(sample.name) or 0):
+        in_tar = tree.offset(sample.name) is not None
+        yield sample._replace(read=partial(sample.content, tree)) if in_tar else sample
+
+
+def _hold_out(listing: Listing, fraction: float, folder: str) -> tuple[Listing, Listing]:
     """Splits by a hash of the name, so it is repeatable. Each class keeps a training image."""
+
+    def digest(path: str) -> bytes:
+        return hashlib.sha256(path.removeprefix(f"{folder}/").encode(errors="replace")).digest()
+
     train, validation = {}, {}
     for key, files in listing.items():
         count = min(max(1, round(len(files) * fraction)), len(files) - 1)
-        shuffled = sorted(files, key=lambda f: hashlib.sha256(f.encode(errors="replace")).digest())
-        held = set(shuffled[:count])
+        held = set(sorted(files, key=digest)[:count])
         train[key] = [f for f in files if f not in held]
         validation[key] = sorted(held)
     return train, validation

@@ -1,14 +1,17 @@
-"""Hugging Face's Parquet shards: an `image` column of bytes and path, and a `label`."""
+"""Parquet shards as Hugging Face writes them: a column of images, and one of labels."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from imagenet18.errors import UsageError
+from training.data import names
 from training.data.trees import Tree
-from training.data.wordnet import imagenet_classes
+from training.data.wordnet import imagenet_classes, is_imagenet
+from training.packing.columns import choose_label_column
 from training.packing.download import Download
 from training.packing.layout import Layout, Sample
 from training.packing.tars import WORDNET_ID
@@ -16,54 +19,91 @@ from training.packing.tars import WORDNET_ID
 _ROWS_AT_ONCE = 64
 
 
+class _Shard(NamedTuple):
+    rows: int
+    image: str  # the two columns' names
+    label: str
+    classes: list[str]  # what its labels number, if it says
+
+
 def parquet_shards(download: Download) -> Layout | None:
-    if not (shards := download.splits(r"([^/]*[-_])?{}([-_/][^/]*)?\.parquet")):
+    splits = download.splits(r"([^/]*[-_.])?{}([-_./][^/]*|\d+)?\.parquet", r"[^/]*\.parquet")
+    if not splits:
         return None
-    tree = download.tree
+    tree, files = download.tree, [*splits["train"], *splits["validation"]]
+    shards = {path: _describe(tree, path, download.options.label_column) for path in files}
+    # Splits that were saved apart number their classes apart. The training set's order stands.
+    lists = list(dict.fromkeys(tuple(shard.classes) for shard in shards.values() if shard.classes))
+    listed = list(lists[0] if len(lists) == 1 else dict.fromkeys(n for each in lists for n in each))
+    renumbered = {name: number for number, name in enumerate(listed) if len(lists) > 1}
 
     def samples(split: str) -> Iterator[Sample]:
-        for shard in shards[split]:
-            for number, (image, label) in enumerate(_rows(tree, shard)):
-                name = image.get("path") or f"row-{number:09}"
-                if label is None or str(label).startswith("-"):
-                    problem = f"{name} in {tree.where(shard)} has no label"
-                    raise UsageError(problem, "leave test shards out")
+        for path in splits[split]:
+            shard = shards[path]
+            for name, label, image in _rows(tree, path, shard):
+                if renumbered and shard.classes:
+                    label = renumbered[shard.classes[label]]
                 if hints := WORDNET_ID.findall(name):
                     layout.class_names[str(label)] = hints[-1]
-                read = partial(bytes, image["bytes"] or b"")
-                yield Sample(f"{shard}/{name}", str(label), 1, read)
+                yield Sample(f"{path}/{name}", str(label), 1, partial(bytes, image))
 
-    files = [*shards["train"], *shards["validation"]]
-    rows = 0
-    for file in files:
-        with _opened(tree, file) as table:
-            rows += table.metadata.num_rows
-            metadata = table.schema_arrow.metadata or {}
-    listed = _class_names(tree, next(iter(download.matching(r"classes\.py")), None), metadata)
+    rows = sum(shard.rows for shard in shards.values())
     layout = Layout("Parquet shards", tree, samples, rows, lambda: files)
-    layout.class_names |= {str(label): name for label, name in enumerate(listed)}
+    layout.train_images = sum(shards[path].rows for path in splits["train"])
+    known = _wordnet_ids(download) or (imagenet_classes() if is_imagenet(listed) else listed)
+    layout.class_names |= {str(label): name for label, name in enumerate(known)}
+    if renumbered or shards[files[0]].label != "label":
+        layout.version = json.dumps([shards[files[0]].label, listed])
     return layout
 
 
-def _rows(tree: Tree, shard: str) -> Iterator[tuple[dict[str, Any], Any]]:
-    with _opened(tree, shard) as table:
-        column = "image" if "image" in table.schema_arrow.names else "img"
-        for batch in table.iter_batches(
-            _ROWS_AT_ONCE, columns=[column, "label"], use_threads=False
-        ):
-            yield from ((row[column], row["label"]) for row in batch.to_pylist())
+def _describe(tree: Tree, path: str, wanted: str | None) -> _Shard:
+    from pyarrow import types
 
-
-def _class_names(tree: Tree, classes_file: str | None, metadata: dict[bytes, bytes]) -> list[str]:
-    if classes_file:  # read as text, never run
-        with tree.open(classes_file) as file:
-            if found := WORDNET_ID.findall(file.read().decode(errors="replace")):
-                return list(dict.fromkeys(found))
+    with _opened(tree, path) as table:
+        schema, rows = table.schema_arrow, table.metadata.num_rows
+    features = {}
     with suppress(KeyError, ValueError, TypeError):
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        listed: list[str] = features["label"]["names"]
-        is_imagenet = len(listed) == 1000 and listed[0].startswith("tench")
-        return imagenet_classes() if is_imagenet else listed
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+    classes = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
+    images = [c.name for c in schema if re.match(r"(large_)?binary|struct<.*bytes: ", str(c.type))]
+    images = [name for name in ("image", "img") if name in images][:1] or images
+    if len(images) != 1:
+        raise UsageError(
+            f"{tree.where(path)} needs one column of image files' bytes, and has {len(images)}; "
+            f"its columns are {names.some(schema.names, 12)}",
+            "name the images' column `image`",
+        )
+    others = [c.name for c in schema if c.name not in images and not types.is_nested(c.type)]
+    wanted = wanted or ("label" if "label" in others else None)
+    if len(declared := [name for name in others if name in classes]) == 1:
+        wanted = wanted or declared[0]
+    label = choose_label_column(others, declared, wanted, tree.where(path))
+    return _Shard(rows, images[0], label, classes.get(label, []))
+
+
+def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, bytes]]:
+    """Yields each row's name, label and image."""
+    with _opened(tree, path) as table:
+        columns = [shard.image, shard.label]
+        batches = table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            image, label = row[shard.image], row[shard.label]
+            image = image if isinstance(image, dict) else {"bytes": image}
+            name = image.get("path") or f"row-{number:09}"
+            beyond = shard.classes and not (isinstance(label, int) and label < len(shard.classes))
+            if label is None or str(label).startswith("-") or beyond:
+                problem = f"{name} in {tree.where(path)} has no label"
+                raise UsageError(
+                    problem, "leave unlabelled test shards out, and add --val-fraction"
+                )
+            yield name, label, image["bytes"] or b""
+
+
+def _wordnet_ids(download: Download) -> list[str]:
+    for path in download.matching(r"classes\.py")[:1]:  # read as text, never run
+        with download.tree.open(path) as file:
+            return list(dict.fromkeys(WORDNET_ID.findall(file.read().decode(errors="replace"))))
     return []
 
 
@@ -74,11 +114,7 @@ def _opened(tree: Tree, path: str) -> Iterator[Any]:
 
     try:
         with tree.open(path) as file:
-            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            columns = set(table.schema_arrow.names)
-            if "label" not in columns or not columns & {"image", "img"}:
-                raise UsageError(f"{tree.where(path)} lacks an `image` or a `label` column")
-            yield table
+            yield parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except (pyarrow.ArrowException, OSError) as error:
         raise UsageError(
             f"{tree.where(path)} is cut short or damaged: {error}", "download it again"

@@ -1,22 +1,26 @@
 """Detects a dataset's layout."""
 
+import math
 import posixpath
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 
 from imagenet18.errors import UsageError
 from imagenet18.store import is_url
 from training.data import names
-from training.data.classes import find_split
-from training.data.trees import Bucket, Disk, Tree, Zip, join
-from training.packing import folders
+from training.data.splits import ARCHIVE, find_splits, parse_split_name
+from training.data.trees import Bucket, Disk, Tree, has_images, join
+from training.packing.archives import Archives
 from training.packing.download import Download, several_datasets
-from training.packing.layout import Layout
+from training.packing.folders import loose_images
+from training.packing.labels import is_known_table
+from training.packing.layout import Layout, ReadOptions, Sample
 
 _DEPTH = 4  # Kaggle's ILSVRC/Data/CLS-LOC, and a folder around it
 _CROWDED = 20  # a folder with more folders than this holds classes, so it is not searched
-_ARCHIVES = (".zip", ".tar", ".gz", ".parquet")
 
 
 # Layouts that their files' names reveal, in the order in which they are tried. Each is a
@@ -29,41 +33,91 @@ LAYOUTS = (
 )
 
 
-def recognise(source: str, val_fraction: float | None, profile: str | None) -> Layout:
-    tree = _open(source, profile)
+def recognise(source: str, options: ReadOptions, profile: str | None = None) -> Layout:
+    tree, name = _open(source, profile)
+    if not name:
+        return _recognise_tree(source, tree, options)
+    # A shard stands for its whole set. No other file beside it is read.
+    beside = [path for path in tree.entries("").files if not names.is_image(path)]
+    unpacked = [each for each in tree.entries("").folders if each.startswith("ILSVRC2012_devkit")]
+    beside += [
+        path for each in unpacked for _, paths in _landmarks(tree, each, 0) for path in paths
+    ]
+    if layout := _from_shards(Download(source, tree, beside, options, name)):
+        return layout
+    if not ARCHIVE.search(name):
+        raise UsageError(f"{source} has no training set beside it", "give the folder of all splits")
+    return _recognise_tree(source, Archives(tree, name, {"": name}), options)
+
+
+def _recognise_tree(source: str, tree: Tree, options: ReadOptions) -> Layout:
     places, files = zip(*_landmarks(tree, "", 0), strict=True)
-    download = Download(source, tree, [path for group in files for path in group])
-    roots = [place for place in places if find_split(tree, place, "train")]
-    if roots and _has_training_images(tree, root := roots[0]):
-        if root and (rivals := [other for other in roots[1:] if not other.startswith(f"{root}/")]):
+    paths = [path for group in files for path in group]
+    download = Download(source, tree, paths, options, has_images=has_images(tree, ""))
+    roots = (place for place in places if _has_training_images(tree, place))
+    if (root := next(roots, None)) is not None:
+        if root and (rivals := [other for other in roots if not other.startswith(f"{root}/")]):
             raise several_datasets(tree, [root, *rivals])
-        solution = next(iter(download.matching(folders.SOLUTION)), None)
-        return folders.class_folders(tree, root, val_fraction, solution)
+        return loose_images(download, root)
+    if layout := _from_shards(download):
+        return layout
+    kaggles = download.matching(r"imagenet-object-localization-challenge\.zip")[:1]
+    archives = [path for path in paths if ARCHIVE.search(path)]
+    if (kaggles or (archives and not download.has_images)) and not isinstance(tree, Archives):
+        return _recognise_tree(source, _mount(tree, kaggles or archives), options)
+    return loose_images(download, _unwrapped(tree, ""))
+
+
+def _from_shards(download: Download) -> Layout | None:
     for name in LAYOUTS:
         layout: Layout | None = resolve_name(f"training.packing.{name}")(download)
-        if layout and val_fraction:
-            problem = f"{source} has a validation set of its own"
-            raise UsageError(problem, "leave out --val-fraction")
         if layout:
-            return layout
-    if zips := download.matching(r"imagenet-object-localization-challenge\.zip"):
-        return recognise(tree.where(zips[0]), val_fraction, profile)
-    return folders.class_folders(tree, roots[0] if roots else _unwrapped(tree), val_fraction, None)
+            fraction = download.options.val_fraction
+            return _hold_out(layout, fraction) if fraction else layout
+    return None
 
 
-def _open(source: str, profile: str | None) -> Tree:
-    """Opens SOURCE. For an archive other than a zip, opens its folder, with the other parts."""
+def _hold_out(layout: Layout, fraction: float) -> Layout:
+    """Holds out evenly spaced images of each class, since shards are read as a stream."""
+
+    def samples(split: str) -> Iterator[Sample]:
+        seen = Counter[str]()
+        for sample in layout.samples("train"):
+            before, now = (math.ceil(round((seen[sample.key] + n) * fraction, 9)) for n in (-1, 0))
+            seen[sample.key] += 1
+            if (now > before) == (split == "validation"):
+                yield sample
+
+    images = layout.train_images and round(layout.train_images * (1 - fraction))
+    return replace(layout, samples=samples, train_images=images)
+
+
+def _open(source: str, profile: str | None) -> tuple[Tree, str]:
+    """Opens SOURCE. For a file, opens its folder, and also returns its name."""
     remote = is_url(source)
     if not remote and not Path(source).exists():
-        raise UsageError(f"there is no {source}", "give a folder, a zip, or s3://BUCKET/PREFIX")
-    is_file = source.lower().endswith(_ARCHIVES) if remote else Path(source).is_file()
-    if is_file and not source.lower().endswith(_ARCHIVES):
-        raise UsageError(f"{source} is not a dataset", "give the folder that holds the images")
+        raise UsageError(
+            f"there is no {source}", "give a folder, an archive, or s3://BUCKET/PREFIX"
+        )
+    readable = bool(ARCHIVE.search(source)) or source.lower().endswith(".parquet")
+    is_file = readable if remote else Path(source).is_file()
+    if is_file and not readable:
+        fix = "give a folder, a .zip, .tar or .tgz, or a shard; a table of labels goes in --labels"
+        raise UsageError(f"{source} is not a dataset", fix)
     folder, name = posixpath.split(source) if is_file else (source, "")
     tree = Bucket(folder, profile) if remote else Disk(Path(folder))
     if name and name not in tree.entries("").files:
         raise UsageError(f"there is no {source}")
-    return Zip(tree, name) if name.lower().endswith(".zip") else tree
+    return tree, name
+
+
+def _mount(tree: Tree, archives: list[str]) -> Archives:
+    """Opens a folder's only archive, or those that are named for splits."""
+    if len(archives) == 1:
+        return Archives(tree, archives[0], {"": archives[0]})
+    if not all(parse_split_name(posixpath.basename(path)) for path in archives):
+        raise several_datasets(tree, archives)
+    return Archives(tree, "", {path: path for path in archives})
 
 
 def _landmarks(tree: Tree, folder: str, depth: int) -> Iterator[tuple[str, list[str]]]:
@@ -77,17 +131,14 @@ def _landmarks(tree: Tree, folder: str, depth: int) -> Iterator[tuple[str, list[
 
 
 def _has_training_images(tree: Tree, root: str) -> bool:
-    return any(map(names.is_image, _first_files(tree, find_split(tree, root, "train") or "")))
+    return any(has_images(tree, folder) for folder in find_splits(tree, root).train)
 
 
-def _first_files(tree: Tree, folder: str, depth: int = 0) -> Iterator[str]:
-    entries = tree.entries(folder)
-    yield from entries.files
-    for name in entries.folders[:_CROWDED] if depth < _DEPTH else []:
-        yield from _first_files(tree, join(folder, name), depth + 1)
-
-
-def _unwrapped(tree: Tree) -> str:
+def _unwrapped(tree: Tree, folder: str, depth: int = 0) -> str:
     """Descends through the single top folder that an archive often has."""
-    inside = tree.entries("").folders
-    return inside[0] if len(inside) == 1 and len(tree.entries(inside[0]).folders) > 1 else ""
+    entries = tree.entries(folder)
+    if len(entries.folders) != 1 or any(map(is_known_table, entries.files)) or depth == _DEPTH:
+        return folder
+    inside = tree.entries(inner := join(folder, entries.folders[0]))
+    wraps = inside.folders or any(map(is_known_table, inside.files))
+    return _unwrapped(tree, inner, depth + 1) if wraps else folder

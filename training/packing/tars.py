@@ -1,23 +1,27 @@
 """Layouts in tar files: the official archives, WebDataset shards, and the Hub's old ones."""
 
 import io
+import json
 import posixpath
 import re
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import IO, NamedTuple
 
 from imagenet18.errors import UsageError
 from training.data import names
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes
+from training.packing.archives import TAR_ERRORS, naming_damage, open_member, tar_members
 from training.packing.download import Download
 from training.packing.layout import Layout, Sample
 
 WORDNET_ID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
+_LABEL_FIELDS = ("cls", "cls2", "class", "index")  # WebDataset decodes these as integers
+_PROBED_MEMBERS = 20
 
 
 class _Member(NamedTuple):
@@ -37,7 +41,7 @@ def official(download: Download) -> Layout | None:
         fix = "put ILSVRC2012_devkit_t12.tar.gz beside them"
         raise UsageError("the validation archive has no labels without the devkit", fix)
     tree, devkit = download.tree, devkits[0]
-    train, validation = archives["train"][0], archives["validation"][0]
+    train, validation = ("".join(archives[split][:1]) for split in ("train", "validation"))
     labels = _devkit_labels(tree, devkit)
 
     def training() -> Iterator[Sample]:
@@ -59,36 +63,49 @@ def official(download: Download) -> Layout | None:
     def samples(split: str) -> Iterator[Sample]:
         return training() if split == "train" else validating()
 
-    return _layout("the official archives", tree, samples, [train, validation, devkit])
+    return _layout(
+        "the official archives", tree, samples, [*filter(None, [train, validation]), devkit]
+    )
 
 
 def webdataset(download: Download) -> Layout | None:
-    if not (shards := download.splits(r"([^/]*[-_])?{}[-_/]\d+\.tar")):
+    pattern, unsplit = r"([^/]*[-_.])?{}([-_./][^/]*|\d+)?\.(tar|tar\.gz|tgz)", r"[^/]*\.tar"
+    # Archives of class folders have the same names, and no file of a label beside each image.
+    first = list(map(_key_and_field, _first_names(download, pattern, unsplit)))
+    with_label = {key for key, field in first if field.rpartition(".")[2] in _LABEL_FIELDS}
+    described = {key for key, field in first if field == "json" and _is_flat(first)}
+    if not any(
+        key in with_label | described and names.is_image(f"x.{field}") for key, field in first
+    ):
+        return None
+    if not (shards := download.splits(pattern, unsplit)):
         return None
     tree = download.tree
 
     def samples(split: str) -> Iterator[Sample]:
         for shard in shards[split]:
-            for key, parts in _records(tree, shard):
-                if not (kind := next((k for k in parts if names.is_image(f"x.{k}")), None)):
-                    continue
-                if not (digits := parts.get("cls", b"").strip()).isdigit():
-                    raise UsageError(f"{key} in {tree.where(shard)} has no .cls label")
-                label = str(int(digits))
-                image = parts[kind]
-                if hint := WORDNET_ID.search(key):
-                    layout.class_names[label] = hint[0]
-                yield Sample(f"{shard}/{key}.{kind}", label, len(image), partial(bytes, image))
+            for key, fields in _records(tree, shard):
+                for field, label in _labelled(fields, f"{key} in {tree.where(shard)}").items():
+                    if hint := WORDNET_ID.search(key):
+                        layout.class_names[label] = hint[0]
+                    image = fields[field]
+                    yield Sample(f"{shard}/{key}.{field}", label, len(image), partial(bytes, image))
 
-    layout = _layout("WebDataset shards", tree, samples, [*shards["train"], *shards["validation"]])
-    if "imagenet1k" in shards["train"][0].lower():
+    files = [*shards["train"], *shards["validation"]]
+    layout = _layout("WebDataset shards", tree, samples, files)
+    if "imagenet1k" in files[0].lower():
         layout.class_names |= {str(label): name for label, name in enumerate(imagenet_classes())}
     return layout
 
 
 def suffixed(download: Download) -> Layout | None:
     """Reads tars where a name ends in its class: ILSVRC2012_val_00033334_n02106550.JPEG."""
-    if not (archives := download.splits(r"{}_images(_\d+)?\.tar\.gz")):
+    pattern = r"{}_images(_\d+)?\.tar\.gz"
+    if not any(
+        WORDNET_ID.search(posixpath.basename(name)) for name in _first_names(download, pattern)
+    ):
+        return None
+    if not (archives := download.splits(pattern)):
         return None
     tree = download.tree
 
@@ -104,10 +121,54 @@ def suffixed(download: Download) -> Layout | None:
     return _layout("Hugging Face's archives", tree, samples, files)
 
 
+def _first_names(download: Download, pattern: str, unsplit: str = "") -> list[str]:
+    shards = [shard for group in download.shards(pattern, unsplit).values() for shard in group]
+    members = _members(download.tree, shards[0]) if shards else iter([])
+    return [member.name for member in islice(members, _PROBED_MEMBERS)]
+
+
+def _is_flat(parsed: list[tuple[str, str]]) -> bool:
+    return not any("/" in key.removeprefix("./") for key, _ in parsed)
+
+
+def _key_and_field(name: str) -> tuple[str, str]:
+    """Splits a path as WebDataset does, at the first dot of its last part."""
+    folder, base = posixpath.split(name)
+    stem, _, field = base.partition(".")
+    return posixpath.join(folder, stem), field.lower()
+
+
 def _records(tree: Tree, shard: str) -> Iterator[tuple[str, dict[str, bytes]]]:
-    """Groups a WebDataset's neighbouring files with one stem into a record, by suffix."""
-    for stem, members in groupby(_members(tree, shard), lambda m: posixpath.splitext(m.name)[0]):
-        yield stem, {m.name.rpartition(".")[2].lower(): _read(m.open) for m in members}
+    """Groups neighbouring files with one key into a record."""
+    for key, members in groupby(_members(tree, shard), lambda m: _key_and_field(m.name)[0]):
+        yield key, {_key_and_field(member.name)[1]: _read(member.open) for member in members}
+
+
+def _labelled(fields: dict[str, bytes], place: str) -> dict[str, str]:
+    """Returns the fields of a record's images, each with its label."""
+    labels = {}  # by what their fields have before the extension
+    for field, content in fields.items():
+        prefix, _, kind = field.rpartition(".")
+        if kind in _LABEL_FIELDS and content.strip().isdigit():
+            labels[prefix] = str(int(content))
+    with suppress(KeyError, ValueError, TypeError):
+        if not labels and isinstance(label := json.loads(fields["json"])["label"], int | str):
+            labels[""] = str(label)
+    images = [field for field in fields if names.is_image(f"x.{field}")]
+    # Beside jpg and cls, seg.png is a mask. But cat.1.jpg and cat.1.cls are a sample of their own.
+    by_prefix = {field.rpartition(".")[0]: field for field in reversed(images)}
+    paired = {by_prefix[at]: label for at, label in labels.items() if at in by_prefix}
+    if paired and (len(labels) == 1 or len(paired) == len(by_prefix)):
+        return paired
+    if len(images) == len(labels) == 1:
+        return {images[0]: next(iter(labels.values()))}
+    if not images:
+        return {}
+    problem = "no label for each of its images" if labels else "no .cls label"
+    raise UsageError(
+        f"{place} has {problem}; its fields are {names.some(fields, 8)}",
+        "write each sample as KEY.jpg and KEY.cls, which holds the class's number",
+    )
 
 
 def _images(members: Iterator[_Member]) -> Iterator[_Member]:
@@ -145,29 +206,16 @@ def _members(tree: Tree, path: str) -> Iterator[_Member]:
 
 
 def _members_of(file: IO[bytes], origin: str) -> Iterator[_Member]:
-    def opener(member: tarfile.TarInfo) -> IO[bytes]:
-        return archive.extractfile(member) or io.BytesIO()
-
-    try:
-        with tarfile.open(fileobj=file) as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # or it would keep them all
-                parts = member.name.removeprefix("./").split("/")
-                if member.isfile() and not any(map(names.is_litter, parts)):
-                    yield _Member(member.name, member.size, partial(opener, member))
-            # tarfile takes a download that stopped between two files for a whole one.
-            archive.fileobj.seek(archive.offset)
-            if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it has no end mark")
-    except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise UsageError(
-            f"{origin} is cut short or damaged: {error}", "download it again"
-        ) from error
+    with naming_damage(origin), tarfile.open(fileobj=file) as archive:
+        for member in tar_members(archive):
+            parts = member.name.removeprefix("./").split("/")
+            if member.isfile() and not any(map(names.is_litter, parts)):
+                yield _Member(member.name, member.size, partial(open_member, archive, member))
 
 
 def _read(opener: Callable[[], IO[bytes]]) -> bytes:
     try:
         with opener() as file:
             return file.read()
-    except (tarfile.TarError, EOFError, zlib.error):
+    except TAR_ERRORS:
         return b""  # the walk through the archive comes to the same place next, and names it

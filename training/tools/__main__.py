@@ -1,12 +1,14 @@
 """python -m training.tools TOOL [ARGUMENTS]: keyword arguments in, one answer out, as JSON.
 
-Left out, the arguments are read from standard input.
+Left out, the arguments are read from standard input. A tool that yields has each item written at
+once, as a line with a list of one, before an empty answer.
 """
 
 import importlib
 import json
 import sys
 import traceback
+from collections.abc import Iterator
 
 from imagenet18.agent.redaction import redact_text
 from imagenet18.errors import Error
@@ -25,6 +27,10 @@ def main(tool: str) -> int:
             with importing():
                 module = importlib.import_module(f"training.tools.{tool}")
             answer = getattr(module, tool)(**arguments)
+            if isinstance(answer, Iterator):
+                for item in answer:
+                    print(json.dumps([item]), file=answers, flush=True)
+                answer = {}
             status = 0
     except Error as error:
         answer = {"problem": error.problem, "fix": error.fix}

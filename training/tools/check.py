@@ -6,21 +6,24 @@ from typing import Any
 from imagenet18.errors import UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
+from imagenet18.progress import progress
 from imagenet18.store import is_url, open_store
+from imagenet18.text import warn
 from training.data import names
-from training.data.classes import find_split
 from training.data.packed import read_manifest
 from training.data.sheet import draw_sheet
+from training.data.splits import find_splits
 from training.data.trees import Disk
 from training.packing import encoding
-from training.packing.progress import progress
+from training.packing.layout import ReadOptions
 from training.packing.recognise import recognise
 from training.tools.prepare import class_names, damage_error, damaged_files, summary
 
 
 def check(
-    path: str, val_fraction: float | None, skip_bad: bool, sheet: str | None, profile: str | None
+    path: str, sheet: str | None = None, profile: str | None = None, **reading: Any
 ) -> dict[str, Any]:
+    options = ReadOptions(**reading)
     if sheet and is_url(path):
         raise UsageError("a contact sheet needs data on this computer")
     in_the_data = sheet and Path(sheet).resolve().is_relative_to(Path(path).resolve())
@@ -38,23 +41,23 @@ def check(
             raise damage_error(damaged, path, pack.REPAIR)
         found = summary(manifest)
     else:
-        found = _check_source(path, val_fraction, skip_bad, profile)
+        found = _check_source(path, options, profile)
     if not manifest and not is_url(path):
         for resized in sorted(Path(f"{Path(path).absolute()}-sz").glob("[0-9]*/")):
-            _check_source(str(resized), val_fraction, skip_bad, profile)
+            _check_source(str(resized), options, profile)
     if sheet:
         draw_sheet(path, Path(sheet))
     return found
 
 
 def _has_a_train_folder(root: Path) -> bool:
-    return root.is_dir() and bool(find_split(Disk(root), "", "train"))
+    return root.is_dir() and bool(find_splits(Disk(root), "").train)
 
 
-def _check_source(
-    path: str, val_fraction: float | None, skip_bad: bool, profile: str | None
-) -> dict[str, Any]:
-    layout = recognise(path, val_fraction, profile)
+def _check_source(path: str, options: ReadOptions, profile: str | None) -> dict[str, Any]:
+    layout = recognise(path, options, profile)
+    for warning in layout.warnings:
+        warn(f"Warning: {warning}")
     damaged = []
     keys: dict[str, set[str]] = {split: set() for split in pack.SPLITS}
     counts = dict.fromkeys(pack.SPLITS, 0)
@@ -68,7 +71,7 @@ def _check_source(
                 else:
                     keys[split].add(sample.key)
                     counts[split] += 1
-    if damaged and not skip_bad:
+    if damaged and not options.skip_bad:
         raise damage_error(
             damaged, path, "replace them, or pack the rest with `data prepare --skip-bad`"
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import UsageError
+from imagenet18.formats.job import INITIAL_WEIGHTS
 from training.extras import missing
 
 
@@ -30,7 +31,12 @@ def check_node(
     _package_folder("torchvision")
     args = parse_args(argv, world)
     resume = None if args.flags.get("auto_resume") else args.flags.get("resume")
-    if resume and node == 0 and not Path(resume).expanduser().is_file():
+    if (
+        resume
+        and resume != INITIAL_WEIGHTS
+        and node == 0
+        and not Path(resume).expanduser().is_file()
+    ):
         raise UsageError(f"there is no file {resume} to resume from", "give its path on node 0")
     groups_source = (distributed / "distributed_c10d.py").read_bytes()
     if args.flags.get("striped") and b"sort_ranks" not in groups_source:

@@ -1,30 +1,45 @@
-"""Estimates a pack's size from a few of its images."""
+"""Recognises a dataset, and estimates its pack's size from a few of its images."""
 
 import hashlib
 import json
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from imagenet18.formats import pack
+from training.data.packed import read_manifest
 from training.data.pictures import DamagedImageError
 from training.packing.encoding import Recipe, encode
-from training.packing.layout import Layout
+from training.packing.layout import Layout, ReadOptions
 from training.packing.recognise import recognise
 
 _TRIAL_IMAGES = 24
 
 
-def forecast(source: str, resolutions: list[str], max_side: int | None) -> dict[str, Any]:
-    layout = recognise(source, None, None)
+def forecast(
+    source: str, resolutions: list[str], max_side: int | None, copied: bool, **reading: Any
+) -> dict[str, Any]:
+    """Unless the data must be `copied` to the nodes, class folders need no pack."""
+    options = ReadOptions(**reading)
+    read_manifest(Path(source))  # raises for an unfinished pack
+    layout = recognise(source, options)
+    found: dict[str, Any] = {
+        "kind": layout.kind,
+        "warnings": layout.warnings,
+        "train_images": layout.train_images,
+    }
+    found["classes"] = layout.classes
+    if layout.in_place and not copied:
+        return found
     recipe = Recipe(resolutions, max_side)
     images, size = expected_size(layout, recipe)
-    return {
-        "kind": layout.kind,
+    return found | {
         "images": images,
+        "train_images": layout.train_images or images,
         "bytes": size,
-        "fingerprint": fingerprint(layout, recipe, None),
+        "fingerprint": fingerprint(layout, recipe, options.val_fraction),
     }
 
 
@@ -35,12 +50,8 @@ def expected_size(layout: Layout, recipe: Recipe) -> tuple[int, int]:
     size = 0
     for sample in islice(layout.samples("train"), _TRIAL_IMAGES):
         with suppress(DamagedImageError, OSError):
-            if sample.read:
-                raw = sample.read()
-            else:
-                with layout.tree.open(sample.name) as file:
-                    raw = file.read()
-            size += sum(len(record.data) for record in encode(raw, sample.name, "train", recipe))
+            records = encode(sample.content(layout.tree), sample.name, "train", recipe)
+            size += sum(len(record.data) for record in records)
             count, weight = count + 1, weight + sample.weight
     scale = layout.weight / (weight or 1)
     return round(count * scale), round(size * scale)
@@ -51,6 +62,7 @@ def fingerprint(
 ) -> str:
     """Returns a hash of the options and of each file's name, size, and date or version."""
     digest = hashlib.sha256(json.dumps([pack.VERSION, asdict(recipe), val_fraction]).encode())
+    digest.update(layout.version.encode())
     for path in layout.files():
         size, version = layout.tree.stamp(path)
         digest.update(ascii((path, (size, version if versions else 0))).encode())

@@ -16,6 +16,7 @@ from imagenet18.formats import pack
 from imagenet18.formats.files import NewerFormatError
 from imagenet18.formats.pack import Manifest
 from imagenet18.parallel import in_parallel
+from imagenet18.progress import progress
 from imagenet18.store import is_url
 from imagenet18.store.base import Store
 from imagenet18.text import amount, warn
@@ -24,8 +25,7 @@ from training.data.classes import check_classes, check_several
 from training.data.trees import Bucket
 from training.packing import encoding
 from training.packing.encoding import Encoded, Recipe
-from training.packing.layout import Layout
-from training.packing.progress import progress
+from training.packing.layout import Layout, ReadOptions
 from training.packing.recognise import recognise
 from training.packing.writer import Destination, Volume, writing_to
 from training.tools.forecast import expected_size, fingerprint
@@ -43,16 +43,20 @@ def prepare(
     destination: str,
     resolutions: list[str],
     max_side: int | None = None,
-    val_fraction: float | None = None,
     apply_exif: bool = False,
-    skip_bad: bool = False,
     shard_images: int | None = None,
     profile: str | None = None,
+    warned: bool = False,
+    **reading: Any,
 ) -> dict[str, Any]:
+    """`reading` has the fields of ReadOptions. If `warned`, the user has seen the warnings."""
     on_disk = not (is_url(source) or is_url(destination))
     if on_disk and Path(destination).resolve() == Path(source).resolve():
         raise UsageError("DEST is SOURCE, which must stay as it is", "give another DEST")
-    layout = recognise(source, val_fraction, profile)
+    options = ReadOptions(**reading)
+    layout, val_fraction = recognise(source, options, profile), options.val_fraction
+    for warning in [] if warned else layout.warnings:
+        warn(f"Warning: {warning}")
     recipe = Recipe(resolutions, max_side, apply_exif)
     mark = fingerprint(layout, recipe, val_fraction)
     made_from = {"source": source, "layout": layout.kind, **asdict(recipe), "fingerprint": mark}
@@ -66,12 +70,12 @@ def prepare(
         target.begin(marks)
         volumes = _write_volumes(target, layout, recipe, pool, shard_images or SHARD_IMAGES)
         damaged = [line for split in _SPLITS for each in volumes[split] for line in each.damaged]
-        if damaged and not skip_bad:
+        if damaged and not options.skip_bad:
             raise damage_error(
                 damaged,
                 source,
-                "`data prepare --skip-bad` finishes at once without them, and `--data` takes its "
-                "DEST; or replace them, and start again with an empty DEST",
+                "add --skip-bad, which finishes at once without them; or replace them, and start "
+                "again with an empty DEST",
             )
         for line in damaged[:_MOST_NAMED]:
             warn(f"Skipped {line}")

@@ -1,0 +1,65 @@
+"""Finds out what a dataset on this computer holds, and whether it needs packing."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from imagenet18.formats import pack
+from imagenet18.formats.pack import Manifest
+from imagenet18.paths import GENERATED_DATA
+from imagenet18.plan.fleet import Fleet
+from imagenet18.plan.options import Options
+from imagenet18.plan.workload import Data
+from imagenet18.remote.tools import call_tool
+from imagenet18.store import is_url
+
+
+@dataclass(frozen=True)
+class Survey:
+    kind: str
+    train_images: int
+    classes: int | None
+    warnings: list[str] = field(default_factory=list)
+    # The rest are of the pack that must be made, if any, and the two sizes are estimates.
+    fingerprint: str = ""
+    images: int = 0
+    bytes: int = 0
+
+
+def local_source(fleet: Fleet, data: Data) -> Path | None:
+    """Returns where the data is, if that is on this computer."""
+    source = data.source if fleet.data_cache else data.path
+    here = source and source not in GENERATED_DATA and not is_url(source)
+    return Path(source) if source and here and Path(source).exists() else None
+
+
+def read_manifest(source: Path) -> Manifest | None:
+    path = source / pack.FILE
+    return Manifest.decode(path.read_bytes(), source) if path.is_file() else None
+
+
+def packing_arguments(options: Options, source: Path, data: Data) -> dict[str, Any]:
+    resolutions = pack.resolutions_for(data.variants or [])
+    recipe = {"source": str(source), "resolutions": resolutions, "max_side": options.max_side}
+    return recipe | options.reading()
+
+
+def survey(options: Options, fleet: Fleet, data: Data, quick: bool = False) -> Survey | None:
+    """Returns None for data that is elsewhere; or if `quick`, that is not a pack."""
+    if not (source := local_source(fleet, data)):
+        return None
+    if manifest := read_manifest(source):
+        return Survey("a pack", manifest.counts["train"], len(manifest.classes))
+    # The trainer reads resized copies in place, and their full-size folder may be incomplete.
+    resized = not (fleet.data_cache or options.reading()) and Path(f"{source}-sz").is_dir()
+    if quick or resized:
+        return None
+    arguments = packing_arguments(options, source, data) | {"copied": bool(fleet.data_cache)}
+    return _survey(json.dumps(arguments))
+
+
+@cache  # a launch plans several times, and a large dataset takes a while to list
+def _survey(arguments: str) -> Survey:
+    return Survey(**call_tool("forecast", **json.loads(arguments)))

@@ -1,0 +1,57 @@
+"""Fetches and checks the weights that a run starts from, before anything is rented."""
+
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from imagenet18.agent import redaction
+from imagenet18.errors import UsageError
+from imagenet18.formats.job import INITIAL_WEIGHTS
+from imagenet18.plan.fleet import Finding
+from imagenet18.plan.options import Options
+from imagenet18.plan.plan import Plan
+from imagenet18.plan.script_options import parse_env, read_secrets
+from imagenet18.plan.workload import Code, InitialWeights
+from imagenet18.recipe.architectures import is_users
+from imagenet18.remote.tools import call_tool
+from imagenet18.runs.code import unpacked
+from imagenet18.runs.models import find_model
+from imagenet18.text import amount
+
+
+class Pretrained:
+    """The weights of --pretrained, in a temporary file that nodes can read with torch alone."""
+
+    def __init__(self, flags: dict[str, Any], options: Options, code: Code | None) -> None:
+        model = find_model(flags["pretrained"], search=False)
+        self._folder = tempfile.TemporaryDirectory(prefix="imagenet18-")
+        path = Path(self._folder.name, INITIAL_WEIGHTS)
+        arguments = {"source": model.source, "arch": flags.get("arch"), "output": str(path)}
+        self.about = call_with_code("check_weights", options, code, **arguments)
+        summary = f"{flags['pretrained']}, {amount(path.stat().st_size)}"
+        self.weights = InitialWeights(path, summary)
+
+
+def check_resume(plan: Plan, classes: int | None) -> list[Finding]:
+    """Checks a --resume file that is to be sent to the nodes."""
+    weights, settings = plan.workload.weights, plan.training and plan.training.settings
+    if not (weights and settings and settings.resume and plan.attempt == 1):
+        return []
+    if not find_spec("torchvision"):
+        return [Finding("weights", "warning", f"{weights.path} cannot be checked without torch")]
+    arguments = {"source": str(weights.path), "arch": settings.arch, "classes": classes}
+    try:
+        call_with_code("check_weights", plan.options, plan.workload.code, **arguments)
+    except UsageError as error:
+        return [Finding("weights", "failure", error.problem, error.fix)]
+    return [Finding("weights", "ok", f"{weights.path} fits {settings.arch}")]
+
+
+def call_with_code(
+    tool: str, options: Options, code: Code | None, **arguments: Any
+) -> dict[str, Any]:
+    """Calls a tool that builds the model `arch`, with the user's code if that is theirs."""
+    env = parse_env(options.env) | redaction.environment(read_secrets(options.secret))
+    with unpacked(code if is_users(arguments["arch"] or "") else None) as folder:
+        return call_tool(tool, folder, env, **arguments)

@@ -1,0 +1,80 @@
+"""Reads a file of tensors with safetensors, or with torch's safe loader and a few plain types."""
+
+import argparse
+import io
+import warnings
+import zipfile
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from imagenet18.errors import UsageError
+from training.data.names import some
+
+_FIX = "give a checkpoint, a .safetensors file, or a state_dict saved by torch.save"
+
+
+class _Ignored:
+    """Stands in for a value that nothing here needs, so that its own type's code never runs."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+# Scores, random states and paths, which training scripts often save beside the weights.
+_IGNORED_TYPES = (
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+    "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray._reconstruct",
+    "numpy.dtype",
+    "numpy.ndarray",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
+    "pathlib._local.PosixPath",
+    "pathlib._local.WindowsPath",
+)
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    SimpleNamespace,
+    *((_Ignored, name) for name in _IGNORED_TYPES),
+]
+
+
+def load_tensors(raw: bytes, origin: str) -> dict[Any, Any]:
+    with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
+        try:
+            if raw[8:9] == b"{":
+                import safetensors.torch
+
+                return dict(safetensors.torch.load(raw))
+            content = torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+        except ModuleNotFoundError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{origin} {_describe(raw, error)}", _FIX) from error
+    with suppress(TypeError, ValueError):
+        return dict(content)
+    raise UsageError(f"{origin} holds a {type(content).__name__}, and no named weights", _FIX)
+
+
+def _describe(raw: bytes, error: Exception) -> str:
+    """Says what a refused file holds, without loading it."""
+    with suppress(Exception):  # a damaged file can raise almost anything
+        if any(
+            name.endswith("/constants.pkl") for name in zipfile.ZipFile(io.BytesIO(raw)).namelist()
+        ):
+            return "is a TorchScript program, which is never run"
+        if types := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(raw)):
+            return f"holds more than weights, and these are never unpickled: {some(types, 8)}"
+    if "Unsupported global: GLOBAL " in str(error):  # in torch's older format
+        name = str(error).partition("Unsupported global: GLOBAL ")[2].split()[0]
+        return f"holds more than weights, and {name} is never unpickled"
+    if (start := raw[:60].partition(b"\n")[0].decode("latin-1").strip()) and (
+        start.isascii() and start.isprintable()
+    ):
+        return f"holds text, and no weights. It begins: {start}"
+    return "is damaged, cut short, or no file of weights" if raw else "is empty"

@@ -1,0 +1,167 @@
+"""Labels loose images from tables: those that are given, or those that a known layout has."""
+
+import posixpath
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from imagenet18.errors import UsageError
+from imagenet18.recipe.document import decode_text
+from imagenet18.text import amount, plural
+from training.data import names
+from training.data.classes import Listing, list_images
+from training.data.splits import SPLIT_NAMES, SplitName, Splits, parse_split_name
+from training.data.trees import Disk, Tree, join
+from training.packing.layout import ReadOptions
+from training.packing.tables import ImageIndex, Row, read_table
+
+MAX_BYTES = 500_000_000
+_SUFFIXES = (".csv", ".tsv", ".txt")
+_WHOLE_SET = ("labels", "metadata", "trainlabels")  # names of a table that is for no one split
+_CLASS_COLUMNS = {"val_annotations.txt": "2"}  # Tiny ImageNet's has no header, and has boxes
+_SPREADSHEET_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+class Table(NamedTuple):
+    tree: Tree
+    path: str
+    split: str | None  # as its name or its folder says
+
+    @property
+    def origin(self) -> str:
+        return self.tree.where(self.path)
+
+    def text(self) -> str:
+        try:
+            with self.tree.open(self.path) as file:
+                if self.tree.stamp(self.path)[0] > MAX_BYTES:
+                    raise UsageError(f"{self.origin} is over the limit of {amount(MAX_BYTES)}")
+                raw = file.read()
+        except OSError as error:
+            raise UsageError(f"cannot read {self.origin}: {error.strerror}") from error
+        if raw.startswith(_SPREADSHEET_MARKS) or "\0" in (text := decode_text(raw)):
+            raise UsageError(f"{self.origin} is not a text file", "save it as CSV")
+        return text
+
+
+def given_tables(tree: Tree, paths: list[str], options: ReadOptions, splits: Splits) -> list[Table]:
+    """Finds each --labels on this computer, or else by its name among the dataset's `paths`."""
+    tables = []
+    for given in map(Path, options.labels):
+        inside = [path for path in paths if tree.where(path) == str(given)]
+        if not given.exists() and not isinstance(tree, Disk):
+            inside = [path for path in paths if posixpath.basename(path) == given.name]
+        if len(inside) == 1:
+            tables.append(_table(tree, inside[0], splits))
+        else:
+            tables.append(_table(Disk(given.parent), given.name, Splits([], [], [])))
+    return tables
+
+
+def known_tables(tree: Tree, root: str, splits: Splits, wanted: list[str]) -> list[Table]:
+    """Returns the tables of the usual names, for the `wanted` splits or for all."""
+    ranked: dict[str | None, dict[Table, int]] = {}
+    for folder in dict.fromkeys([root, *(folder for split in splits for folder in split)]):
+        for name in tree.entries(folder).files:
+            if is_known_table(name):
+                table, named = _table(tree, join(folder, name), splits), _split_in_name(name)
+                ranked.setdefault(table.split, {})[table] = named.rank if named else 0
+    tables = []
+    for ranks in (ranked[split] for split in [None, *wanted] if split in ranked):
+        best = [table for table, rank in ranks.items() if rank == min(ranks.values())]
+        if len(best) > 1:
+            rivals = " and ".join(table.origin for table in best)
+            raise UsageError(f"{rivals} could each hold the labels", "name one with --labels")
+        tables += best
+    return tables
+
+
+def is_known_table(name: str) -> bool:
+    stem, suffix = posixpath.splitext(name.lower())
+    return suffix in _SUFFIXES and bool(stem in _WHOLE_SET or _split_in_name(name))
+
+
+def label_images(
+    tree: Tree,
+    root: str,
+    splits: Splits,
+    tables: list[Table],
+    options: ReadOptions,
+    warnings: list[str],
+) -> dict[str, Listing]:
+    """Returns a listing for each split that the tables cover."""
+    folders = splits._asdict()
+    placed: dict[str, tuple[str, str]] = {}  # each image's split and class
+    seen: set[str] = set()
+    for table in tables:
+        scope = folders.get(table.split or "") or [root]
+        images = [image for folder in scope for image in list_images(tree, folder, warnings)]
+        seen.update(images)
+        column = _CLASS_COLUMNS.get(posixpath.basename(table.path), options.label_column)
+        rows = read_table(table.text(), table.origin, ImageIndex(images), column)
+        _check_missing(rows, table, tree.where(scope[0]), options, warnings)
+        for row in (row for row in rows if row.images and row.label):
+            image = _choose_image(row, table, splits)
+            by_name = table.split if table.split != "train" else None  # train.csv may list all
+            place = row.split or by_name or _folder_split(image, splits) or "train", row.label
+            if (before := placed.setdefault(image, place)) != place:
+                raise UsageError(
+                    f"{table.origin}, line {row.line}: {row.written} is {place[1]!r} in the "
+                    f"{place[0]} set, and was already {before[1]!r} in the {before[0]} set",
+                    "keep one row for each image",
+                )
+    listings: dict[str, Listing] = {}
+    for image, (split, label) in sorted(placed.items()):
+        listings.setdefault(split, {}).setdefault(label, []).append(image)
+    covered = [None, *(listings.keys() - {"test"})]
+    if unlabelled := [p for p in seen - placed.keys() if _folder_split(p, splits) in covered]:
+        origins = " and ".join(table.origin for table in tables)
+        count = plural(len(unlabelled), "image")
+        warnings.append(f"{origins} has no label for {count}, left out: {names.some(unlabelled)}")
+    spellings = {label for _, label in placed.values()}
+    folded = Counter(label.casefold() for label in spellings)
+    if alike := [label for label in spellings if folded[label.casefold()] > 1]:
+        warnings.append(
+            f"these classes differ only in case, and are kept apart: {names.some(alike)}"
+        )
+    return listings
+
+
+def _table(tree: Tree, path: str, splits: Splits) -> Table:
+    named = _split_in_name(posixpath.basename(path))
+    return Table(tree, path, named.split if named else _folder_split(path, splits))
+
+
+def _split_in_name(name: str) -> SplitName | None:
+    return parse_split_name(posixpath.splitext(name)[0])
+
+
+def _folder_split(path: str, splits: Splits) -> str | None:
+    for split, folders in zip(SPLIT_NAMES, splits, strict=True):
+        if any(path.startswith(f"{folder}/") for folder in folders):
+            return split
+    return None
+
+
+def _check_missing(
+    rows: list[Row], table: Table, place: str, options: ReadOptions, warnings: list[str]
+) -> None:
+    if not (missing := [row for row in rows if not row.images]):
+        return
+    listed = ", ".join(f"{row.written!r} (line {row.line})" for row in missing[:5])
+    problem = f"{table.origin} has {plural(len(missing), 'row')} with no image in {place}: {listed}"
+    if not options.skip_bad:
+        raise UsageError(problem, "correct them, or add --skip-bad to leave them out")
+    warnings.append(problem)
+
+
+def _choose_image(row: Row, table: Table, splits: Splits) -> str:
+    """Of several images with one name, takes the one in the row's split, or outside the test set."""
+    own = [path for path in row.images if row.split and _folder_split(path, splits) == row.split]
+    images = own or [p for p in row.images if _folder_split(p, splits) != "test"] or row.images
+    if len(images) > 1:
+        raise UsageError(
+            f"{table.origin}, line {row.line}: {row.written} could be {names.some(images)}",
+            "write each file's path from the dataset's folder",
+        )
+    return images[0]

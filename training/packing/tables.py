@@ -1,0 +1,208 @@
+"""Parses a table of labels: CSV as spreadsheets save it, or a Caffe list.
+
+The delimiter and the column of files are those that name the most images.
+"""
+
+import csv
+import io
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from imagenet18.errors import UsageError
+from training.data import names
+from training.data.splits import parse_split_name
+from training.packing.columns import choose_label_column, fold
+
+_DELIMITERS = ",;\t| "
+_TRIAL_ROWS = 1000
+_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "datasets", "partition", "usage", "phase")
+_IS_VALIDATION = {"true": "validation", "1": "validation", "false": "train", "0": "train"}
+
+_Line = tuple[int, list[str]]  # its number, and its cells
+
+
+class Row(NamedTuple):
+    line: int
+    written: str  # the file, as the table has it
+    images: list[str]  # those that it could mean
+    label: str
+    split: str | None
+
+
+class ImageIndex:
+    """Finds images by the ends of their paths, in any letter case, with or without an extension."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._by_ending: dict[str, list[str]] = {}
+        for path in paths:
+            for ending in _endings(posixpath.splitext(path)[0]):
+                self._by_ending.setdefault(ending, []).append(path)
+
+    def find(self, written: str) -> list[str]:
+        path = posixpath.normpath(written.replace("\\", "/")).lstrip("/")
+        stem, extension = posixpath.splitext(path) if names.is_image(f"x{path}") else (path, "")
+        for cut, ending in enumerate(_endings(stem)):
+            found = [
+                p for p in self._by_ending.get(ending, []) if p.lower().endswith(extension.lower())
+            ]
+            whole = [p for p in found if p.count("/") == ending.count("/")]
+            # A path from another computer has more folders in front, but must hold all of ours.
+            if found := whole if cut or (whole and "/" in ending) else found:
+                return [p for p in found if p.endswith(path)] or found
+        return []
+
+
+def read_table(text: str, origin: str, index: ImageIndex, label_column: str | None) -> list[Row]:
+    delimiter, files = _find_files(text, origin, index)
+    lines = list(_split(text, delimiter, origin))
+    width = max(len(cells) for _, cells in lines)
+    for _, cells in lines:
+        cells += [""] * (width - len(cells))
+    headings, body = _find_header(lines, files, index)
+    headed = {fold(heading): column for column, heading in enumerate(headings)}
+    splits = next((headed[h] for h in (*_SPLIT_HEADINGS, "isvalid", "isval") if h in headed), None)
+    if splits is not None and not any(
+        _split_of(cells[splits], headings[splits]) for _, cells in body
+    ):
+        splits = None
+    labels = _find_labels(headings, body, {files, splits}, label_column, origin)
+    rows = []
+    for number, cells in body:
+        split = None if splits is None else _split_of(cells[splits], headings[splits])
+        if splits is not None and not split:
+            problem = f"{origin}, line {number}: {cells[splits]!r} is no split"
+            raise UsageError(problem, f"write train, val or test under {headings[splits]}")
+        label = names.class_name(cells[labels])
+        rows.append(Row(number, cells[files], index.find(cells[files]), label, split))
+    return rows
+
+
+def _endings(path: str) -> Iterator[str]:
+    """Yields a/b/c, b/c and c."""
+    rest = names.class_name(path).casefold()
+    while rest:
+        yield rest
+        rest = rest.partition("/")[2]
+
+
+def _split(text: str, delimiter: str, origin: str) -> Iterator[_Line]:
+    """Yields the lines that are not blank."""
+    if delimiter == " ":  # a file's name may have spaces too
+        for number, line in enumerate(io.StringIO(text), 1):
+            words = line.split()
+            end = next((at for at, word in enumerate(words) if names.is_image(f"x{word}")), 0) + 1
+            yield from [(number, [" ".join(words[:end]), *words[end:]])] if words else []
+        return
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        problem = f"{origin}, line {reader.line_num}: {error}"
+        raise UsageError(problem, "look for a quote that is never closed") from error
+
+
+def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
+    """Returns the delimiter, and the column of files."""
+    hits = Counter[tuple[str, int]]()
+    spelled = Counter[tuple[str, int]]()  # a row's number or a class may match a file's stem too
+    for delimiter in _DELIMITERS:
+        seen = set()
+        for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS):
+            for column, cell in enumerate(cells):
+                if (column, cell) not in seen and len(cells) > 1 and index.find(cell):
+                    seen.add((column, cell))
+                    hits[delimiter, column] += 1
+                    spelled[delimiter, column] += names.is_image(f"x{cell}")
+    if not hits:
+        raise UsageError(
+            f"{origin} has no row with the name of an image and a class; it begins: "
+            + repr(text.strip()[:80]),
+            "give a table with a column of the dataset's files, and one of classes",
+        )
+    ranked = sorted(hits, key=lambda place: (-spelled[place], -hits[place]))
+    (delimiter, column), *rest = ranked
+    lines = [cells for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS)]
+    for rival in (place for place in rest if place[0] == delimiter):
+        as_good = (spelled[rival], hits[rival]) == (spelled[ranked[0]], hits[ranked[0]])
+        pairs = [(c[column], c[rival[1]]) for c in lines if len(c) > max(column, rival[1])]
+        if as_good and any(index.find(one) != index.find(other) for one, other in pairs):
+            raise UsageError(
+                f"in {origin}, columns {column + 1} and {rival[1] + 1} could each name the images",
+                "remove one of them",
+            )
+    return delimiter, column
+
+
+def _find_header(
+    lines: list[_Line], files: int, index: ImageIndex
+) -> tuple[list[str], list[_Line]]:
+    """Returns the headings, or else the columns' numbers, and the lines that hold data."""
+    first = next(at for at, (_, cells) in enumerate(lines) if index.find(cells[files]))
+    values = {
+        pair for _, cells in lines[first:] if index.find(cells[files]) for pair in enumerate(cells)
+    }
+
+    def is_data(cells: list[str]) -> bool:
+        shared = any(pair in values for pair in enumerate(cells) if pair[1])
+        return shared or names.is_image(f"x{cells[files]}")
+
+    while first and is_data(lines[first - 1][1]):  # rows whose files are missing
+        first -= 1
+    above = [cells for _, cells in lines[:first] if cells[files] and sum(map(bool, cells)) > 1]
+    header = above[-1] if above else [""] * len(lines[0][1])
+    headings = [heading or str(column) for column, heading in enumerate(header, 1)]
+    body = [line for line in lines[first:] if line[1] != header and not _is_comment(line[1], files)]
+    return headings, body
+
+
+def _is_comment(cells: list[str], files: int) -> bool:
+    return cells[0].startswith("#") and not names.is_image(f"x{cells[files]}")
+
+
+def _find_labels(
+    headings: list[str], body: list[_Line], taken: set[int | None], wanted: str | None, origin: str
+) -> int:
+    values = {
+        column: {cells[column] for _, cells in body}
+        for column in range(len(headings))
+        if column not in taken and any(cells[column] for _, cells in body)
+    }
+    if wanted and wanted.isdecimal() and wanted not in headings and int(wanted) - 1 in values:
+        return int(wanted) - 1
+    # A column in which no value comes twice holds ids.
+    likely = [headings[column] for column in values if len(values[column]) < len(body)]
+    chosen = choose_label_column([headings[column] for column in values], likely, wanted, origin)
+    return next(column for column in values if headings[column] == chosen)
+
+
+def _split_of(value: str, heading: str) -> str | None:
+    if fold(heading).startswith("is"):
+        return _IS_VALIDATION.get(value.lower())
+    return name.split if (name := parse_split_name(value)) else None
+
+
+def read_solution(text: str, images: list[str], origin: str) -> dict[str, str]:
+    """Reads each image's WordNet id from Kaggle's file for ImageNet, which also has boxes."""
+    by_stem = {posixpath.splitext(image)[0].lower(): image for image in images}
+    labels: dict[str, str] = {}
+    for number, line in enumerate(text.lower().split("\n"), 1):
+        words = re.findall(r"[\w.-]+", line)
+        stems = (posixpath.splitext(word)[0] for word in words)
+        image = next((by_stem[stem] for stem in stems if stem in by_stem), None)
+        label = next((word for word in words if re.fullmatch(r"n\d{8}", word)), None)
+        if image and label and labels.setdefault(image, label) != label:
+            raise UsageError(
+                f"{origin}, line {number}: {image} already has another label", "keep one"
+            )
+    if unlabelled := set(images) - labels.keys():
+        raise UsageError(
+            f"{origin} has no label for: {names.some(unlabelled)}",
+            "use the whole file, with its ImageId and PredictionString columns",
+        )
+    return labels
