@@ -29,8 +29,8 @@ phases:
 """
 
 
-def write_folders(root: Path) -> Path:
-    for split, prefix, count in (("train", "train", TRAIN_IMAGES), ("val", "t10k", 10_000)):
+def write_folders(root: Path, train_images: int = TRAIN_IMAGES) -> Path:
+    for split, prefix, count in (("train", "train", train_images), ("val", "t10k", 10_000)):
         pixels = _read(f"{prefix}-images-idx3-ubyte.gz", header=16).reshape(-1, 28, 28)
         labels = _read(f"{prefix}-labels-idx1-ubyte.gz", header=8)
         for index in range(count):

@@ -43,6 +43,26 @@ def colours(tmp_path_factory):
     return make_dataset(tmp_path_factory.mktemp("data") / "colours")
 
 
+@pytest.fixture(scope="session")
+def published_models(tmp_path_factory):
+    from tests.rig import hub
+
+    hub.publish(folder := tmp_path_factory.mktemp("hub"))
+    return folder
+
+
+@pytest.fixture
+def hub(cli, published_models):
+    """The name of a model that this computer can download, and no node can."""
+    from tests.rig import hub
+
+    with hub.serve(published_models) as server:
+        cli.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        cli.env["HF_HOME"] = str(cli.folder / "huggingface")
+        yield hub.MODEL
+        server.shutdown()
+
+
 @pytest.fixture
 def tiny(tmp_path):
     path = tmp_path / "tiny.yaml"

@@ -8,7 +8,7 @@ import typer.main
 
 from imagenet18.cli.app import COMMANDS, build_app
 from imagenet18.recipe.parser import parse_schedule
-from imagenet18.recipe.settings import SCHEDULE_READERS
+from imagenet18.recipe.settings import SCHEDULE_READERS, parse_flags
 from tests.support.cli import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,7 +37,9 @@ def test_a_page(cli, page):
     (cli.folder / "hosts.txt").write_text(blocks(ROOT / "docs/hosts.md", "text")[0])
     for words in commands("".join(blocks(page, "sh"))):
         parse(words)
-        if words[0] == "launch" or words[:2] in (["bench", "step"], ["bench", "network"]):
+        if "--pretrained" in words:  # its dry run would download the weights
+            parse_flags(words[words.index("--") + 1 :])
+        elif words[0] == "launch" or words[:2] in (["bench", "step"], ["bench", "network"]):
             at = words.index("--") if "--" in words else len(words)
             cli(*words[:at], "--dry-run", *words[at:])
         elif words[0] in ("schedule", "rings", "estimate", "ls", "down") or "--iam-policy" in words:

@@ -130,16 +130,21 @@ def _schedule_text(schedule: Schedule) -> str:
 def _scaling_notes(
     schedule: Schedule, settings: TrainConfig, first: Epoch, written_lr: float, images: int | None
 ) -> list[str]:
-    """Says what the batch's size has done to the schedule."""
+    """Says what has changed the schedule's batch and learning rate."""
+    notes = []
     if settings.min_steps and not (settings.batch_size or images):
-        return ["The nodes will shrink the batch, and the learning rate, if the data is small."]
-    if settings.lr or schedule.peak_lr == written_lr:
-        return []
-    why = "" if settings.batch_size else f", to suit {images:,} images"
-    return [
-        f"The batch is {first.global_batch:,}, not {schedule.first_batch(first.world):,}{why}, "
-        f"so the peak learning rate is {schedule.peak_lr:.3g}, not {written_lr:.3g}."
-    ]
+        notes.append("The nodes will shrink the batch, and the rate with it, if the data is small.")
+    written = schedule.first_batch(first.world)
+    causes = []
+    if settings.batch_size or (settings.min_steps and first.global_batch < written):
+        why = "" if settings.batch_size else f", which suits {images or 0:,} images,"
+        causes.append(f"a batch of {first.global_batch:,}{why} in place of {written:,}")
+    if settings.lr_factor != 1:
+        causes.append(f"--lr-factor {settings.lr_factor:g}")
+    if causes and not settings.lr and schedule.peak_lr != written_lr:
+        rates = f"{schedule.peak_lr:.3g}, not {written_lr:.3g}"
+        notes.append(f"The peak learning rate is {rates}, for {' and '.join(causes)}.")
+    return notes
 
 
 def _batch_notes(schedule: Schedule, settings: TrainConfig, epochs: tuple[Epoch, ...]) -> list[str]:

@@ -1,5 +1,6 @@
 """Applies the trainer's settings to a schedule. The plan and the trainer both call this."""
 
+import math
 from dataclasses import replace
 from fractions import Fraction
 
@@ -58,7 +59,8 @@ def _fit_batch(batch: int, min_steps: int, world: int, images: int | None) -> in
 def _lr_factor(schedule: Schedule, config: TrainConfig, batch_scale: float) -> float:
     """Without --lr, SGD's rate follows the batch, and an adaptive one its square root."""
     if not config.lr:
-        return batch_scale if config.optimizer in ("sgd", "lars") else float(batch_scale**0.5)
+        power = 1 if config.optimizer in ("sgd", "lars") else 0.5
+        return config.lr_factor * math.pow(batch_scale, power)
     if not schedule.peak_lr:
         raise UsageError("--lr cannot scale a schedule whose rates are all 0", "leave it out")
     return config.lr / schedule.peak_lr

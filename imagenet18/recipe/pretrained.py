@@ -8,17 +8,26 @@ from imagenet18.recipe.catalog import FINETUNE
 from imagenet18.recipe.schedule import Schedule
 from imagenet18.recipe.settings import TrainConfig
 
+# `finetune` was tuned on timm's resnet18.a1_in1k. AdamW's steps do not shrink with the weights, so
+# smaller weights need a lower learning rate to change by the same share.
+_TUNED_RMS = 0.25
+_LEAST_LR_FACTOR = 0.1
+
 
 def with_weights(
     flags: dict[str, Any], about: Mapping[str, Any], schedule: Schedule
 ) -> dict[str, Any]:
-    """Adds to the flags what `about` says of the weights. Only `finetune` takes their size."""
+    """Adds to the flags what `about` says of the weights. `finetune` is also fitted to them."""
     theirs = {key: about[key] for key in ("arch", "blurpool")}
     theirs |= {key: tuple(about[key]) for key in ("mean", "std")}
-    if schedule.name == FINETUNE and (
-        about["fixed_size"] or about["size"] != schedule.data[-1].size
-    ):
+    if schedule.name != FINETUNE:
+        return theirs | flags
+    if about["fixed_size"] or about["size"] != schedule.data[-1].size:
         theirs["size"] = about["size"]
+    if "lr" not in flags:
+        factor = min(1, max(_LEAST_LR_FACTOR, round(about["rms"] / _TUNED_RMS, 1)))
+        theirs["lr_factor"] = factor
+        theirs["head_lr_factor"] = round(schedule.trainer["head_lr_factor"] / factor, 1)
     return theirs | flags
 
 

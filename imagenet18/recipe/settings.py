@@ -78,6 +78,11 @@ class TrainConfig:
     freeze_epochs: int = _fixed_setting(
         0, integer(0, MAX_EPOCHS), "train only the head in this many first epochs"
     )
+    lr_factor: float = _fixed_setting(
+        1.0,
+        number(0, 1000, above=True),
+        "multiply the schedule's learning rates, unless --lr is given",
+    )
     head_lr_factor: float = _setting(
         1.0, number(0, 1000, above=True), "the head's learning rate, as a multiple of the rest's"
     )

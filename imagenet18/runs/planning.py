@@ -72,7 +72,7 @@ class Planner:
         schedule = schedule or schedule_from_flags(
             flags, default_schedule(data, fleet.world, flags)
         )
-        flags, weights = self._initial_weights(flags, schedule, fleet)
+        flags, weights = self._initial_weights(options, flags, schedule, fleet)
 
         def plan_on(fleet: Fleet) -> tuple[Training, Workload]:
             training = plan_training(run, options, fleet, schedule, flags, self._past.attempts > 0)
@@ -85,11 +85,13 @@ class Planner:
         return make_plan(run, options, fleet, workload, training, self._past)
 
     def _initial_weights(
-        self, flags: dict[str, Any], schedule: Schedule, fleet: Fleet
+        self, options: Options, flags: dict[str, Any], schedule: Schedule, fleet: Fleet
     ) -> tuple[dict[str, Any], InitialWeights | None]:
         """Returns the file that node 0 needs from here, and the flags as it must get them."""
         if self._pretrained:
-            flags = with_weights(flags, self._pretrained.about, schedule)
+            flags = with_weights(
+                ({"lr": options.lr} if options.lr else {}) | flags, self._pretrained.about, schedule
+            )
             if "resume" not in flags:
                 return flags | {"pretrained": INITIAL_WEIGHTS}, self._pretrained.weights
         if fleet.data_cache and (path := Path(absolute(flags.get("resume", ".")))).is_file():
@@ -130,7 +132,7 @@ class ResumePlanner(Planner):
         _check_command(options, new_flags, read_secrets(options.secret))
 
     def _initial_weights(
-        self, flags: dict[str, Any], schedule: Schedule, fleet: Fleet
+        self, options: Options, flags: dict[str, Any], schedule: Schedule, fleet: Fleet
     ) -> tuple[dict[str, Any], InitialWeights | None]:
         was_sent = INITIAL_WEIGHTS in (flags.get("pretrained"), flags.get("resume"))
         return flags, self._weights if was_sent else None

@@ -8,19 +8,11 @@ import pytest
 from imagenet18.errors import UsageError
 from imagenet18.formats.pack import resolution_of
 from tests.support import layouts
+from tests.support.layouts import JPEG, images_in
 from training.packing.layout import ReadOptions
 from training.packing.recognise import recognise
 from training.tools.check import check
 from training.tools.prepare import prepare
-
-JPEG = layouts.TRAIN[0][2]
-
-
-def images_in(root, *folders):
-    for folder in folders:
-        for name in "123":
-            layouts.write(root / folder / f"{name}.jpg", JPEG)
-    return str(root)
 
 
 def classes(source, val_fraction=None):

@@ -12,10 +12,11 @@ from imagenet18.remote.network import cluster_addresses
 from tests.rig.sandbox import LOGIN, make_key
 from tests.support.cli import wait_for
 from tests.support.script import SCRIPT
+from tests.support.trainer import assert_started_from_the_hub
 
 
 @pytest.mark.slow
-def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, colours, tiny):
+def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, colours, tiny, hub):
     jump, first = hosts.add(), hosts.add()
     second = hosts.add(home=first.home)
     (cli.folder / ".ssh/config").write_text("Include work.d/*\n")
@@ -33,7 +34,7 @@ def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, co
         "--schedule",
         tiny,
     ]
-    command = cli.spawn(*launch)
+    command = cli.spawn(*launch, "--", "--pretrained", hub, "--freeze-epochs", 1)
     wait_for(lambda: list(first.home.rglob("events.jsonl")) or command.poll() is not None)
     for host in (first, jump):
         host.drop_connections()
@@ -42,7 +43,7 @@ def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, co
     assert output.count("Sending") == 2  # the first phase's images and the rest, to one shared home
     assert output.count("\n  epoch 0 ") == output.count("\n  epoch 1 ") == 1
     results = Path(cli.json("status")["dir"])
-    assert (results / "final.pt").exists()
+    assert_started_from_the_hub(results)
     assert "GLOO_SOCKET_IFNAME=lo " in (results / "task-1.cmd").read_text()
     assert cli("ssh", "--node", 1, "--", "basename $PWD").stdout == "node-1\n"
 

@@ -4,10 +4,13 @@ import io
 import json
 import shutil
 import tarfile
+from collections import Counter
 
 import numpy as np
 
 from tests.support.datasets import COLOURS, picture
+from training.packing.layout import ReadOptions
+from training.packing.recognise import recognise
 
 # Each class with its standard label and its id in the devkit, which is in another order.
 CLASSES = {"n01440764": (0, 3), "n01751748": (65, 1), "n15075141": (999, 2)}
@@ -25,6 +28,23 @@ VAL = [
     (f"ILSVRC2012_val_{n + 1:08}", c, _jpeg(_COLOUR[c], 9 + n))
     for n, c in enumerate([*CLASSES][::-1] * 2)
 ]
+
+
+JPEG = TRAIN[0][2]
+
+
+def images_in(root, *folders):
+    for folder in folders:
+        for name in "123":
+            write(root / folder / f"{name}.jpg", JPEG)
+    return str(root)
+
+
+def counts(source, **options):
+    """Returns the number of images in each class, for training and for validation."""
+    layout = recognise(str(source), ReadOptions(**options))
+    keys = [[sample.key for sample in layout.samples(split)] for split in ("train", "validation")]
+    return tuple(Counter(layout.class_names.get(key, key) for key in each) for each in keys)
 
 
 def write(path, content):

@@ -8,6 +8,7 @@ import sys
 import torch
 
 from imagenet18.formats.heartbeat import HeartbeatWriter
+from tests.rig.hub import MEAN
 from tests.support.cli import ROOT, read_events
 from training.args import parse_args
 from training.build import train
@@ -47,6 +48,16 @@ def weights(path):
 
 def assert_identical(first, second):
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def assert_started_from_the_hub(results):
+    """For `tiny` with one frozen epoch."""
+    initial, frozen, final = (
+        weights(results / f"{name}.pt") for name in ("initial", "phase-0-16px", "final")
+    )
+    assert_identical({name: t for name, t in initial.items() if name[:3] != "fc."}, frozen)
+    assert not torch.equal(initial["conv1.weight"], final["conv1.weight"])
+    assert list(torch.load(results / "final.pt")["mean"]) == MEAN
 
 
 def check_exact_resume(data, out, places, *flags):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from imagenet18.errors import Error
+from tests.rig.hub import MODEL
 from tests.support.cli import read_events
 from tests.support.datasets import make_dataset
 from tests.support.trainer import assert_identical, check_exact_resume, train_here, weights
@@ -13,10 +14,12 @@ from tests.support.trainer import assert_identical, check_exact_resume, train_he
     [
         ("stop-1,stop-5,kill-9,tear-3", []),
         ("stop-1,kill-7", ["--fp16", "--compress", "fp16-residual", "--arch", "resnet10t"]),
+        ("stop-1,kill-7", ["--freeze-epochs", "1", "--head-lr-factor", "3", "--pretrained"]),
     ],
 )
-def test_three_ranks_resume_to_the_same_bits(tmp_path, colours, places, flags):
+def test_three_ranks_resume_to_the_same_bits(tmp_path, colours, published_models, places, flags):
     """benchmarks/exact_resume.py tries every place in both precisions."""
+    flags = [*flags, published_models / MODEL] if "--pretrained" in flags else flags
     check_exact_resume(colours, tmp_path, places, *flags)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,8 +43,12 @@ class Weights:
     def about(self) -> dict[str, Any]:
         """What a run that starts from these weights takes from them."""
         own = {key: getattr(self, key) for key in ("arch", "blurpool", "mean", "std", "size")}
+        matrices = [tensor.float() for tensor in self.tensors.values() if tensor.ndim > 1]
         smaller = self.size // 2
-        return own | {"fixed_size": bool(shape_problem(outline(self.arch, 2), smaller, smaller))}
+        return own | {
+            "rms": median(matrix.square().mean().sqrt().item() for matrix in matrices),
+            "fixed_size": bool(shape_problem(outline(self.arch, 2), smaller, smaller)),
+        }
 
 
 def read_weights(source: str, arch: str | None = None, needs_head: bool = True) -> Weights:

@@ -156,7 +156,7 @@ def _check_missing(
 
 
 def _choose_image(row: Row, table: Table, splits: Splits) -> str:
-    """Of several images with one name, takes the one in the row's split, or outside the test set."""
+    """Of images with one name, takes the one in the row's split, or outside the test set."""
     own = [path for path in row.images if row.split and _folder_split(path, splits) == row.split]
     images = own or [p for p in row.images if _folder_split(p, splits) != "test"] or row.images
     if len(images) > 1:

@@ -11,11 +11,15 @@ from tests.rig.cloud import USER, Refusal
 from tests.support.aws import launch, published
 from tests.support.cli import Cli, wait_for
 from tests.support.script import rented
+from tests.support.trainer import assert_started_from_the_hub
 
 
 @pytest.mark.slow
-def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, cloud, colours, tiny):
-    done = cli(*launch(colours, tiny, 4, "--json", "--rings", "striped"))
+def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(
+    cli, cloud, colours, tiny, hub
+):
+    fine_tuning = ["--pretrained", hub, "--freeze-epochs", 1]
+    done = cli(*launch(colours, tiny, 4, "--json", "--rings", "striped"), *fine_tuning)
     status = json.loads(done.stdout)
     assert (status["state"], status["val_images"], status["released"]) == ("succeeded", 7, True)
     assert 0 < status["usd"] < 0.75 * 4 * 600 / 3600
@@ -23,6 +27,8 @@ def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(cli, clou
     assert cloud.leftovers() == []
     assert not list(Path(status["dir"]).glob(".ssh*"))
     assert "S3 will charge" in done.stderr
+    assert 0 < done.stderr.find("Uploading the weights") < done.stderr.find("Renting")
+    assert_started_from_the_hub(Path(status["dir"]))
 
     machines = {cloud.ec2.address(each): each for each in cloud.ec2.instances.values()}
     assert [machines[node["host"]].number for node in status["nodes"]] == [0, 2, 1, 3]

@@ -1,0 +1,153 @@
+"""Labels in a table."""
+
+import csv
+import io
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from imagenet18.errors import UsageError
+from tests.support.layouts import JPEG, counts, write
+from training.packing.layout import ReadOptions
+from training.packing.recognise import recognise
+from training.packing.tables import ImageIndex, read_table
+from training.tools.prepare import prepare
+
+LABELS = {"1.jpg": "cat", "2.jpg": "café", "my 3.jpg": "cat", "4.jpg": "café", "5.jpg": "cat"}
+ROWS = "".join(f"{name},{label}\n" for name, label in LABELS.items())
+
+
+def files(root, *names):
+    for name in names:
+        write(root / name, JPEG)
+    return root
+
+
+def read(tmp_path, table, **options):
+    """Returns each image's label, and the warnings."""
+    write(tmp_path / "t.csv", table if isinstance(table, bytes) else table.encode())
+    options = ReadOptions(labels=[str(tmp_path / "t.csv")], scoring=True, **options)
+    layout = recognise(str(files(tmp_path / "flat", *LABELS)), options)
+    return {sample.name: sample.key for sample in layout.samples("validation")}, layout.warnings
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        ROWS,
+        ("File;Breed\n" + ROWS.replace(",", ";")).replace("\n", "\r\n").encode("cp1252"),
+        ("sep=\t\nMy pets\t\n\t\nfile\tlabel\n" + ROWS.replace(",", "\t") + "\t\n").encode(
+            "utf-16"
+        ),
+        ("label,id\n" + "".join(f'" {v} ",{k[:-4]}\n' for k, v in LABELS.items())).encode(
+            "utf-8-sig"
+        ),
+        ",file,breed\n" + "".join(f"{n},{row}\n" for n, row in enumerate(ROWS.splitlines(), 1)),
+        "path,by,Class Name\n"
+        + "".join(f"C:\\pets\\{k.upper()},me,{v}\n" for k, v in LABELS.items()),
+        ROWS.replace(",", " "),
+        f"file,label\n{ROWS}file,label\n{ROWS}",
+    ],
+)
+def test_a_table_as_it_was_saved(tmp_path, table):
+    assert read(tmp_path, table) == (LABELS, [])
+
+
+@given(
+    st.lists(st.text('ab ,;"é=', min_size=1).map(str.strip).filter(bool), min_size=3, max_size=3),
+    st.sampled_from(",;\t"),
+    st.booleans(),
+)
+def test_what_csv_writes_is_read_back(labels, delimiter, class_first):
+    images = [f"dir/{number}.png" for number in range(3)]
+    rows = [("file", "label"), *zip(images, labels, strict=True)]
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
+        row[::-1] if class_first else row for row in rows
+    )
+    found = read_table(text.getvalue(), "t", ImageIndex(images), None)
+    assert [(*row.images, row.label) for row in found] == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("file,breed,by\n" + ROWS.replace("\n", ",me\n"), "could hold the classes: breed, by"),
+        ("0.jpg,cat\n" + ROWS, r"1 row with no image .*'0\.jpg' \(line 1\)"),
+        (ROWS + "1.png,cat\n", r"'1\.png' \(line 6\)"),
+        (ROWS + "1.jpg,dog\n", "line 6: 1.jpg is 'dog' .* already 'cat'"),
+        ("file,label,split\n1.jpg,cat,train\n2.jpg,cat,later\n", "line 3: 'later' is no split"),
+        ("left,right,label\n1.jpg,2.jpg,cat\n", "columns 1 and 2 could each name the images"),
+        ("name,age\nTom,33\n", "no row with the name of an image"),
+        (b"PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_a_doubtful_table_is_refused(tmp_path, table, expected):
+    with pytest.raises(UsageError, match=expected):
+        read(tmp_path, table)
+
+
+def test_the_ways_past_a_refusal_and_what_they_leave_out(tmp_path):
+    table = "file,breed,by\n0.jpg,dog,me\n1.jpg,cat,me\n2.jpg,Cat,me\n4.jpg,,me\n"
+    found, warnings = read(tmp_path, table, label_column="Breed", skip_bad=True)
+    assert found == {"1.jpg": "cat", "2.jpg": "Cat"}
+    for warning, named in zip(
+        warnings, ("'0.jpg'", "4.jpg, 5.jpg, my 3.jpg", "Cat, cat"), strict=True
+    ):
+        assert named in warning
+
+
+SPLIT = ["train/1.jpg", "train/2.jpg", "val/1.jpg", "test/1.jpg"]
+FLAT = ["images/1.jpg", "images/2.jpg", "images/3.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("images", "tables"),
+    [
+        (SPLIT, {"train.txt": "1.jpg a\n2.jpg b\n", "val.txt": "1.jpg b\n", "test.txt": "1.jpg 0"}),
+        (SPLIT, {"labels.csv": "train/1.jpg,a\ntrain/2.jpg,b\nval/1.jpg,b\n"}),
+        (SPLIT, {"train/metadata.csv": "1.jpg,a\n2.jpg,b\n", "val/metadata.csv": "1.jpg,b\n"}),
+        (FLAT, {"train.csv": "id,label\n1,a\n2,b\n", "valid.csv": "id,label\n3,b\n"}),
+        (FLAT, {"labels.csv": "file,kind,split\n1.jpg,a,train\n2.jpg,b,Train\n3.jpg,b,val\n"}),
+        (FLAT, {"labels.csv": "file,kind,is_valid\n1.jpg,a,False\n2.jpg,b,FALSE\n3.jpg,b,True\n"}),
+        (
+            [
+                "train/a/images/1.jpg",
+                "train/b/images/1.jpg",
+                "val/images/v.jpg",
+                "test/images/t.jpg",
+            ],
+            {"val/val_annotations.txt": "v.jpg\tb\t0\t0\t9\t9\n"},
+        ),
+    ],
+)
+def test_a_known_layout_needs_no_option(tmp_path, images, tables):
+    root = files(tmp_path / "x/set", *images)
+    for name, text in tables.items():
+        write(root / name, text.encode())
+    for source in (root, shutil.make_archive(tmp_path / "set", "gztar", tmp_path / "x")):
+        assert counts(source) == ({"a": 1, "b": 1}, {"b": 1})
+        assert recognise(str(source), ReadOptions()).warnings == []
+
+
+def test_a_list_beside_class_folders_is_not_read_unasked(tmp_path):
+    files(tmp_path, "train/a/1.jpg", "train/b/2.jpg", "val/a/3.jpg")
+    write(tmp_path / "val.txt", b"3.jpg 0\n")
+    assert counts(tmp_path) == ({"a": 1, "b": 1}, {"a": 1})
+
+
+def test_a_name_that_two_images_have(tmp_path):
+    write(files(tmp_path, *SPLIT) / "labels.csv", b"1.jpg,a\n2.jpg,b\n")
+    with pytest.raises(UsageError, match=r"1\.jpg could be train/1\.jpg, val/1\.jpg"):
+        counts(tmp_path)
+
+
+def test_other_labels_make_another_pack(tmp_path):
+    write(files(tmp_path / "d", *LABELS) / "labels.csv", ROWS.encode())
+    arguments = str(tmp_path / "d"), str(tmp_path / "pack"), ["full"]
+    found = prepare(*arguments, val_fraction=0.3)
+    assert (found["classes"], found["train_images"], found["val_images"]) == (["café", "cat"], 3, 2)
+    write(tmp_path / "d/labels.csv", ROWS.replace("cat", "dog").encode())
+    with pytest.raises(UsageError, match="a pack of other data"):
+        prepare(*arguments, val_fraction=0.3)

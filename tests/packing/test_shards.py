@@ -1,0 +1,102 @@
+"""Parquet and WebDataset, beyond ImageNet's."""
+
+import json
+
+import pyarrow
+import pytest
+from pyarrow.parquet import write_table
+
+from imagenet18.errors import UsageError
+from tests.support.layouts import JPEG, counts, tar, write
+from training.tools.prepare import prepare
+
+
+def parquet(path, image="image", **columns):
+    """Each column is a list of labels, or that and the names of its classes."""
+    labels = {k: v[0] if isinstance(v, tuple) else v for k, v in columns.items()}
+    rows = len(next(iter(labels.values())))
+    table = pyarrow.table({image: [{"bytes": JPEG, "path": "x.jpg"}] * rows, **labels})
+    features = {k: {"names": v[1]} for k, v in columns.items() if isinstance(v, tuple)}
+    about = {"huggingface": json.dumps({"info": {"features": features}})}
+    path.parent.mkdir(exist_ok=True)
+    write_table(table.replace_schema_metadata(about), path)
+
+
+def shard(path, *names):
+    write(path, tar([(name, JPEG if name[-1] == "g" else name[0].encode()) for name in names]))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"breed": ([1, 0, 1], ["b", "a"]), "id": [7, 8, 9]},
+        {"image": "photo", "species": ["a", "b", "a"]},
+        {"image": "img", "category": ["a", "b", "a"], "width": [9, 9, 9]},
+    ],
+)
+def test_parquet_with_other_columns(tmp_path, columns):
+    for split in ("train-00000-of-00001-9f2c", "dev-00000-of-00001-77aa"):
+        parquet(tmp_path / f"{split}.parquet", **columns)
+    assert counts(tmp_path) == ({"a": 2, "b": 1},) * 2
+
+
+def test_two_columns_of_classes_need_a_choice(tmp_path):
+    for split in ("train", "valid"):
+        parquet(tmp_path / f"{split}/0.parquet", fine=([0, 1], ["a", "b"]), coarse=([0, 0], ["x"]))
+    with pytest.raises(UsageError, match=r"(?s)coarse, fine.*--label-column"):
+        counts(tmp_path)
+    assert counts(tmp_path, label_column="fine")[1] == {"a": 1, "b": 1}
+
+
+def test_each_split_names_its_own_classes(tmp_path):
+    parquet(tmp_path / "d/train.parquet", label=([0, 1, 2], ["cat", "bee", "ant"]))
+    parquet(tmp_path / "d/validation.parquet", label=([0, 1, 1], ["ant", "cat"]))
+    assert counts(tmp_path / "d")[1] == {"ant": 1, "cat": 2}
+    packed = prepare(str(tmp_path / "d"), str(tmp_path / "pack"), ["full"])
+    assert packed["classes"] == ["cat", "bee", "ant"]
+    parquet(tmp_path / "d/validation.parquet", label=([0], ["dog"]))
+    with pytest.raises(UsageError, match="lacks: dog"):
+        prepare(str(tmp_path / "d"), str(tmp_path / "other"), ["full"])
+
+
+def test_shards_of_train_and_test_have_two_ways_on(tmp_path):
+    parquet(tmp_path / "train-0.parquet", label=[0] * 30 + [1] * 2 + [2])
+    parquet(tmp_path / "test-0.parquet", label=[1])
+    with pytest.raises(UsageError, match="--val-on-test"):
+        counts(tmp_path)
+    assert counts(tmp_path, val_fraction=0.1) == ({"0": 27, "1": 1, "2": 1}, {"0": 3, "1": 1})
+    assert counts(tmp_path, val_on_test=True)[1] == {"1": 1}
+
+
+def test_a_named_shard_brings_only_its_own_set(tmp_path):
+    for name, label in (
+        ("cats_train_0", 0),
+        ("cats_train_1", 1),
+        ("cats_val_0", 1),
+        ("dogs_train_0", 2),
+    ):
+        parquet(tmp_path / f"{name}.parquet", label=[label])
+    parquet(tmp_path / "birds.parquet", label=[3, 3, 4])
+    assert counts(tmp_path / "cats_val_0.parquet") == ({"0": 1, "1": 1}, {"1": 1})
+    assert counts(tmp_path / "birds.parquet", val_fraction=0.5) == ({"3": 1, "4": 1}, {"3": 1})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        ("jpg", "cls"),
+        ("cls", "jpg", "seg.png", "left.depth.png"),
+        ("input.jpg", "output.cls"),
+        ("1.jpg", "1.cls"),
+    ],
+)
+def test_a_webdataset_key_ends_at_its_first_dot(tmp_path, fields):
+    for split in ("train-000", "valid-000"):
+        shard(tmp_path / f"{split}.tar", *(f"{k}/v1.0/x.{field}" for k in "01" for field in fields))
+    assert counts(tmp_path) == ({"0": 1, "1": 1},) * 2
+
+
+def test_a_record_with_two_images_and_one_label_is_refused(tmp_path):
+    shard(tmp_path / "train-0.tar", "0.left.jpg", "0.right.jpg", "0.cls")
+    with pytest.raises(UsageError, match=r"cls, left\.jpg, right\.jpg"):
+        counts(tmp_path, val_fraction=0.5)

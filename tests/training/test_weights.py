@@ -1,0 +1,190 @@
+"""Other programs' checkpoints."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from safetensors.torch import save_file
+
+from imagenet18.errors import UsageError
+from tests.rig import hub
+from tests.support.trainer import assert_identical, train_here, weights
+from training.checkpoint.matching import identify, outline
+from training.checkpoint.weights import load_model, read_weights
+
+STATE = torchvision.models.shufflenet_v2_x0_5(num_classes=3).state_dict()  # the smallest file
+
+
+def prefixed(prefix, state=STATE):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def zeros(state):
+    return {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+
+
+def saved(tmp_path, content, **options):
+    torch.save(content, tmp_path / "w.pth", **options)
+    return str(tmp_path / "w.pth")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"model_state_dict": STATE, "optimizer": {"state": {0: {"m": torch.ones(2, 2)}}}},
+        {"run": {"my_net": prefixed("module._orig_mod.")}},
+        {
+            "state_dict": prefixed("ema.", zeros(STATE))
+            | prefixed("lit.model.")
+            | {"loss.weight": torch.ones(3)}
+        },
+        {"model_ema": zeros(STATE), "model": STATE},
+        {
+            "net": STATE,
+            "args": argparse.Namespace(out=Path("x")),
+            "best": np.float32(0.5),
+            "rng": np.ones(2),
+        },
+    ],
+)
+@pytest.mark.parametrize("zipped", [True, False])
+def test_weights_are_found_however_they_were_wrapped(tmp_path, content, zipped):
+    found = read_weights(saved(tmp_path, content, _use_new_zipfile_serialization=zipped))
+    assert (found.arch, found.outputs, found.classes) == ("shufflenet_v2_x0_5", 3, None)
+    assert_identical(STATE, load_model(found).state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_widened(tmp_path, dtype):
+    halved = {name: tensor.to(dtype) for name, tensor in STATE.items()}
+    save_file(halved, tmp_path / "w.safetensors")
+    weight = load_model(read_weights(str(tmp_path / "w.safetensors"))).fc.weight
+    assert (weight.dtype, weight.tolist()) == (torch.float32, halved["fc.weight"].tolist())
+
+
+@pytest.mark.parametrize(
+    "arch", ["resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "resnet10t"]
+)
+def test_the_architecture_is_told_from_the_shapes(arch):
+    assert identify(outline(arch, 7).state_dict(), [], "w")[::2] == (arch, 7)
+
+
+def test_ffcvs_blurred_form_computes_what_it_did_and_can_be_resumed(tmp_path, colours, tiny):
+    class Blurred(torch.nn.Module):
+        def __init__(self, conv):
+            super().__init__()
+            taps = torch.tensor([1.0, 2, 1]) / 4
+            self.conv = conv
+            self.register_buffer("blur_filter", taps.outer(taps).repeat(conv.in_channels, 1, 1, 1))
+
+        def forward(self, x):
+            return self.conv(torch.conv2d(x, self.blur_filter, padding=1, groups=x.shape[1]))
+
+    theirs, images = torchvision.models.resnet18(num_classes=3).eval(), torch.randn(2, 3, 32, 32)
+    for block in (theirs.layer2[0], theirs.layer3[0], theirs.layer4[0]):
+        block.conv1, block.downsample[0] = Blurred(block.conv1), Blurred(block.downsample[0])
+    path = saved(tmp_path, prefixed("module.", theirs.state_dict()))
+    torch.testing.assert_close(load_model(read_weights(path))(images), theirs(images))
+    train_here(
+        colours,
+        "--schedule",
+        tiny,
+        "--resume",
+        path,
+        "--logdir",
+        tmp_path,
+        "--epochs",
+        1,
+        "--lr",
+        1e-9,
+    )
+    assert torch.load(tmp_path / "final.pt")["blurpool"]
+    torch.testing.assert_close(weights(tmp_path / "final.pt")["fc.weight"], theirs.fc.weight)
+
+
+def test_timms_checkpoint_names_its_model_and_that_gives_its_input(tmp_path):
+    model = timm.create_model("test_vit3", num_classes=4)
+    content = {"state_dict": model.state_dict(), "args": argparse.Namespace(model="test_vit3")}
+    about = read_weights(saved(tmp_path, content)).about
+    assert (about["arch"], about["mean"], about["size"]) == ("timm:test_vit3", (0.5,) * 3, 160)
+    assert about["fixed_size"]
+    with pytest.raises(UsageError, match=r"(?s)tensors, from cls_token.*--arch timm:NAME"):
+        read_weights(saved(tmp_path, model.state_dict()))
+
+
+def test_a_models_folder_gives_its_normalisation(published_models):
+    found = read_weights(str(published_models / hub.MODEL))
+    assert (found.arch, [*found.mean], [*found.std], found.size) == (
+        "resnet18",
+        hub.MEAN,
+        hub.STD,
+        32,
+    )
+
+
+def test_a_resnet_of_transformers_gets_torchvisions_names(tmp_path):
+    ours, theirs = torchvision.models.resnet18(num_classes=2).state_dict(), {}
+    for name, tensor in ours.items():
+        *path, field = name.split(".")
+        if path[0].startswith("layer"):
+            normal = path[2][0] == "b" or path[-1] == "1"
+            part = "shortcut" if path[2] == "downsample" else f"layer.{int(path[2][-1]) - 1}"
+            block = f"resnet.encoder.stages.{int(path[0][-1]) - 1}.layers.{path[1]}.{part}"
+        else:
+            normal, block = path[0] == "bn1", "resnet.embedder.embedder"
+        module = f"{block}.{'normalization' if normal else 'convolution'}"
+        theirs[f"{'classifier.1' if path[0] == 'fc' else module}.{field}"] = tensor
+    save_file(theirs, tmp_path / "model.safetensors")
+    config = {"model_type": "resnet", "layer_type": "basic", "depths": [2] * 4}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"id2label": {"1": "b", "0": "z"}}))
+    found = read_weights(str(tmp_path))
+    assert (found.arch, found.classes) == ("resnet18", ["z", "b"])
+    assert_identical(ours, found.tensors)
+
+
+def test_a_backbone_with_another_head_serves_only_as_pretrained(tmp_path):
+    state = {name.replace("fc.", "fc.1."): tensor for name, tensor in STATE.items()}
+    with pytest.raises(UsageError, match=r"lacks the head .* fc\.1\.bias, fc\.1\.weight"):
+        read_weights(path := saved(tmp_path, state))
+    assert read_weights(path, needs_head=False).outputs is None
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (torch.nn.Linear(1, 1), r"more than weights.*torch\.nn\.modules\.linear\.Linear"),
+        ({"epoch": 3, "loss": torch.ones(1)}, r"only: epoch \(int\), loss \(Tensor\)"),
+        (
+            {"generator": STATE, "critic": STATE},
+            "several sets of weights, under: critic, generator",
+        ),
+        (torch.ones(3), "holds a Tensor"),
+        (b"version https://git-lfs.github.com/spec/v1\noid", "holds text.*git-lfs"),
+        (b"", "is empty"),
+    ],
+)
+def test_a_refusal_says_what_the_file_holds(tmp_path, content, expected):
+    path = saved(tmp_path, content)
+    if isinstance(content, bytes):
+        Path(path).write_bytes(content)
+    with pytest.raises(UsageError, match=expected):
+        read_weights(path)
+
+
+def test_nothing_in_a_file_is_run_or_imported(tmp_path, monkeypatch):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with pytest.raises(UsageError, match="mkdir"):
+        read_weights(saved(tmp_path, {"model": STATE, "args": argparse.Namespace(x=Trap())}))
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert read_weights(saved(tmp_path, {"model": STATE, "arch": "theirs:build"})).outputs == 3
+    assert not (tmp_path / "ran").exists()
