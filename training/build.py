@@ -143,7 +143,8 @@ def build_trainer(
 def _build_engine(
     args: TrainArgs, config: TrainConfig, dataset: Dataset, world: World, pretrained: str | None
 ) -> Engine:
-    head = head_names(config.arch) if config.freeze_epochs or config.head_lr_factor != 1 else {}
+    share = config.backbone_lr_share(dataset.count("train"))
+    head = head_names(config.arch) if config.freeze_epochs or share != 1 else {}
     torch.manual_seed(config.seed)
     model = build_model(config.arch, len(dataset.classes), config.init_bn0, config.blurpool)
     if pretrained:
@@ -153,7 +154,7 @@ def _build_engine(
             f"{config.arch} has no head to train alone: no weights depend on the number of classes",
             "add --freeze-epochs 0",
         )
-    return Engine(model, config, world, min(epoch.data.size for epoch in args.epochs), head)
+    return Engine(model, config, world, min(epoch.data.size for epoch in args.epochs), head, share)
 
 
 def _run(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:

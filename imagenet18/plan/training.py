@@ -135,15 +135,14 @@ def _scaling_notes(
     if settings.min_steps and not (settings.batch_size or images):
         notes.append("The nodes will shrink the batch, and the rate with it, if the data is small.")
     written = schedule.first_batch(first.world)
-    causes = []
-    if settings.batch_size or (settings.min_steps and first.global_batch < written):
-        why = "" if settings.batch_size else f", which suits {images or 0:,} images,"
-        causes.append(f"a batch of {first.global_batch:,}{why} in place of {written:,}")
-    if settings.lr_factor != 1:
-        causes.append(f"--lr-factor {settings.lr_factor:g}")
-    if causes and not settings.lr and schedule.peak_lr != written_lr:
-        rates = f"{schedule.peak_lr:.3g}, not {written_lr:.3g}"
-        notes.append(f"The peak learning rate is {rates}, for {' and '.join(causes)}.")
+    if not settings.lr and schedule.peak_lr != written_lr:
+        why = "" if settings.batch_size else f", to suit {images:,} images"
+        notes.append(
+            f"The batch is {first.global_batch:,}, not {written:,}{why}; so the peak learning rate "
+            f"is {schedule.peak_lr:.3g}, not {written_lr:.3g}."
+        )
+    if (share := settings.backbone_lr_share(images)) != 1:
+        notes.append(f"The backbone's learning rate is {share:.2g} times the head's.")
     return notes
 
 

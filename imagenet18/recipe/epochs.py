@@ -60,7 +60,7 @@ def _lr_factor(schedule: Schedule, config: TrainConfig, batch_scale: float) -> f
     """Without --lr, SGD's rate follows the batch, and an adaptive one its square root."""
     if not config.lr:
         power = 1 if config.optimizer in ("sgd", "lars") else 0.5
-        return config.lr_factor * math.pow(batch_scale, power)
+        return math.pow(batch_scale, power)
     if not schedule.peak_lr:
         raise UsageError("--lr cannot scale a schedule whose rates are all 0", "leave it out")
     return config.lr / schedule.peak_lr

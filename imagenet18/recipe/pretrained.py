@@ -11,7 +11,8 @@ from imagenet18.recipe.settings import TrainConfig
 # `finetune` was tuned on timm's resnet18.a1_in1k. AdamW's steps do not shrink with the weights, so
 # smaller weights need a lower learning rate to change by the same share.
 _TUNED_RMS = 0.25
-_LEAST_LR_FACTOR = 0.1
+_WITHOUT_BN = 0.2  # transformers and ConvNeXts are usually fine-tuned at far lower rates
+_LEAST_SHARE = 0.01
 
 
 def with_weights(
@@ -25,9 +26,8 @@ def with_weights(
     if about["fixed_size"] or about["size"] != schedule.data[-1].size:
         theirs["size"] = about["size"]
     if "lr" not in flags:
-        factor = min(1, max(_LEAST_LR_FACTOR, round(about["rms"] / _TUNED_RMS, 1)))
-        theirs["lr_factor"] = factor
-        theirs["head_lr_factor"] = round(schedule.trainer["head_lr_factor"] / factor, 1)
+        share = min(1, about["rms"] / _TUNED_RMS) * (1 if about["batch_norm"] else _WITHOUT_BN)
+        theirs["backbone_lr_factor"] = max(_LEAST_SHARE, float(f"{share:.1g}"))
     return theirs | flags
 
 

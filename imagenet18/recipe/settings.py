@@ -78,13 +78,13 @@ class TrainConfig:
     freeze_epochs: int = _fixed_setting(
         0, integer(0, MAX_EPOCHS), "train only the head in this many first epochs"
     )
-    lr_factor: float = _fixed_setting(
+    backbone_lr_factor: float = _setting(
         1.0,
         number(0, 1000, above=True),
-        "multiply the schedule's learning rates, unless --lr is given",
+        "the learning rate below the head, as a share of the head's",
     )
-    head_lr_factor: float = _setting(
-        1.0, number(0, 1000, above=True), "the head's learning rate, as a multiple of the rest's"
+    backbone_lr_images: int = _setting(
+        0, integer(0, 10**9), "with fewer images, that share shrinks in proportion, to a tenth"
     )
     warmup_steps: int = _setting(
         0, integer(0, 10**9), "ramp the rate up after the frozen epochs, for an epoch at most"
@@ -178,6 +178,11 @@ class TrainConfig:
         """The score that a target is for, and that chooses best.pt."""
         return "top1" if self.target_top1 else "top5" if self.target_top5 else self.best_by
 
+    def backbone_lr_share(self, images: int | None) -> float:
+        """Returns the backbone's learning rate over the head's. A few images move it less."""
+        few = images / self.backbone_lr_images if images and self.backbone_lr_images else 1
+        return self.backbone_lr_factor * min(1, max(0.1, few))
+
     def compression(self, machines: int) -> str:
         """Returns the compression. By default, gradients cross machines in their own precision."""
         halved = machines > 1 and self.precision in ("fp16", "bf16")
@@ -221,6 +226,8 @@ def override(tuned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     adjusted = dict(tuned)
     if flags.get("epochs") and "freeze_epochs" in tuned:
         adjusted["freeze_epochs"] = min(tuned["freeze_epochs"], flags["epochs"] - 1)
+    if flags.get("lr"):  # a rate that is asked for is meant as it stands
+        adjusted.pop("backbone_lr_images", None)
     if flags.get("target_top1"):  # only a validation can end the run
         adjusted.pop("val_every", None)
     return adjusted | flags

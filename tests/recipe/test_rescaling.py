@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from imagenet18.recipe.catalog import builtin_names, load_schedule
 from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.settings import TrainConfig, override, parse_flags, to_flags
 
 
@@ -36,7 +37,7 @@ def test_the_rate_follows_the_batch(name, batch, factor):
 
 @pytest.mark.parametrize(
     ("images", "world", "batch"),
-    [(40, 1, 16), (500, 1, 16), (2000, 1, 32), (500, 8, 64), (10**6, 1, 256)],
+    [(40, 1, 16), (500, 1, 16), (2000, 1, 32), (500, 8, 64), (10**6, 1, 128)],
 )
 def test_the_batch_suits_the_data(images, world, batch):
     assert epochs_of("finetune", world, images)[0].global_batch == batch
@@ -48,6 +49,25 @@ def test_the_warm_up_follows_the_frozen_epochs_and_lasts_an_epoch_at_most(steps,
     assert [epoch.frozen for epoch in epochs[:4]] == [True, True, False, False]
     shares = [e.lr(halfway, steps) / e.lr_phase.at(e.number, halfway, steps) for e in epochs[:4]]
     assert shares == [1, 1, 0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("about", "flags", "images", "share"),
+    [
+        ({}, {}, 10_000, 1),
+        ({}, {}, 500, 0.2),
+        ({}, {}, 20, 0.1),
+        ({"rms": 0.025}, {}, 10_000, 0.1),
+        ({"rms": 0.075, "batch_norm": False}, {}, 10_000, 0.06),
+        ({"rms": 0.025}, {"lr": 0.001}, 500, 1),
+    ],
+)
+def test_the_backbones_rate_suits_the_weights_and_the_data(about, flags, images, share):
+    usual = {"arch": "resnet18", "blurpool": False, "mean": [0.5] * 3, "std": [0.5] * 3}
+    usual |= {"size": 224, "fixed_size": False, "rms": 0.25, "batch_norm": True}
+    schedule = load_schedule("finetune")
+    config = TrainConfig(**override(schedule.trainer, with_weights(flags, usual | about, schedule)))
+    assert config.backbone_lr_share(images) == pytest.approx(share)
 
 
 def test_one_epoch_is_frozen_only_if_that_is_asked_for():

@@ -19,10 +19,10 @@ from training.tools.evaluate import evaluate
 HEAD = ("11.weight", "11.bias")
 
 
-def changes(frozen, **settings):
+def changes(frozen, share=1, **settings):
     """Returns how far one step moves each tensor."""
     model, config = small_model(), TrainConfig(**{"precision": "fp32"} | settings)
-    engine = Engine(model, config, World(choose_device("cpu", 0)), 9, HEAD)
+    engine = Engine(model, config, World(choose_device("cpu", 0)), 9, HEAD, share)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     engine.begin_training(frozen)
     engine.forward_backward(*batch(0), 1, True)
@@ -37,10 +37,10 @@ def test_a_frozen_step_moves_the_head_alone(optimizer, precision):
     assert tuple(name for name, change in moved.items() if change) == HEAD
 
 
-def test_the_heads_rate_is_a_multiple_of_the_rests():
-    plain, faster = changes(False), changes(False, head_lr_factor=10)
-    expected = {name: change * (10 if name in HEAD else 1) for name, change in plain.items()}
-    assert faster == pytest.approx(expected, rel=1e-3)
+def test_the_backbones_rate_is_a_share_of_the_heads():
+    plain, slower = changes(False), changes(False, 0.25)
+    shares = [slower[name] / plain[name] for name in ("0.weight", *HEAD)]
+    assert shares == pytest.approx([0.25, 1, 1], rel=1e-3)
 
 
 def test_the_weights_decide_the_model_and_the_target_ends_the_run(

@@ -47,6 +47,7 @@ class Weights:
         smaller = self.size // 2
         return own | {
             "rms": median(matrix.square().mean().sqrt().item() for matrix in matrices),
+            "batch_norm": any(name.endswith("running_mean") for name in self.tensors),
             "fixed_size": bool(shape_problem(outline(self.arch, 2), smaller, smaller)),
         }
 

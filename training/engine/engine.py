@@ -36,6 +36,7 @@ class Engine:
         world: World,
         size: int = 32,
         head: Collection[str] = (),
+        backbone_lr_share: float = 1,
     ) -> None:
         """`size` is any image size that the model takes, and `head` names its head's tensors."""
         self._config = config
@@ -53,10 +54,10 @@ class Engine:
         self._graph: GraphedPass | None = None
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._head = [parameter for name, parameter in trained.items() if name in head]
-        self._body = [parameter for name, parameter in trained.items() if name not in head]
+        self._backbone = [parameter for name, parameter in trained.items() if name not in head]
         self._frozen = False
         self._after_backward: Callable[[], None] = lambda: None
-        lr_factors: dict[Tensor, float] = dict.fromkeys(self._head, config.head_lr_factor)
+        lr_factors: dict[Tensor, float] = dict.fromkeys(self._backbone, backbone_lr_share)
         optimizers = build_optimizers(model, config, world)
         self._optimizer = CombinedOptimizer(model, optimizers, lr_factors)
         self.reducer: Reducer | None = None
@@ -75,7 +76,7 @@ class Engine:
         """Sets the model's mode. If `frozen`, only the head changes, not even batch norm."""
         self._frozen = frozen
         self.model.train(not frozen)
-        for parameter in self._body:
+        for parameter in self._backbone:
             parameter.requires_grad_(not frozen)
 
     def forward_backward(
