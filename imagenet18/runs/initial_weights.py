@@ -41,6 +41,7 @@ def check_resume(plan: Plan, classes: int | None) -> list[Finding]:
     if not find_spec("torchvision"):
         return [Finding("weights", "warning", f"{weights.path} cannot be checked without torch")]
     arguments = {"source": str(weights.path), "arch": settings.arch, "classes": classes}
+    arguments["has_mean"] = bool(settings.mean)
     try:
         call_with_code("check_weights", plan.options, plan.workload.code, **arguments)
     except UsageError as error:

@@ -40,7 +40,7 @@ def clear_for_launch(options: Options, planner: Planner, user: User) -> tuple[Pr
         return clear_for_launch(options.changed(data=staged, **packed), planner, user)
     user.show(plan)
     for finding in findings:
-        if finding.level == "warning" and finding.check != "dataset":  # the trainer gives those
+        if finding.level == "warning":
             user.log(f"Warning: {finding.detail}" + (f"; {finding.fix}" if finding.fix else ""))
     if plan.fleet.billing and plan.budget:
         most = f", for at most ${plan.budget.usd:,.2f}" if plan.budget.usd else ""

@@ -79,6 +79,8 @@ def test_what_csv_writes_is_read_back(labels, delimiter, class_first):
         (ROWS + "1.jpg,dog\n", "line 6: 1.jpg is 'dog' .* already 'cat'"),
         ("file,label,split\n1.jpg,cat,train\n2.jpg,cat,later\n", "line 3: 'later' is no split"),
         ("left,right,label\n1.jpg,2.jpg,cat\n", "columns 1 and 2 could each name the images"),
+        ("file,label,weight\n1.jpg,,4.5\n2.jpg,,3.5\n", "the column label is empty"),
+        ("file,breed,by\n1.jpg,pug,me\n2.jpg,lab,me\n", "could hold the classes: breed, by"),
         ("name,age\nTom,33\n", "no row with the name of an image"),
         (b"PK\x03\x04", "save it as CSV"),
     ],

@@ -1,5 +1,6 @@
 """Saves and restores the model, the optimiser and the data position, for a bit-exact resume."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -12,7 +13,7 @@ from imagenet18.formats.files import known_fields
 from imagenet18.formats.job import RESUME_FILES
 from training.checkpoint import files
 from training.checkpoint.unpickle import load_tensors
-from training.checkpoint.weights import match_saved
+from training.checkpoint.weights import match_saved, read_description
 from training.data.batches import EvalConfig
 from training.distributed.world import World
 from training.engine.engine import Engine
@@ -150,6 +151,10 @@ def read_checkpoint(path: str, arch: str, world: World) -> dict[str, Any]:
     saved = files.decode_checkpoint(raw, path)
     if "arch" not in saved:
         saved["model"] = match_saved(saved, arch, path, needs_head=True).tensors
+        beside = read_description(Path(path).expanduser()) if world.rank == 0 else {}
+        inputs = {key: beside[key] for key in ("mean", "std") if key in beside}
+        inputs = json.loads(world.broadcast(json.dumps(inputs).encode()))
+        saved |= {key: tuple(values) for key, values in inputs.items()}
     return saved
 
 

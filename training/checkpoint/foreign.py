@@ -91,7 +91,9 @@ def _state_dicts(
 ) -> Iterator[tuple[tuple[str, ...], dict[str, Tensor]]]:
     """Yields each dict that holds a layer's matrix, with the keys that lead to it."""
     tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
-    if any("." in name and tensor.ndim > 1 for name, tensor in tensors.items()):
+    if any(
+        ("." in name or name == "weight") and tensor.ndim > 1 for name, tensor in tensors.items()
+    ):
         yield path, tensors
     for key, value in content.items() if len(path) < _DEPTH else ():
         if isinstance(value, Mapping):

@@ -60,7 +60,7 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
     path = _locate(source)
     saved = files.decode_checkpoint(files.read_file(str(path)), source)
     if "arch" not in saved:
-        saved |= read_sidecar(path) or hub.read_config(path)
+        saved |= read_description(path)
     if is_users(saved.get("arch", "")) and not is_users(arch or ""):
         raise UsageError(
             f"{source} names a model in code, {saved['arch']}, which is not imported unasked",
@@ -89,7 +89,7 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
 def match_saved(saved: Mapping[str, Any], arch: str | None, origin: str, needs_head: bool) -> Match:
     """Matches a checkpoint's weights to `arch`, or to whichever model they fit."""
     tensors = saved["model"]
-    if arch and arch == saved.get("arch") and "position" in saved:  # the trainer wrote it
+    if arch and arch == saved.get("arch") and "validation" in saved and "classes" in saved:  # ours
         return Match(arch, tensors, len(saved["classes"]), [])
     found = match(tensors, arch, origin) if arch else identify(tensors, saved["hints"], origin)
     if needs_head and not found.outputs:
@@ -117,6 +117,11 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], origin: str, a
         raise UsageError(f"{origin} does not fit {arch}: {detail}") from error
 
 
+def read_description(weights: Path) -> dict[str, Any]:
+    """Returns what the files beside the weights say of them."""
+    return read_sidecar(weights) or hub.read_config(weights)
+
+
 def sidecar_of(weights: Path) -> Path:
     return weights.with_name(f"{weights.name}.json")
 
@@ -128,12 +133,16 @@ def read_sidecar(weights: Path) -> dict[str, Any]:
     if EXPORT_FORMAT.encode() not in raw:
         return {}
     about = decode(raw, EXPORT_VERSION, path)
+    if about.get("classes_assumed"):
+        del about["classes"]
     return about | {key: about["preprocessing"][key] for key in ("mean", "std")}
 
 
 def _locate(source: str) -> Path:
     if is_model_name(source):
         return hub.download(source)
+    if source.endswith(".onnx"):
+        raise UsageError(f"{source} is for ONNX Runtime", "give the run, or a .safetensors export")
     if not (path := Path(source).expanduser()).is_dir():
         return path
     for name in (*BEST_FIRST, *hub.WEIGHT_FILES):

@@ -13,6 +13,10 @@ def fold(heading: str) -> str:
     return re.sub(r"[\W_]+", "", heading.casefold())
 
 
+def is_usual_heading(heading: str) -> bool:
+    return bool(_USUAL.fullmatch(fold(heading)))
+
+
 def choose_label_column(
     candidates: Sequence[str], likely: Collection[str], wanted: str | None, origin: str
 ) -> str:
@@ -23,7 +27,7 @@ def choose_label_column(
             raise UsageError(f"{origin} has no column of classes named {wanted!r}", fix)
         chosen = found
     else:
-        usual = [name for name in candidates if _USUAL.fullmatch(fold(name))]
+        usual = [name for name in candidates if is_usual_heading(name)]
         chosen = usual or [name for name in candidates if name in likely] or list(candidates)
     if not chosen:
         raise UsageError(f"{origin} has no column of classes", "add one, headed `label`")

@@ -139,6 +139,8 @@ def _unwrapped(tree: Tree, folder: str, depth: int = 0) -> str:
     entries = tree.entries(folder)
     if len(entries.folders) != 1 or any(map(is_known_table, entries.files)) or depth == _DEPTH:
         return folder
+    if any(find_splits(tree, folder)):
+        return folder
     inside = tree.entries(inner := join(folder, entries.folders[0]))
     wraps = inside.folders or any(map(is_known_table, inside.files))
     return _unwrapped(tree, inner, depth + 1) if wraps else folder

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from imagenet18.errors import UsageError
 from training.data import names
 from training.data.splits import parse_split_name
-from training.packing.columns import choose_label_column, fold
+from training.packing.columns import choose_label_column, fold, is_usual_heading
 
 _DELIMITERS = ",;\t| "
 _TRIAL_ROWS = 1000
@@ -76,7 +76,7 @@ def read_table(text: str, origin: str, index: ImageIndex, label_column: str | No
         if splits is not None and not split:
             problem = f"{origin}, line {number}: {cells[splits]!r} is no split"
             raise UsageError(problem, f"write train, val or test under {headings[splits]}")
-        label = names.class_name(cells[labels])
+        label = names.class_name(re.sub(r"^(\d+)\.0$", r"\1", cells[labels]))  # pandas writes 3.0
         rows.append(Row(number, cells[files], index.find(cells[files]), label, split))
     return rows
 
@@ -168,17 +168,25 @@ def _is_comment(cells: list[str], files: int) -> bool:
 def _find_labels(
     headings: list[str], body: list[_Line], taken: set[int | None], wanted: str | None, origin: str
 ) -> int:
+    values = {column: {cells[column] for _, cells in body} for column in range(len(headings))}
     values = {
-        column: {cells[column] for _, cells in body}
-        for column in range(len(headings))
-        if column not in taken and any(cells[column] for _, cells in body)
+        column: found
+        for column, found in values.items()
+        if column not in taken and (any(found) or is_usual_heading(headings[column]))
     }
     if wanted and wanted.isdecimal() and wanted not in headings and int(wanted) - 1 in values:
         return int(wanted) - 1
-    # A column in which no value comes twice holds ids.
-    likely = [headings[column] for column in values if len(values[column]) < len(body)]
+
+    def holds_ids(column: int) -> bool:
+        numbered = all(map(str.isdecimal, values[column])) or fold(headings[column]).endswith("id")
+        return numbered and len(values[column]) == len(body)
+
+    likely = [headings[column] for column in values if not holds_ids(column)]
     chosen = choose_label_column([headings[column] for column in values], likely, wanted, origin)
-    return next(column for column in values if headings[column] == chosen)
+    column = next(column for column in values if headings[column] == chosen)
+    if not any(values[column]):
+        raise UsageError(f"in {origin}, the column {chosen} is empty", "give a table with labels")
+    return column
 
 
 def _split_of(value: str, heading: str) -> str | None:

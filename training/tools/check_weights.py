@@ -6,12 +6,17 @@ from typing import Any
 from imagenet18.errors import UsageError
 from training.checkpoint.files import write_tensors
 from training.checkpoint.pretrained import as_checkpoint
-from training.checkpoint.weights import read_weights
+from training.checkpoint.weights import read_description, read_weights
 from training.data.names import some
+from training.devices.base import MEAN, STD
 
 
 def check_weights(
-    source: str, arch: str | None, output: str | None = None, classes: int | None = None
+    source: str,
+    arch: str | None,
+    output: str | None = None,
+    classes: int | None = None,
+    has_mean: bool = False,
 ) -> dict[str, Any]:
     """With an `output`, writes them there for --pretrained. Otherwise they are for --resume."""
     weights = read_weights(source, arch, needs_head=not output)
@@ -20,6 +25,11 @@ def check_weights(
             f"{source} has {weights.outputs:,} outputs, and the data has {classes:,} classes",
             "give it as --pretrained, which puts a new head on it",
         )
+    beside = read_description(Path(source))
+    mean, std = (tuple(beside.get(key, usual)) for key, usual in (("mean", MEAN), ("std", STD)))
+    if not (output or has_mean) and (mean, std) != (MEAN, STD):  # only the weights are sent
+        flags = f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}"
+        raise UsageError(f"{source} has its normalisation in another file", f"add {flags}")
     if broken := [
         name for name, tensor in weights.tensors.items() if not tensor.float().isfinite().all()
     ]:

@@ -36,6 +36,7 @@ def export(source: str, output: str, named: bool = True, arch: str | None = None
         "arch": weights.arch,
         "blurpool": weights.blurpool,
         "classes": output_names(weights),
+        "classes_assumed": not weights.classes,
         "preprocessing": {
             "resize_short_side": config.short_side,
             "interpolation": "bilinear",
