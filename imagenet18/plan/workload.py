@@ -3,6 +3,7 @@
 import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from imagenet18.errors import UsageError
@@ -35,6 +36,7 @@ class InitialWeights(NamedTuple):
 
     path: Path
     summary: str
+    scratch: TemporaryDirectory[str] | None = None  # holds `path`, for as long as a plan does
 
 
 @dataclass(frozen=True)

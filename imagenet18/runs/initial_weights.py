@@ -25,12 +25,12 @@ class Pretrained:
 
     def __init__(self, flags: dict[str, Any], options: Options, code: Code | None) -> None:
         model = find_model(flags["pretrained"], search=False)
-        self._folder = tempfile.TemporaryDirectory(prefix="imagenet18-")
-        path = Path(self._folder.name, INITIAL_WEIGHTS)
+        scratch = tempfile.TemporaryDirectory(prefix="imagenet18-")
+        path = Path(scratch.name, INITIAL_WEIGHTS)
         arguments = {"source": model.source, "arch": flags.get("arch"), "output": str(path)}
         self.about = call_with_code("check_weights", options, code, **arguments)
         summary = f"{flags['pretrained']}, {amount(path.stat().st_size)}"
-        self.weights = InitialWeights(path, summary)
+        self.weights = InitialWeights(path, summary, scratch)
 
 
 def check_resume(plan: Plan, classes: int | None) -> list[Finding]:

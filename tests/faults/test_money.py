@@ -177,7 +177,7 @@ def test_a_cap_or_a_host_list_that_is_not_applied_is_said(cli):
     [
         (["--stall-timeout", "0.0001s"], [], "a second or more"),
         (["--keep", "10"], [], "--keep cannot be '10'"),
-        ([], ["--resume", "./nope.pt"], "is new and lacks it"),
+        ([], ["--resume", "./nope.pt"], "not on this computer, and node 0 is new"),
         ([], ["--dist-url", "junk"], "--dist-url 'junk'"),
         ([], ["--dist-backend", "nccl"], "needs GPUs"),
         ([], ["--precision", "bf16", "--size", 16], "bf16 gradients are wrong"),

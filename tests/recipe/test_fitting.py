@@ -54,4 +54,4 @@ def test_doubling_the_epochs_doubles_every_boundary():
     ("world", "name"), [(1, "1"), (31, "1"), (32, "4"), (96, "8"), (512, "16")]
 )
 def test_the_default_is_the_nearest_recipe_at_or_below(world, name):
-    assert default_schedule("/data", world) == name
+    assert default_schedule("/data", world, {}) == name

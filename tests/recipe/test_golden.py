@@ -17,7 +17,7 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 def test_every_epoch_matches_the_original(cli, name):
     golden = json.loads((GOLDEN / "schedules.json").read_text())[name]
     shown = cli.json("schedule", "show", name)["epochs"]
-    assert shown == [pytest.approx(row, abs=1e-11) for row in golden["epochs"]]
+    assert shown == [pytest.approx(row | {"frozen": False}, abs=1e-11) for row in golden["epochs"]]
 
     as_python = [
         {key: tuple(value) if isinstance(value, list) else value for key, value in phase.items()}

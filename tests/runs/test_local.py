@@ -144,11 +144,11 @@ def test_the_user_sees_the_error_of_the_rank_that_failed(cli, tiny):
 
 
 @pytest.mark.parametrize(
-    ("trainer_flags", "expected"),
-    [([], "no val or validation folder"), (["--resume", "gone.pt"], "no file")],
+    ("val_name", "trainer_flags", "expected"),
+    [("test", [], "no validation set"), ("val", ["--resume", "gone.pt"], "no file")],
 )
-def test_bad_input_starts_nothing(cli, tiny, trainer_flags, expected):
-    data = make_dataset(cli.folder / "data", val_name="test")
+def test_bad_input_starts_nothing(cli, tiny, val_name, trainer_flags, expected):
+    data = make_dataset(cli.folder / "data", val_name=val_name)
     assert expected in cli.error(*local(data, tiny), "--", *trainer_flags)
     assert cli.json("ls") == {"runs": []}
 

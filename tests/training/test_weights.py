@@ -114,7 +114,7 @@ def test_timms_checkpoint_names_its_model_and_that_gives_its_input(tmp_path):
     about = read_weights(saved(tmp_path, content)).about
     assert (about["arch"], about["mean"], about["size"]) == ("timm:test_vit3", (0.5,) * 3, 160)
     assert about["fixed_size"]
-    with pytest.raises(UsageError, match=r"(?s)tensors, from cls_token.*--arch timm:NAME"):
+    with pytest.raises(UsageError, match=r"(?s)tensors, from reg_token.*--arch timm:NAME"):
         read_weights(saved(tmp_path, model.state_dict()))
 
 
