@@ -63,7 +63,7 @@ def show(
         print_json(about | {"trainer": tuned, "epochs": rows})
         return
     say(f"{loaded.name}: {loaded.epochs} epochs of {images:,} images on {machines} x {gpus} GPUs\n")
-    print_phases(resolved, images)
+    print_phases(resolved, images, config.no_crop)
     say()
     print_lr_curve(resolved)
 

@@ -75,7 +75,8 @@ class Board:
             case "warning" | "note":
                 return f"{event['kind'].capitalize()}: {event['message']}"
             case "phase":
-                return "Phase: {size} px, global batch {global_batch:,}".format_map(event)
+                line = "Phase: {size} px, global batch {global_batch:,}".format_map(event)
+                return f"{line}, head only" if event.get("frozen") else line
             case "epoch" | "unvalidated":
                 record = self._record_at(event["epoch"])
                 top1, top5 = (

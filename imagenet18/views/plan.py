@@ -68,7 +68,7 @@ def print_summary(plan: Plan) -> None:
         lines["Limit"] = f"{what} after {duration(budget.seconds)} ({budget.reason}){most}"
     say("".join(f"{label:<10}{text}\n" for label, text in lines.items() if text))
     if training:
-        print_phases(training.epochs, plan.fleet.train_images)
+        print_phases(training.epochs, plan.fleet.train_images, training.settings.no_crop)
         say()
     for note in plan.notes:
         say(f"Note: {note}")

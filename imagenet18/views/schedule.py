@@ -27,7 +27,7 @@ def epoch_row(epoch: Epoch, images: int = IMAGENET_TRAIN_IMAGES) -> dict[str, An
     }
 
 
-def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
+def print_phases(epochs: tuple[Epoch, ...], images: int | None, no_crop: bool) -> None:
     """Prints a row for each span of epochs with the same data phase and learning-rate phase."""
     rows = []
     for _, group in groupby(epochs, key=lambda e: (e.data, e.lr_phase, e.frozen, e.warmup_steps)):
@@ -44,7 +44,7 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None = None) -> None:
                 *([steps] if images else []),
                 " to ".join(lrs) + (", head only" if first.frozen else ""),
                 first.data.trndir or "full",
-                first.data.min_scale,
+                "whole" if no_crop else first.data.min_scale,
                 "rect" if first.data.rect_val else "square",
             ]
         )
