@@ -12,11 +12,11 @@ trainer:
   freeze_epochs: 1
   warmup_steps: 500
   min_steps: 50
-  backbone_lr_images: 2500
+  backbone_lr_images: 2000
   micro_batch: 64
   val_every: 5
   best_by: top1
 phases:
-  - {ep: 0, sz: 160, bs: 128}
-  - {ep: 8, sz: 224, bs: 128}
-  - {ep: [0, 10], lr: [0.005, 0.0], shape: cosine}
+  - {ep: 0, sz: 128, bs: 128}
+  - {ep: 5, sz: 224, bs: 128} # while the learning rate is high enough to adapt to the size
+  - {ep: [0, 10], lr: [0.006, 0.0]}

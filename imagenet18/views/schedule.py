@@ -44,7 +44,7 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None, no_crop: bool) -
                 *([steps] if images else []),
                 " to ".join(lrs) + (", head only" if first.frozen else ""),
                 first.data.trndir or "full",
-                "whole" if no_crop else first.data.min_scale,
+                "centre" if no_crop else first.data.min_scale,
                 "rect" if first.data.rect_val else "square",
             ]
         )

@@ -55,7 +55,7 @@ def test_the_warm_up_follows_the_frozen_epochs_and_lasts_an_epoch_at_most(steps,
     ("about", "flags", "images", "share"),
     [
         ({}, {}, 10_000, 1),
-        ({}, {}, 500, 0.2),
+        ({}, {}, 500, 0.25),
         ({}, {}, 20, 0.1),
         ({"rms": 0.025}, {}, 10_000, 0.1),
         ({"rms": 0.075, "batch_norm": False}, {}, 10_000, 0.06),
