@@ -34,19 +34,22 @@ class Pretrained:
 
 
 def check_resume(plan: Plan, classes: int | None) -> list[Finding]:
-    """Checks a --resume file that is to be sent to the nodes."""
+    """Checks a --resume file that is on this computer."""
     weights, settings = plan.workload.weights, plan.training and plan.training.settings
-    if not (weights and settings and settings.resume and plan.attempt == 1):
+    if not (settings and settings.resume and plan.attempt == 1):
+        return []
+    path = weights.path if weights else Path(settings.resume)
+    if not (weights or (path.is_file() and not plan.fleet.data_cache)):
         return []
     if not find_spec("torchvision"):
-        return [Finding("weights", "warning", f"{weights.path} cannot be checked without torch")]
-    arguments = {"source": str(weights.path), "arch": settings.arch, "classes": classes}
-    arguments["has_mean"] = bool(settings.mean)
+        return [Finding("weights", "warning", f"{path} cannot be checked without torch")]
+    arguments = {"source": str(path), "arch": settings.arch, "classes": classes}
+    arguments["has_mean"] = bool(settings.mean or not weights)  # in place, its JSON is read too
     try:
         call_with_code("check_weights", plan.options, plan.workload.code, **arguments)
     except UsageError as error:
         return [Finding("weights", "failure", error.problem, error.fix)]
-    return [Finding("weights", "ok", f"{weights.path} fits {settings.arch}")]
+    return [Finding("weights", "ok", f"{path} fits {settings.arch}")]
 
 
 def call_with_code(

@@ -17,7 +17,7 @@ from imagenet18.formats.states import State
 from imagenet18.plan.options import flag
 from imagenet18.providers import load_options
 from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
-from imagenet18.text import clean, duration, percent
+from imagenet18.text import clean, duration, percent, plural
 from imagenet18.views.charts import COLOURS, Series, bar_chart, line_chart
 from imagenet18.views.history import epoch_ends, unfinished_epoch
 
@@ -201,7 +201,8 @@ def _setting(start: Mapping[str, Any]) -> dict[str, str]:
     more = ", ..." if len(names) > _MOST_CLASSES else ""
     return {
         "Model": "{arch} in {precision}, gradient compression {compress}".format_map(start),
-        "Hardware": "{world} x {device}, on {machines} machines".format_map(start),
+        "Hardware": "{world} x {device}, on ".format_map(start)
+        + plural(start["machines"], "machine"),
         "Data": "{data}: {train_images:,} + {val_images:,} images".format_map(start),
         "Classes": f"{start['classes']:,}: {', '.join(names[:_MOST_CLASSES])}{more}",
         "Seed": str(start["settings"]["seed"]),

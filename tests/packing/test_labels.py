@@ -48,6 +48,7 @@ def read(tmp_path, table, **options):
         "path,by,Class Name\n"
         + "".join(f"C:\\pets\\{k.upper()},me,{v}\n" for k, v in LABELS.items()),
         ROWS.replace(",", " "),
+        "file,cat,café\n" + ROWS.replace("cat", "1.0,0").replace("café", "0,1"),
         f"file,label\n{ROWS}file,label\n{ROWS}",
     ],
 )
@@ -66,7 +67,7 @@ def test_what_csv_writes_is_read_back(labels, delimiter, class_first):
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
         row[::-1] if class_first else row for row in rows
     )
-    found = read_table(text.getvalue(), "t", ImageIndex(images), None)
+    found = read_table(text.getvalue(), "t", ImageIndex(images), None, [])
     assert [(*row.images, row.label) for row in found] == rows[1:]
 
 
@@ -81,6 +82,12 @@ def test_what_csv_writes_is_read_back(labels, delimiter, class_first):
         ("left,right,label\n1.jpg,2.jpg,cat\n", "columns 1 and 2 could each name the images"),
         ("file,label,weight\n1.jpg,,4.5\n2.jpg,,3.5\n", "the column label is empty"),
         ("file,breed,by\n1.jpg,pug,me\n2.jpg,lab,me\n", "could hold the classes: breed, by"),
+        (
+            "file label\n1.jpg golden eagle\n2.jpg cat\n",
+            "line 2: it has more cells than the header",
+        ),
+        ("file,label\n1.jpg,cat\n2.jpg,cat, wild\n", "line 3: it has more cells"),
+        ("file,cat,dog\n1.jpg,1,1\n2.jpg,0,1\n4.jpg,0,0\n", "could hold the classes: cat, dog"),
         ("name,age\nTom,33\n", "no row with the name of an image"),
         (b"PK\x03\x04", "save it as CSV"),
     ],
@@ -112,6 +119,7 @@ FLAT = ["images/1.jpg", "images/2.jpg", "images/3.jpg"]
         (SPLIT, {"train/metadata.csv": "1.jpg,a\n2.jpg,b\n", "val/metadata.csv": "1.jpg,b\n"}),
         (FLAT, {"train.csv": "id,label\n1,a\n2,b\n", "valid.csv": "id,label\n3,b\n"}),
         (FLAT, {"labels.csv": "file,kind,split\n1.jpg,a,train\n2.jpg,b,Train\n3.jpg,b,val\n"}),
+        (FLAT, {"labels.csv": "file,kind,stage\n/up/1.jpg,a,train\n2.jpg,b,train\n3.jpg,b,val\n"}),
         (FLAT, {"labels.csv": "file,kind,is_valid\n1.jpg,a,False\n2.jpg,b,FALSE\n3.jpg,b,True\n"}),
         (
             [
@@ -153,3 +161,31 @@ def test_other_labels_make_another_pack(tmp_path):
     write(tmp_path / "d/labels.csv", ROWS.replace("cat", "dog").encode())
     with pytest.raises(UsageError, match="a pack of other data"):
         prepare(*arguments, val_fraction=0.3)
+
+
+@pytest.mark.parametrize(
+    ("table", "named"),
+    [
+        (ROWS.replace("café", "NA"), "no label; empty cells are left out: NA"),
+        (ROWS.replace("1.jpg,cat", "1.jpg,cat café"), "each counts as one: cat café"),
+        ("file,label,split\n" + ROWS.replace("\n", ",0\n"), "the column split"),
+    ],
+)
+def test_a_doubtful_table_that_can_be_read_gets_a_warning(tmp_path, table, named):
+    (warning,) = read(tmp_path, table)[1]
+    assert named in warning
+
+
+def test_a_test_set_in_a_table(tmp_path):
+    root, rows = files(tmp_path, *FLAT), ["1.jpg,a,1\n2.jpg,b,1\n", "3.jpg,b,0\n"]
+    write(both := root / "blood_test.csv", "".join(["file,label,is_train\n", *rows]).encode())
+    expected = ({"a": 1, "b": 1}, {"b": 1})
+    assert counts(root, labels=[str(both)], val_on_test=True) == expected
+    write(both, b"1.jpg,a\n2.jpg,b\n3.jpg,b\n")
+    assert counts(root, labels=[str(both)], val_fraction=0.5) == expected
+    both.unlink()
+    for name, text in zip(("train", "test"), rows, strict=True):
+        write(root / f"{name}.csv", f"file,label,by\n{text}".encode())
+    with pytest.raises(UsageError, match="--val-on-test"):
+        counts(root)
+    assert counts(root, val_on_test=True) == expected

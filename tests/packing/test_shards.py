@@ -7,7 +7,10 @@ import pytest
 from pyarrow.parquet import write_table
 
 from imagenet18.errors import UsageError
-from tests.support.layouts import JPEG, counts, tar, write
+from tests.support.layouts import JPEG, counts, images_in, tar, write
+from training.packing.layout import ReadOptions
+from training.packing.recognise import recognise
+from training.packing.scoring import open_for_scoring
 from training.tools.prepare import prepare
 
 
@@ -54,6 +57,10 @@ def test_each_split_names_its_own_classes(tmp_path):
     assert counts(tmp_path / "d")[1] == {"ant": 1, "cat": 2}
     packed = prepare(str(tmp_path / "d"), str(tmp_path / "pack"), ["full"])
     assert packed["classes"] == ["cat", "bee", "ant"]
+    with open_for_scoring(str(tmp_path / "d"), ReadOptions(scoring=True)) as scored:
+        assert scored.classes == ["cat", "ant"]
+    parquet(tmp_path / "d/validation.parquet", label=["ant", "cat", "cat"])
+    assert prepare(str(tmp_path / "d"), str(tmp_path / "named"), ["full"])["val_images"] == 3
     parquet(tmp_path / "d/validation.parquet", label=([0], ["dog"]))
     with pytest.raises(UsageError, match="lacks: dog"):
         prepare(str(tmp_path / "d"), str(tmp_path / "other"), ["full"])
@@ -74,6 +81,7 @@ def test_a_named_shard_brings_only_its_own_set(tmp_path):
         ("cats_train_1", 1),
         ("cats_val_0", 1),
         ("dogs_train_0", 2),
+        ("cats_train_old", 2),
     ):
         parquet(tmp_path / f"{name}.parquet", label=[label])
     parquet(tmp_path / "birds.parquet", label=[3, 3, 4])
@@ -100,3 +108,32 @@ def test_a_record_with_two_images_and_one_label_is_refused(tmp_path):
     shard(tmp_path / "train-0.tar", "0.left.jpg", "0.right.jpg", "0.cls")
     with pytest.raises(UsageError, match=r"cls, left\.jpg, right\.jpg"):
         counts(tmp_path, val_fraction=0.5)
+
+
+@pytest.mark.parametrize("stray", ["train_val", "trainval", "train_small-00", "dev-00", "extra"])
+def test_a_shard_of_another_set_is_named_and_left_out(tmp_path, stray):
+    for name in ("train-00", "train-01", "validation-00", stray):
+        parquet(tmp_path / f"{name}.parquet", label=[0.0, 1.0])
+    assert counts(tmp_path) == ({"0": 2, "1": 2}, {"0": 1, "1": 1})
+    (warning,) = recognise(str(tmp_path), ReadOptions()).warnings
+    assert warning.endswith(f"not read: {stray}.parquet")
+
+
+def test_shards_of_two_years_are_rivals(tmp_path):
+    for name in ("train2014-0", "val2014-0"):
+        shard(tmp_path / f"{name}.tar", "0.jpg", "0.cls")
+    assert counts(tmp_path) == ({"0": 1},) * 2
+    shard(tmp_path / "train2017-0.tar", "0.jpg", "0.cls")
+    with pytest.raises(UsageError, match=r"train2014-0\.tar, .*train2017-0\.tar"):
+        counts(tmp_path)
+
+
+def test_what_shards_join_or_leave_out_is_named(tmp_path, capsys):
+    parquet(tmp_path / "p/all.parquet", label=[0, 0], split=["train", "test"])
+    assert "split" in recognise(str(tmp_path / "p"), ReadOptions(0.5)).warnings[0]
+    for name in ("cats_train", "cars_train", "val"):
+        shard(tmp_path / f"w/{name}.tar", "0.jpg", "0.cls", "1.heic", "1.cls")
+    joined, unread = recognise(images_in(tmp_path / "w", "dogs"), ReadOptions()).warnings
+    assert (joined[-22:], unread[-4:]) == ("cars_train, cats_train", "dogs")
+    assert counts(tmp_path / "w")[0] == {"0": 2}
+    assert "has no image, only: cls, heic" in capsys.readouterr().err

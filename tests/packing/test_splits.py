@@ -39,6 +39,8 @@ def warnings_everywhere(source):
         ("train_set", "validation-set", "test_set"),
         ("seg_train/seg_train", "seg_val/seg_val"),
         ("train2017", "val2017"),
+        ("TrainData", "ValData"),
+        ("trainval/images", "eval/images"),
     ],
 )
 @pytest.mark.parametrize("form", ["", "zip", "tar", "gztar"])
@@ -58,6 +60,16 @@ def test_numbered_parts_are_one_split_but_years_are_not(tmp_path):
     assert open_for_training(source, EPOCHS).count("train") == 9
     with pytest.raises(UsageError, match=r"train2014 and .*train2017 could each be"):
         counts(dataset(tmp_path / "years", "train2014", "train2017", "val"))
+    with pytest.raises(UsageError, match=r"train_fold0 and .*train_fold1 could each be"):
+        counts(dataset(tmp_path / "folds", "train_fold0", "train_fold1", "val"))
+    assert all("one training set: train.X1, train.X2" in w for w in warnings_everywhere(source))
+
+
+@pytest.mark.parametrize("top", ["", "images/"])
+def test_a_class_named_train_and_classes_beside_other_files(tmp_path, top):
+    write(tmp_path / "meta/notes.txt", b"")
+    images_in(tmp_path, *(top + name for name in ("bus", "car", "train", "train/more")))
+    assert counts(tmp_path, val_fraction=0.3)[0] == {"bus": 2, "car": 2, "train": 4}
 
 
 @pytest.mark.parametrize(
@@ -75,10 +87,19 @@ def test_with_only_train_and_test_there_are_two_ways_on(tmp_path):
     assert counts(source, val_on_test=True) == (AB, {"b": 3})
 
 
+def test_a_fraction_is_refused_beside_val_and_passes_over_dev(tmp_path):
+    with pytest.raises(UsageError, match="a validation set of its own"):
+        counts(dataset(tmp_path / "1", "train", "val"), val_fraction=0.3)
+    source = dataset(tmp_path / "2", "train", "dev")
+    assert counts(source, val_fraction=0.3)[1] == {"a": 1, "b": 1}
+    assert "dev is not read" in recognise(source, ReadOptions(0.3)).warnings[0]
+
+
 def test_an_archive_for_each_split(tmp_path):
     dataset(tmp_path / "x", "train", "valid")
     shutil.make_archive(tmp_path / "d/train", "gztar", tmp_path / "x", "train")
     shutil.make_archive(tmp_path / "d/valid", "zip", tmp_path / "x/valid")
+    write(tmp_path / "d/preview.jpg", JPEG)
     assert counts(tmp_path / "d") == (AB, AB)
     with pytest.raises(UsageError, match=r"train\.tar\.gz.* has no validation set"):
         counts(tmp_path / "d/train.tar.gz")

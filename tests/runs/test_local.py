@@ -145,7 +145,11 @@ def test_the_user_sees_the_error_of_the_rank_that_failed(cli, tiny):
 
 @pytest.mark.parametrize(
     ("val_name", "trainer_flags", "expected"),
-    [("test", [], "no validation set"), ("val", ["--resume", "gone.pt"], "no file")],
+    [
+        ("test", [], "no validation set"),
+        ("val", ["--resume", "gone.pt"], "no file"),
+        ("val", ["--resume", "tiny.yaml"], "no file of weights"),
+    ],
 )
 def test_bad_input_starts_nothing(cli, tiny, val_name, trainer_flags, expected):
     data = make_dataset(cli.folder / "data", val_name=val_name)

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+from collections import defaultdict
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from tests.rig import hub
 from tests.support.trainer import assert_identical, train_here, weights
 from training.checkpoint.matching import identify, outline
 from training.checkpoint.weights import load_model, read_weights
+from training.tools.evaluate import evaluate
 
 STATE = torchvision.models.shufflenet_v2_x0_5(num_classes=3).state_dict()  # the smallest file
 
@@ -45,6 +48,10 @@ def saved(tmp_path, content, **options):
             | {"loss.weight": torch.ones(3)}
         },
         {"model_ema": zeros(STATE), "model": STATE},
+        {"ema": {"state_dict": zeros(STATE)}, "weights": STATE},
+        (STATE, 3, defaultdict(list, loss=[1.0]), torch.__version__, datetime(2020, 1, 1)),
+        {name.replace("fc.", "fc.1."): tensor for name, tensor in STATE.items()},
+        {f"backbone.{name}".replace("backbone.fc", "top"): t for name, t in STATE.items()},
         {
             "net": STATE,
             "args": argparse.Namespace(out=Path("x")),
@@ -150,7 +157,8 @@ def test_a_resnet_of_transformers_gets_torchvisions_names(tmp_path):
 
 def test_a_backbone_with_another_head_serves_only_as_pretrained(tmp_path):
     state = {name.replace("fc.", "fc.1."): tensor for name, tensor in STATE.items()}
-    with pytest.raises(UsageError, match=r"lacks the head .* fc\.1\.bias, fc\.1\.weight"):
+    state["fc.3.weight"] = torch.ones(2, 3)
+    with pytest.raises(UsageError, match=r"lacks the head .* fc\.1\.weight, fc\.3\.weight"):
         read_weights(path := saved(tmp_path, state))
     assert read_weights(path, needs_head=False).outputs is None
 
@@ -188,3 +196,27 @@ def test_nothing_in_a_file_is_run_or_imported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert read_weights(saved(tmp_path, {"model": STATE, "arch": "theirs:build"})).outputs == 3
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        {"class_to_idx": {"blue": 2, "green": 1, "red": 0}},
+        {"idx_to_class": {2: "blue", 1: "green", 0: "red"}},
+        {"classes": ["red", "green", "blue"]},
+    ],
+)
+def test_a_files_own_classes_and_input_are_used(tmp_path, colours, tiny, named):
+    always_the_first = STATE | {"fc.bias": torch.tensor([1e6, 0, 0])}
+    inputs = {"mean": [0.5] * 3, "std": [0.25] * 3, "args": argparse.Namespace(img_size=32)}
+    found = read_weights(path := saved(tmp_path, {"net": always_the_first} | named | inputs))
+    assert (found.classes, found.std, found.size) == (["red", "green", "blue"], (0.25,) * 3, 32)
+    assert evaluate(path, str(colours))["top1_hits"] == 2  # blue, the first folder, has three
+    argv = ["--schedule", tiny, "--arch", found.arch, "--logdir", tmp_path]
+    with pytest.raises(UsageError, match="other classes, from number 1 on: red, not blue"):
+        train_here(colours, *argv, "--resume", path)
+
+
+def test_a_newer_pickle_is_not_called_damaged(tmp_path):
+    with pytest.raises(UsageError, match="protocol 4"):
+        read_weights(saved(tmp_path, STATE, pickle_protocol=4))

@@ -82,6 +82,8 @@ class Checkpointer:
     def restore(self, saved: dict[str, Any], path: str, only_to_score: bool) -> TrainState | None:
         """Loads a checkpoint. Returns None for bare weights, which start the schedule afresh."""
         continuing = "optimizer_state" in saved and not only_to_score
+        if set(saved.get("class_names", ())) == set(self.identity["classes"]):
+            saved["classes"] = saved["class_names"]  # another program's, perhaps in another order
         for key in self.identity if continuing else _SHAPE_OF_THE_MODEL:
             if saved.get(key, self.identity[key]) != self.identity[key]:
                 raise UsageError(

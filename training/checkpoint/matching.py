@@ -82,6 +82,22 @@ def identify(weights: Mapping[str, Tensor], hints: list[str], origin: str) -> Ma
     )
 
 
+def spare_head(found: Match, weights: Mapping[str, Tensor]) -> dict[str, str]:
+    """If just one linear layer is unused and it fits as the head, returns its names by ours."""
+    ours, theirs = sorted(head_names(found.arch)), found.unused
+    if not all(
+        [n.rpartition(".")[2] for n in each] == ["bias", "weight"] for each in (ours, theirs)
+    ):
+        return {}
+    features = outline(found.arch, 2).state_dict()[ours[1]].shape[1:]
+    return dict(zip(ours, theirs, strict=True)) if weights[theirs[1]].shape[1:] == features else {}
+
+
+def with_head(found: Match, weights: Mapping[str, Tensor], layer: dict[str, str]) -> Match:
+    head = {ours: weights[theirs] for ours, theirs in layer.items()}
+    return Match(found.arch, found.tensors | head, len(next(iter(head.values()))), [])
+
+
 def contents(weights: Mapping[str, Tensor]) -> str:
     shown = [f"{name} {list(tensor.shape)}" for name, tensor in weights.items()]
     return f"{len(weights):,} tensors, from {shown[0]} to {shown[-1]}"

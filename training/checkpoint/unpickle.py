@@ -24,7 +24,7 @@ class _Ignored:
     def __setstate__(self, _: object) -> None: ...
 
 
-# Scores, random states and paths, which training scripts often save beside the weights.
+# Scores, random states, paths and the like, which training scripts often save beside the weights.
 _IGNORED_TYPES = (
     "numpy.core.multiarray.scalar",
     "numpy._core.multiarray.scalar",
@@ -36,10 +36,15 @@ _IGNORED_TYPES = (
     "pathlib.WindowsPath",
     "pathlib._local.PosixPath",
     "pathlib._local.WindowsPath",
+    "datetime.datetime",
+    "datetime.timedelta",
+    "torch.torch_version.TorchVersion",
+    *(f"builtins.{name}" for name in ("list", "dict", "int", "float")),  # a defaultdict's factory
 )
 _HARMLESS: list[Any] = [
     argparse.Namespace,
     SimpleNamespace,
+    (lambda *_: {}, "collections.defaultdict"),
     *((_Ignored, name) for name in _IGNORED_TYPES),
 ]
 
@@ -58,6 +63,8 @@ def load_tensors(raw: bytes, origin: str) -> dict[Any, Any]:
             raise UsageError(f"{origin} {_describe(raw, error)}", _FIX) from error
     with suppress(TypeError, ValueError):
         return dict(content)
+    if isinstance(content, list | tuple):
+        return dict(enumerate(content))
     raise UsageError(f"{origin} holds a {type(content).__name__}, and no named weights", _FIX)
 
 
@@ -73,6 +80,8 @@ def _describe(raw: bytes, error: Exception) -> str:
     if "Unsupported global: GLOBAL " in str(error):  # in torch's older format
         name = str(error).partition("Unsupported global: GLOBAL ")[2].split()[0]
         return f"holds more than weights, and {name} is never unpickled"
+    if "Unsupported operand 149" in str(error):  # a frame, which older protocols lack
+        return "was pickled with protocol 4 or later, which torch's safe loader cannot read"
     if (start := raw[:60].partition(b"\n")[0].decode("latin-1").strip()) and (
         start.isascii() and start.isprintable()
     ):

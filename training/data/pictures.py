@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from imagenet18.errors import Error
+from training.data.names import is_unreadable_image
 from training.data.source import Crops, Pixels
 
 MAX_PIXELS = 150_000_000
@@ -41,7 +42,8 @@ def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise DamagedImageError(f"{name}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise DamagedImageError(f"{name}: damaged, or not an image") from None
+        problem = "convert it to JPEG" if is_unreadable_image(name) else "damaged, or not an image"
+        raise DamagedImageError(f"{name}: {problem}") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise DamagedImageError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 

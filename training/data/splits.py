@@ -10,11 +10,11 @@ from training.data.trees import Tree, has_images, join
 
 # Regular expressions. A folder of one of the first names wins over one of the second.
 SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "validation": ("val|validation", "valid|dev"),
+    "train": ("train", "training|trainval"),
+    "validation": ("val|validation", "valid|dev|eval"),
     "test": ("test", "testing"),
 }
-_DECORATED = 2  # the rank of a name like train.X1 or seg_train
+DECORATED = 2  # the rank of a name like train.X1 or seg_train
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 
 
@@ -37,13 +37,17 @@ def words_for(split: str) -> str:
 
 
 def parse_split_name(name: str) -> SplitName | None:
-    name = ARCHIVE.sub("", name.strip().lower())
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", ARCHIVE.sub("", name.strip())).lower()
     found = []
     for split, spellings in SPLIT_NAMES.items():
         patterns = [*spellings, rf"(.+[-_. ])?{words_for(split)}([-_. ].*|\d+|set)?"]
         ranks = (rank for rank, pattern in enumerate(patterns) if re.fullmatch(pattern, name))
         found += [SplitName(split, rank) for rank in list(ranks)[:1]]
     return found[0] if len(found) == 1 else None  # train_val is neither
+
+
+def has_year(name: str) -> bool:
+    return bool(re.search(r"(?<!\d)(19|20)\d\d(?!\d)", name))
 
 
 def find_splits(tree: Tree, root: str) -> Splits:
@@ -57,7 +61,7 @@ def find_splits(tree: Tree, root: str) -> Splits:
     }
     lacking = {"train", "validation"} - {name.split for name in named.values()}
     for link in entries.dangling:
-        if (name := parse_split_name(link)) and name.rank < _DECORATED and name.split in lacking:
+        if (name := parse_split_name(link)) and name.rank < DECORATED and name.split in lacking:
             problem = f"{tree.where(join(root, link))} is a link to nowhere"
             raise UsageError(problem, "mount its disk, or mend the link")
     others = [path for path in parsed if path not in named]
@@ -66,7 +70,11 @@ def find_splits(tree: Tree, root: str) -> Splits:
     return Splits(*(_folders_of(tree, split, named) for split in SPLIT_NAMES))
 
 
-def warn_of_unread_folders(tree: Tree, root: str, splits: Splits, warnings: list[str]) -> None:
+def warn_of_folders(tree: Tree, root: str, splits: Splits, warnings: list[str]) -> None:
+    """Names the folders that are joined into one split, and those that are in none."""
+    for split, parts in (("training", splits.train), ("validation", splits.validation)):
+        if len(parts) > 1:
+            warnings.append(f"these folders are read as one {split} set: {names.some(parts)}")
     known = [os.path.realpath(tree.where(path)) for paths in splits for path in paths]
     unread = [
         name
@@ -93,8 +101,12 @@ def no_validation_set(place: str, has_test: bool) -> UsageError:
 
 
 def _are_splits(tree: Tree, named: dict[str, SplitName], others: list[str]) -> bool:
-    nested = {path for path in named if tree.entries(path).folders}
-    plain = {path for path, name in named.items() if name.rank < _DECORATED}
+    def holds_classes(path: str) -> bool:
+        entries = tree.entries(path)
+        return len(entries.folders) >= max(1, sum(map(names.is_image, entries.files)))
+
+    nested = set(filter(holds_classes, named))
+    plain = {path for path, name in named.items() if name.rank < DECORATED}
     if nested & plain or {"train", "validation"} <= {named[path].split for path in plain}:
         return True
     if len({named[path].split for path in nested}) > 1:
@@ -105,10 +117,11 @@ def _are_splits(tree: Tree, named: dict[str, SplitName], others: list[str]) -> b
 
 
 def _are_parts(paths: list[str]) -> bool:
-    """True for names that differ only in a number, which is no year."""
-    years = any(re.search(r"(?<!\d)(19|20)\d\d(?!\d)", path.rpartition("/")[2]) for path in paths)
+    """True for names that differ only in a number, which is no year and no fold."""
+    own = [path.rpartition("/")[2] for path in paths]
+    rivals = any(has_year(name) or "fold" in name.lower() for name in own)
     return len(paths) == 1 or (
-        len({re.sub(r"\d+", "0", path) for path in paths}) == 1 and not years
+        len({re.sub(r"\d+", "0", path) for path in paths}) == 1 and not rivals
     )
 
 
@@ -123,8 +136,9 @@ def _folders_of(tree: Tree, split: str, named: dict[str, SplitName]) -> list[str
 
 
 def _unwrapped(tree: Tree, folder: str, split: str) -> str:
-    """Descends from train to train/train, which unpacking often makes."""
-    inside = tree.entries(folder).folders
-    name = parse_split_name(inside[0]) if len(inside) == 1 else None
-    wraps = name and name.split == split and tree.entries(join(folder, inside[0])).folders
+    """Descends from train to train/train or train/images, which unpacking often makes."""
+    if len(inside := tree.entries(folder).folders) != 1:
+        return folder
+    named = inside[0] == "images" or ((name := parse_split_name(inside[0])) and name.split == split)
+    wraps = named and tree.entries(join(folder, inside[0])).folders
     return join(folder, inside[0]) if wraps else folder

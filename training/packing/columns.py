@@ -1,12 +1,25 @@
-"""Chooses the column that holds the classes, in a table of labels or in Parquet."""
+"""Chooses the columns that hold the classes and the splits, in a table or in Parquet."""
 
 import re
 from collections.abc import Collection, Sequence
 
 from imagenet18.errors import UsageError
 from training.data import names
+from training.data.splits import DECORATED, parse_split_name
 
 _USUAL = re.compile(r"(label|class|category|target)(s|es)?(name|id|index|idx)?|cls|classification")
+_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "datasets", "partition", "usage", "phase")
+# The splits that true and false mean, under each of these headings.
+_FLAGS = {
+    "isvalid": ("validation", "train"),
+    "isval": ("validation", "train"),
+    "istrain": ("train", "test"),
+    "istraining": ("train", "test"),
+    "istest": ("test", "train"),
+}
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
+Values = dict[int, list[str]]  # each column's cells
 
 
 def fold(heading: str) -> str:
@@ -37,3 +50,58 @@ def choose_label_column(
             "name one with --label-column",
         )
     return chosen[0]
+
+
+def is_split_heading(heading: str) -> bool:
+    return fold(heading) in (*_SPLIT_HEADINGS, *_FLAGS)
+
+
+def split_of(value: str, heading: str) -> str | None:
+    if meanings := _FLAGS.get(fold(heading)):
+        truth = _TRUTHS.get(value.lower())
+        return None if truth is None else meanings[not truth]
+    return name.split if (name := parse_split_name(value)) else None
+
+
+def find_split_column(headings: list[str], values: Values) -> int:
+    """Returns the column that is headed as one of splits or has only their names, or else -1."""
+    for column, cells in values.items():
+        heading = headings[column]
+        if is_split_heading(heading) and any(split_of(cell, heading) for cell in set(cells)):
+            return column
+    for column, cells in values.items():
+        parsed = [parse_split_name(cell) for cell in list(set(cells))[:10]]
+        plain = all(name and name.rank < DECORATED for name in parsed)
+        if plain and min(len(parsed), len(values)) > 1 and not is_usual_heading(headings[column]):
+            return column
+    return -1
+
+
+def read_labels(
+    headings: list[str], values: Values, wanted: str | None, origin: str
+) -> tuple[list[str], list[int]]:
+    """Returns each row's class, and the columns that it came from."""
+    values = {
+        c: cells for c, cells in values.items() if any(cells) or is_usual_heading(headings[c])
+    }
+    if wanted and wanted.isdecimal() and wanted not in headings and int(wanted) - 1 in values:
+        return values[int(wanted) - 1], [int(wanted) - 1]
+
+    def holds_ids(column: int) -> bool:
+        cells = values[column]
+        numbered = all(map(str.isdecimal, cells)) or fold(headings[column]).endswith("id")
+        return numbered and len(set(cells)) == len(cells)
+
+    likely = [column for column in values if not holds_ids(column)]
+    named = wanted or any(is_usual_heading(headings[column]) for column in values)
+    if not named and len(likely) > 1 and all({*values[c]} <= {"0", "1"} for c in likely):
+        rows = zip(*(values[column] for column in likely), strict=True)
+        ones = [[c for c, cell in zip(likely, row, strict=True) if cell == "1"] for row in rows]
+        if all(len(found) == 1 for found in ones):  # one-hot
+            return [headings[column] for (column,) in ones], likely
+    candidates = [headings[column] for column in values]
+    chosen = choose_label_column(candidates, [headings[c] for c in likely], wanted, origin)
+    column = next(column for column in values if headings[column] == chosen)
+    if not any(values[column]):
+        raise UsageError(f"in {origin}, the column {chosen} is empty", "give a table with labels")
+    return values[column], [column]

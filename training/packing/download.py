@@ -8,11 +8,19 @@ from typing import NamedTuple, TypeVar
 
 from imagenet18.errors import UsageError
 from training.data import names
-from training.data.splits import SPLIT_NAMES, no_validation_set, parse_split_name, words_for
+from training.data.splits import (
+    DECORATED,
+    SPLIT_NAMES,
+    has_year,
+    no_validation_set,
+    parse_split_name,
+    words_for,
+)
 from training.data.trees import Tree, join
 from training.packing.layout import ReadOptions
 
 _INFO = "_info.json"  # timm's WebDataset downloads list their shards in it
+_ANY_SPLIT = "|".join(map(words_for, SPLIT_NAMES))
 T = TypeVar("T")
 
 
@@ -23,6 +31,7 @@ class Download(NamedTuple):
     tree: Tree
     paths: list[str]  # the files near the top that are not images
     options: ReadOptions
+    warnings: list[str]  # grows as shards are chosen
     named: str = ""  # if SOURCE is a file, that one of `paths`; only its own dataset is read
     has_images: bool = False
 
@@ -45,8 +54,23 @@ class Download(NamedTuple):
             found = {
                 s: [p for p in paths if _dataset_name(p) == mine] for s, paths in found.items()
             }
-        # A name such as dev-train-00.tar is of the split that it names last.
-        return {s: [p for p in paths if _last_split(p) in (s, None)] for s, paths in found.items()}
+        return {
+            split: self._surest([path for path in paths if _is_of(split, path)])
+            for split, paths in found.items()
+        }
+
+    def _surest(self, shards: list[str]) -> list[str]:
+        """Of one split's shards, returns the named one's series, or the plainest by name."""
+        series = {shard: _series(shard) for shard in shards}
+        if self.named in series:
+            return [shard for shard in shards if series[shard] == series[self.named]]
+        parsed = {each: parse_split_name(each) for each in set(series.values())}
+        ranks = {each: name.rank if name else DECORATED for each, name in parsed.items()}
+        best = {each for each, rank in ranks.items() if rank == min(ranks.values())}
+        plain = {
+            each for each in best if not any(re.match(rf"{re.escape(b)}[-_.]", each) for b in best)
+        }
+        return [shard for shard in shards if series[shard] in plain]
 
     def splits(self, pattern: str, unsplit: str = "") -> dict[str, list[str]] | None:
         """As `shards`, but returns None if there are none, and checks that they can be used."""
@@ -58,10 +82,17 @@ class Download(NamedTuple):
         validation = choose_validation(self.source, found["validation"], found["test"], options)
         if not (validation or options.val_fraction or options.scoring):
             raise no_validation_set(self.source, bool(found["test"]))
+        known = {shard for group in found.values() for shard in group}
+        if unsplit and not self.named and (unread := set(self.matching(unsplit)) - known):
+            self.warnings.append(f"these files are in no split, and not read: {names.some(unread)}")
         if options.scoring:
             found["train"], validation = [], validation or found["train"] or found["test"]
         for group in filter(None, (found["train"], validation)):
             _check_whole(self.tree, group)
+            if len(series := set(map(_series, group))) > 1:
+                if all(map(has_year, series)):
+                    raise several_datasets(self.tree, group)
+                self.warnings.append(f"these shards are read as one set: {names.some(series)}")
         return {"train": found["train"], "validation": validation}
 
 
@@ -74,18 +105,30 @@ def choose_validation(place: str, validation: T, test: T, options: ReadOptions) 
     return chosen
 
 
-def _last_split(path: str) -> str | None:
-    words = [
+def _is_of(split: str, path: str) -> bool:
+    """dev-train-00.tar is of the split that it names last, and train_val.tar is of none."""
+    if re.search(r"train[-_.](val|test)[^/]*$", path.lower()):
+        return False
+    parsed = [
         name for word in re.findall(r"[a-z]+", path.lower()) if (name := parse_split_name(word))
     ]
-    return words[-1].split if words else None
+    return not parsed or parsed[-1].split == split
+
+
+def _series(path: str) -> str:
+    """Returns what a shard's name shares with the others of its set, or else its folder's name."""
+    folder, name = posixpath.split(path.lower())
+    stem = re.sub(r"\.(parquet|tar|tar\.gz|tgz)$", "", name)
+    after = r"(?:19\d\d|20\d\d)?(?![a-z])(?:[-_.][a-z]+(?![a-z\d]))*"  # a year, and more words
+    if found := re.match(rf"(.*)(?<![a-z])((?:{_ANY_SPLIT}){after})", stem):
+        return re.sub(r"\d+", "", found[1]) + found[2]
+    return posixpath.basename(folder)
 
 
 def _dataset_name(path: str) -> str:
     """Returns what a shard's name has before its split or its number."""
-    splits = "|".join(map(words_for, SPLIT_NAMES))
     name = posixpath.basename(path).lower()
-    return re.split(rf"(?<![a-z])(?:{splits})(?![a-z])|\d+(?:-of-.*|\.[a-z.]+)$", name)[0]
+    return re.split(rf"(?<![a-z])(?:{_ANY_SPLIT})(?![a-z])|\d+(?:-of-.*|\.[a-z.]+)$", name)[0]
 
 
 def _check_whole(tree: Tree, shards: list[str]) -> None:

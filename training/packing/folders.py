@@ -17,7 +17,7 @@ from training.data.classes import (
     list_classes,
     order_warnings,
 )
-from training.data.splits import Splits, find_splits, no_validation_set, warn_of_unread_folders
+from training.data.splits import Splits, find_splits, no_validation_set, warn_of_folders
 from training.data.trees import Disk, Tree, join
 from training.packing import labels
 from training.packing.archives import Archives
@@ -44,12 +44,15 @@ def loose_images(download: Download, root: str) -> Layout:
                     f"images labelled by {' and '.join(posixpath.basename(t.path) for t in tables)}"
                 )
         if any(splits) and not tabled:
-            warn_of_unread_folders(tree, root, splits, warnings)
+            warn_of_folders(tree, root, splits, warnings)
 
         def listing(split: str) -> Listing:
             folders = getattr(splits, split) or ([] if any(splits) or tabled else [root])
             return tabled.get(split) or list_classes(tree, folders, warnings)
 
+        if options.val_fraction and not tabled and _may_be_ignored(splits.validation):
+            warnings.append(f"with --val-fraction, {names.some(splits.validation)} is not read")
+            splits = splits._replace(validation=[])
         has = {split: bool(tabled.get(split) or getattr(splits, split)) for split in splits._fields}
         named = [split if has[split] else "" for split in ("validation", "test")]
         val_split = choose_validation(place, named[0], named[1], options)
@@ -62,7 +65,8 @@ def loose_images(download: Download, root: str) -> Layout:
             train = listing("train")
             _check_training_set(train, tree.where(next(iter(splits.train), root)))
             if not (val_split or options.val_fraction):
-                raise no_validation_set(place, has["test"])
+                known = labels.known_tables(tree, root, splits, ["test"]) if tabled else []
+                raise no_validation_set(place, has["test"] or any(t.split for t in known))
             if options.val_fraction:
                 train, validation = _hold_out(train, options.val_fraction, [*splits.train, root][0])
             else:
@@ -84,6 +88,12 @@ def loose_images(download: Download, root: str) -> Layout:
     plain = not (root or tabled or options.val_fraction or options.val_on_test or options.skip_bad)
     layout.in_place = plain and isinstance(tree, Disk)
     return layout
+
+
+def _may_be_ignored(validation: list[str]) -> bool:
+    """True for dev, val.X and the like, which the first release passed over."""
+    parts = {part for path in validation for part in path.lower().split("/")}
+    return bool(parts) and parts.isdisjoint({"val", "validation"})
 
 
 def _check_training_set(train: Listing, place: str) -> None:

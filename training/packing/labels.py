@@ -1,6 +1,7 @@
 """Labels loose images from tables: those that are given, or those that a known layout has."""
 
 import posixpath
+import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from training.packing.tables import ImageIndex, Row, read_table
 
 MAX_BYTES = 500_000_000
 _SUFFIXES = (".csv", ".tsv", ".txt")
-_WHOLE_SET = ("labels", "metadata", "trainlabels")  # names of a table that is for no one split
+_WHOLE_SET = ("labels", "metadata", "trainlabels", "_classes")  # tables named for no split
+_NO_LABEL = ("na", "n/a", "#n/a", "nan", "null", "none", "-1", "-", "?")
 _CLASS_COLUMNS = {"val_annotations.txt": "2"}  # Tiny ImageNet's has no header, and has boxes
 _SPREADSHEET_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -55,6 +57,8 @@ def given_tables(tree: Tree, paths: list[str], options: ReadOptions, splits: Spl
             tables.append(_table(tree, inside[0], splits))
         else:
             tables.append(_table(Disk(given.parent), given.name, Splits([], [], [])))
+    if [table.split for table in tables] == ["test"] and not (splits.test or options.val_on_test):
+        return [tables[0]._replace(split=None)]  # such as blood_test_results.csv
     return tables
 
 
@@ -98,7 +102,7 @@ def label_images(
         images = [image for folder in scope for image in list_images(tree, folder, warnings)]
         seen.update(images)
         column = _CLASS_COLUMNS.get(posixpath.basename(table.path), options.label_column)
-        rows = read_table(table.text(), table.origin, ImageIndex(images), column)
+        rows = read_table(table.text(), table.origin, ImageIndex(images), column, warnings)
         _check_missing(rows, table, tree.where(scope[0]), options, warnings)
         for row in (row for row in rows if row.images and row.label):
             image = _choose_image(row, table, splits)
@@ -118,13 +122,24 @@ def label_images(
         origins = " and ".join(table.origin for table in tables)
         count = plural(len(unlabelled), "image")
         warnings.append(f"{origins} has no label for {count}, left out: {names.some(unlabelled)}")
-    spellings = {label for _, label in placed.values()}
-    folded = Counter(label.casefold() for label in spellings)
-    if alike := [label for label in spellings if folded[label.casefold()] > 1]:
-        warnings.append(
-            f"these classes differ only in case, and are kept apart: {names.some(alike)}"
-        )
+    warnings += _class_warnings({label for _, label in placed.values()})
     return listings
+
+
+def _class_warnings(classes: set[str]) -> list[str]:
+    folded = Counter(name.casefold() for name in classes)
+    doubts = {
+        "differ only in case, and are kept apart": [n for n in classes if folded[n.casefold()] > 1],
+        "may mean no label; empty cells are left out": [
+            name for name in classes if name.casefold() in _NO_LABEL
+        ],
+        "look like several labels, and each counts as one": [
+            name
+            for name in classes
+            if len(parts := re.split(r"[ ,;|]+", name)) > 1 and {*parts} <= classes
+        ],
+    }
+    return [f"these classes {why}: {names.some(found)}" for why, found in doubts.items() if found]
 
 
 def _table(tree: Tree, path: str, splits: Splits) -> Table:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import isnan
 from typing import Any, NamedTuple
 
 from imagenet18.errors import UsageError
@@ -16,6 +17,7 @@ from training.packing.download import Download
 from training.packing.layout import Layout, Sample
 from training.packing.tars import WORDNET_ID
 
+_PATTERNS = r"([^/]*[-_.])?{}\d*([-_./][^/]*)?\.parquet", r"[^/]*\.parquet"
 _ROWS_AT_ONCE = 64
 
 
@@ -24,25 +26,28 @@ class _Shard(NamedTuple):
     image: str  # the two columns' names
     label: str
     classes: list[str]  # what its labels number, if it says
+    has_splits: bool
 
 
 def parquet_shards(download: Download) -> Layout | None:
-    splits = download.splits(r"([^/]*[-_.])?{}([-_./][^/]*|\d+)?\.parquet", r"[^/]*\.parquet")
-    if not splits:
+    if not (splits := download.splits(*_PATTERNS)):
         return None
     tree, files = download.tree, [*splits["train"], *splits["validation"]]
-    shards = {path: _describe(tree, path, download.options.label_column) for path in files}
+    first = download.shards(*_PATTERNS)["train"][:1]  # it orders the classes, in scoring too
+    column = download.options.label_column
+    shards = {path: _describe(tree, path, column) for path in dict.fromkeys(first + files)}
     # Splits that were saved apart number their classes apart. The training set's order stands.
     lists = list(dict.fromkeys(tuple(shard.classes) for shard in shards.values() if shard.classes))
     listed = list(lists[0] if len(lists) == 1 else dict.fromkeys(n for each in lists for n in each))
-    renumbered = {name: number for number, name in enumerate(listed) if len(lists) > 1}
+    number_of, renumbered = {name: n for n, name in enumerate(listed)}, len(lists) > 1
 
     def samples(split: str) -> Iterator[Sample]:
         for path in splits[split]:
             shard = shards[path]
             for name, label, image in _rows(tree, path, shard):
                 if renumbered and shard.classes:
-                    label = renumbered[shard.classes[label]]
+                    label = shard.classes[label]
+                label = number_of.get(label, label)  # a shard may have the names themselves
                 if hints := WORDNET_ID.findall(name):
                     layout.class_names[str(label)] = hints[-1]
                 yield Sample(f"{path}/{name}", str(label), 1, partial(bytes, image))
@@ -50,6 +55,8 @@ def parquet_shards(download: Download) -> Layout | None:
     rows = sum(shard.rows for shard in shards.values())
     layout = Layout("Parquet shards", tree, samples, rows, lambda: files)
     layout.train_images = sum(shards[path].rows for path in splits["train"])
+    if shards[files[0]].has_splits and download.options.val_fraction:
+        layout.warnings.append(f"the column split of {files[0]} is ignored: all its rows are used")
     known = _wordnet_ids(download) or (imagenet_classes() if is_imagenet(listed) else listed)
     layout.class_names |= {str(label): name for label, name in enumerate(known)}
     if renumbered or shards[files[0]].label != "label":
@@ -79,7 +86,7 @@ def _describe(tree: Tree, path: str, wanted: str | None) -> _Shard:
     if len(declared := [name for name in others if name in classes]) == 1:
         wanted = wanted or declared[0]
     label = choose_label_column(others, declared, wanted, tree.where(path))
-    return _Shard(rows, images[0], label, classes.get(label, []))
+    return _Shard(rows, images[0], label, classes.get(label, []), "split" in others)
 
 
 def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, bytes]]:
@@ -90,6 +97,8 @@ def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, byte
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             image, label = row[shard.image], row[shard.label]
             image = image if isinstance(image, dict) else {"bytes": image}
+            if isinstance(label, float):  # pandas' type for whole numbers, if any are missing
+                label = int(label) if label.is_integer() else None if isnan(label) else label
             name = image.get("path") or f"row-{number:09}"
             beyond = shard.classes and not (isinstance(label, int) and label < len(shard.classes))
             if label is None or str(label).startswith("-") or beyond:

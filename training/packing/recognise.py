@@ -5,6 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -43,7 +44,7 @@ def recognise(source: str, options: ReadOptions, profile: str | None = None) -> 
     beside += [
         path for each in unpacked for _, paths in _landmarks(tree, each, 0) for path in paths
     ]
-    if layout := _from_shards(Download(source, tree, beside, options, name)):
+    if layout := _from_shards(Download(source, tree, beside, options, [], name)):
         return layout
     if not ARCHIVE.search(name):
         raise UsageError(f"{source} has no training set beside it", "give the folder of all splits")
@@ -53,17 +54,24 @@ def recognise(source: str, options: ReadOptions, profile: str | None = None) -> 
 def _recognise_tree(source: str, tree: Tree, options: ReadOptions) -> Layout:
     places, files = zip(*_landmarks(tree, "", 0), strict=True)
     paths = [path for group in files for path in group]
-    download = Download(source, tree, paths, options, has_images=has_images(tree, ""))
+    download = Download(source, tree, paths, options, [], has_images=has_images(tree, ""))
     roots = (place for place in places if _has_training_images(tree, place))
     if (root := next(roots, None)) is not None:
         if root and (rivals := [other for other in roots if not other.startswith(f"{root}/")]):
             raise several_datasets(tree, [root, *rivals])
         return loose_images(download, root)
+    with_images = list(islice(_folders_with_images(tree, ""), 5))
     if layout := _from_shards(download):
+        if with_images:
+            unread = names.some(with_images)
+            layout.warnings.append(f"{layout.kind} are read, and not the images in: {unread}")
         return layout
     kaggles = download.matching(r"imagenet-object-localization-challenge\.zip")[:1]
     archives = [path for path in paths if ARCHIVE.search(path)]
-    if (kaggles or (archives and not download.has_images)) and not isinstance(tree, Archives):
+    # An image beside the archives of splits is a preview, but beside others it may be the data.
+    of_splits = all(parse_split_name(posixpath.basename(path)) for path in archives)
+    loose = with_images if of_splits else download.has_images
+    if (kaggles or (archives and not loose)) and not isinstance(tree, Archives):
         return _recognise_tree(source, _mount(tree, kaggles or archives), options)
     return loose_images(download, _unwrapped(tree, ""))
 
@@ -72,6 +80,7 @@ def _from_shards(download: Download) -> Layout | None:
     for name in LAYOUTS:
         layout: Layout | None = resolve_name(f"training.packing.{name}")(download)
         if layout:
+            layout.warnings += download.warnings
             fraction = download.options.val_fraction
             return _hold_out(layout, fraction) if fraction else layout
     return None
@@ -134,13 +143,21 @@ def _has_training_images(tree: Tree, root: str) -> bool:
     return any(has_images(tree, folder) for folder in find_splits(tree, root).train)
 
 
+def _folders_with_images(tree: Tree, folder: str) -> Iterator[str]:
+    paths = (join(folder, name) for name in tree.entries(folder).folders)
+    return (path for path in paths if has_images(tree, path))
+
+
 def _unwrapped(tree: Tree, folder: str, depth: int = 0) -> str:
-    """Descends through the single top folder that an archive often has."""
+    """Descends through a folder that holds all the images, as an archive's top one does."""
     entries = tree.entries(folder)
-    if len(entries.folders) != 1 or any(map(is_known_table, entries.files)) or depth == _DEPTH:
+    if any(map(is_known_table, entries.files)) or depth == _DEPTH:
         return folder
-    if any(find_splits(tree, folder)):
+    inner = [join(folder, name) for name in entries.folders]
+    if len(inner) > 1 and not entries.dangling:
+        inner = list(islice(_folders_with_images(tree, folder), 2))
+    if len(inner) != 1 or any(find_splits(tree, folder)):
         return folder
-    inside = tree.entries(inner := join(folder, entries.folders[0]))
+    inside = tree.entries(inner[0])
     wraps = inside.folders or any(map(is_known_table, inside.files))
-    return _unwrapped(tree, inner, depth + 1) if wraps else folder
+    return _unwrapped(tree, inner[0], depth + 1) if wraps else folder

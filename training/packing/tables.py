@@ -8,19 +8,16 @@ import io
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from imagenet18.errors import UsageError
 from training.data import names
-from training.data.splits import parse_split_name
-from training.packing.columns import choose_label_column, fold, is_usual_heading
+from training.packing import columns
 
 _DELIMITERS = ",;\t| "
 _TRIAL_ROWS = 1000
-_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "datasets", "partition", "usage", "phase")
-_IS_VALIDATION = {"true": "validation", "1": "validation", "false": "train", "0": "train"}
 
 _Line = tuple[int, list[str]]  # its number, and its cells
 
@@ -36,14 +33,17 @@ class Row(NamedTuple):
 class ImageIndex:
     """Finds images by the ends of their paths, in any letter case, with or without an extension."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: list[str]) -> None:
         self._by_ending: dict[str, list[str]] = {}
+        self._in_one_folder = len(set(map(posixpath.dirname, paths))) == 1
         for path in paths:
             for ending in _endings(posixpath.splitext(path)[0]):
                 self._by_ending.setdefault(ending, []).append(path)
 
     def find(self, written: str) -> list[str]:
         path = posixpath.normpath(written.replace("\\", "/")).lstrip("/")
+        if self._in_one_folder and re.match(r"([a-zA-Z]:)?[/\\]", written):
+            path = posixpath.basename(path)  # from another computer, whose folders are not ours
         stem, extension = posixpath.splitext(path) if names.is_image(f"x{path}") else (path, "")
         for cut, ending in enumerate(_endings(stem)):
             found = [
@@ -56,28 +56,42 @@ class ImageIndex:
         return []
 
 
-def read_table(text: str, origin: str, index: ImageIndex, label_column: str | None) -> list[Row]:
+def read_table(
+    text: str, origin: str, index: ImageIndex, label_column: str | None, warnings: list[str]
+) -> list[Row]:
     delimiter, files = _find_files(text, origin, index)
     lines = list(_split(text, delimiter, origin))
-    width = max(len(cells) for _, cells in lines)
+    widths = {number: len(cells) for number, cells in lines}
+    width = max(widths.values())
     for _, cells in lines:
         cells += [""] * (width - len(cells))
-    headings, body = _find_header(lines, files, index)
-    headed = {fold(heading): column for column, heading in enumerate(headings)}
-    splits = next((headed[h] for h in (*_SPLIT_HEADINGS, "isvalid", "isval") if h in headed), None)
-    if splits is not None and not any(
-        _split_of(cells[splits], headings[splits]) for _, cells in body
-    ):
-        splits = None
-    labels = _find_labels(headings, body, {files, splits}, label_column, origin)
+    header, headings, body = _find_header(lines, files, index)
+    if header and (wide := [number for number, cells in body if any(cells[widths[header] :])]):
+        raise UsageError(
+            f"{origin}, line {wide[0]}: it has more cells than the header",
+            f"save it as CSV, with quotes around any class that has {delimiter!r} in it",
+        )
+    values = {
+        column: [re.sub(r"^(-?\d+)\.0$", r"\1", cells[column]) for _, cells in body]  # pandas' 3.0
+        for column in range(width)
+        if column != files
+    }
+    splits = columns.find_split_column(headings, values)
+    values.pop(splits, None)
+    labels, used = columns.read_labels(headings, values, label_column, origin)
+    warnings += [
+        f"the column {headings[column]} of {origin} is ignored, as it names no train, val or test"
+        for column in values
+        if column not in used and columns.is_split_heading(headings[column])
+    ]
     rows = []
-    for number, cells in body:
-        split = None if splits is None else _split_of(cells[splits], headings[splits])
-        if splits is not None and not split:
+    for (number, cells), label in zip(body, labels, strict=True):
+        split = None if splits < 0 else columns.split_of(cells[splits], headings[splits])
+        if splits >= 0 and not split:
             problem = f"{origin}, line {number}: {cells[splits]!r} is no split"
             raise UsageError(problem, f"write train, val or test under {headings[splits]}")
-        label = names.class_name(re.sub(r"^(\d+)\.0$", r"\1", cells[labels]))  # pandas writes 3.0
-        rows.append(Row(number, cells[files], index.find(cells[files]), label, split))
+        images = index.find(cells[files])
+        rows.append(Row(number, cells[files], images, names.class_name(label), split))
     return rows
 
 
@@ -111,9 +125,11 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
     """Returns the delimiter, and the column of files."""
     hits = Counter[tuple[str, int]]()
     spelled = Counter[tuple[str, int]]()  # a row's number or a class may match a file's stem too
+    divided = Counter[str]()  # the right delimiter divides the header too
     for delimiter in _DELIMITERS:
         seen = set()
         for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS):
+            divided[delimiter] += len(cells) > 1 and delimiter != " "
             for column, cell in enumerate(cells):
                 if (column, cell) not in seen and len(cells) > 1 and index.find(cell):
                     seen.add((column, cell))
@@ -125,7 +141,7 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
             + repr(text.strip()[:80]),
             "give a table with a column of the dataset's files, and one of classes",
         )
-    ranked = sorted(hits, key=lambda place: (-spelled[place], -hits[place]))
+    ranked = sorted(hits, key=lambda place: (-spelled[place], -hits[place], -divided[place[0]]))
     (delimiter, column), *rest = ranked
     lines = [cells for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS)]
     for rival in (place for place in rest if place[0] == delimiter):
@@ -141,8 +157,8 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
 
 def _find_header(
     lines: list[_Line], files: int, index: ImageIndex
-) -> tuple[list[str], list[_Line]]:
-    """Returns the headings, or else the columns' numbers, and the lines that hold data."""
+) -> tuple[int, list[str], list[_Line]]:
+    """Returns the header's line or 0, the headings or else numbers, and the lines of data."""
     first = next(at for at, (_, cells) in enumerate(lines) if index.find(cells[files]))
     values = {
         pair for _, cells in lines[first:] if index.find(cells[files]) for pair in enumerate(cells)
@@ -154,45 +170,15 @@ def _find_header(
 
     while first and is_data(lines[first - 1][1]):  # rows whose files are missing
         first -= 1
-    above = [cells for _, cells in lines[:first] if cells[files] and sum(map(bool, cells)) > 1]
-    header = above[-1] if above else [""] * len(lines[0][1])
+    above = [(n, cells) for n, cells in lines[:first] if cells[files] and sum(map(bool, cells)) > 1]
+    number, header = above[-1] if above else (0, [""] * len(lines[0][1]))
     headings = [heading or str(column) for column, heading in enumerate(header, 1)]
     body = [line for line in lines[first:] if line[1] != header and not _is_comment(line[1], files)]
-    return headings, body
+    return 0 if header[0].startswith("#") else number, headings, body  # a comment has any width
 
 
 def _is_comment(cells: list[str], files: int) -> bool:
     return cells[0].startswith("#") and not names.is_image(f"x{cells[files]}")
-
-
-def _find_labels(
-    headings: list[str], body: list[_Line], taken: set[int | None], wanted: str | None, origin: str
-) -> int:
-    values = {column: {cells[column] for _, cells in body} for column in range(len(headings))}
-    values = {
-        column: found
-        for column, found in values.items()
-        if column not in taken and (any(found) or is_usual_heading(headings[column]))
-    }
-    if wanted and wanted.isdecimal() and wanted not in headings and int(wanted) - 1 in values:
-        return int(wanted) - 1
-
-    def holds_ids(column: int) -> bool:
-        numbered = all(map(str.isdecimal, values[column])) or fold(headings[column]).endswith("id")
-        return numbered and len(values[column]) == len(body)
-
-    likely = [headings[column] for column in values if not holds_ids(column)]
-    chosen = choose_label_column([headings[column] for column in values], likely, wanted, origin)
-    column = next(column for column in values if headings[column] == chosen)
-    if not any(values[column]):
-        raise UsageError(f"in {origin}, the column {chosen} is empty", "give a table with labels")
-    return column
-
-
-def _split_of(value: str, heading: str) -> str | None:
-    if fold(heading).startswith("is"):
-        return _IS_VALIDATION.get(value.lower())
-    return name.split if (name := parse_split_name(value)) else None
 
 
 def read_solution(text: str, images: list[str], origin: str) -> dict[str, str]:

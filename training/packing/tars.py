@@ -7,11 +7,12 @@ import re
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import IO, NamedTuple
 
 from imagenet18.errors import UsageError
+from imagenet18.text import warn
 from training.data import names
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes
@@ -69,7 +70,8 @@ def official(download: Download) -> Layout | None:
 
 
 def webdataset(download: Download) -> Layout | None:
-    pattern, unsplit = r"([^/]*[-_.])?{}([-_./][^/]*|\d+)?\.(tar|tar\.gz|tgz)", r"[^/]*\.tar"
+    extension = r"\.(tar|tar\.gz|tgz)"
+    pattern, unsplit = r"([^/]*[-_.])?{}\d*([-_./][^/]*)?" + extension, r"[^/]*" + extension
     # Archives of class folders have the same names, and no file of a label beside each image.
     first = list(map(_key_and_field, _first_names(download, pattern, unsplit)))
     with_label = {key for key, field in first if field.rpartition(".")[2] in _LABEL_FIELDS}
@@ -80,12 +82,15 @@ def webdataset(download: Download) -> Layout | None:
         return None
     if not (shards := download.splits(pattern, unsplit)):
         return None
-    tree = download.tree
+    tree, warn_once = download.tree, cache(warn)
 
     def samples(split: str) -> Iterator[Sample]:
         for shard in shards[split]:
             for key, fields in _records(tree, shard):
-                for field, label in _labelled(fields, f"{key} in {tree.where(shard)}").items():
+                labelled = _labelled(fields, place := f"{key} in {tree.where(shard)}")
+                if not labelled and not fields.keys().isdisjoint(_LABEL_FIELDS):
+                    warn_once(f"Warning: {place} has no image, only: {names.some(fields)}")
+                for field, label in labelled.items():
                     if hint := WORDNET_ID.search(key):
                         layout.class_names[label] = hint[0]
                     image = fields[field]
@@ -164,7 +169,7 @@ def _labelled(fields: dict[str, bytes], place: str) -> dict[str, str]:
         return {images[0]: next(iter(labels.values()))}
     if not images:
         return {}
-    problem = "no label for each of its images" if labels else "no .cls label"
+    problem = "no label for each of its images" if labels else "no .cls label that is a number"
     raise UsageError(
         f"{place} has {problem}; its fields are {names.some(fields, 8)}",
         "write each sample as KEY.jpg and KEY.cls, which holds the class's number",

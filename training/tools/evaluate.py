@@ -36,7 +36,11 @@ def evaluate(
     model, device = ready_model(weights, eval_config)
     world, known = World(device), output_names(weights)
     with open_for_scoring(data, ReadOptions(scoring=True, **reading)) as dataset:
-        outputs, doubts = output_of_each_class(dataset.classes, weights.classes, len(known))
+        trained = weights.classes
+        if trained and not weights.validation and set(trained).isdisjoint(dataset.classes):
+            warn(f"Warning: the data has none of the weights' class names: {names.some(trained)}")
+            trained = None  # another program's may be captions
+        outputs, doubts = output_of_each_class(dataset.classes, trained, len(known))
         for warning in [*dataset.warnings, *doubts]:
             warn(f"Warning: {warning}")
         ((part, images),) = dataset.parts.items()
