@@ -44,7 +44,8 @@ def check_resume(plan: Plan, classes: int | None) -> list[Finding]:
     if not find_spec("torchvision"):
         return [Finding("weights", "warning", f"{path} cannot be checked without torch")]
     arguments = {"source": str(path), "arch": settings.arch, "classes": classes}
-    arguments["has_mean"] = bool(settings.mean or not weights)  # in place, its JSON is read too
+    # A local trainer reads the file in place, with the JSON beside it.
+    arguments["normalisation_known"] = bool(settings.mean or not weights)
     try:
         call_with_code("check_weights", plan.options, plan.workload.code, **arguments)
     except UsageError as error:

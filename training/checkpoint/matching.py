@@ -82,20 +82,16 @@ def identify(weights: Mapping[str, Tensor], hints: list[str], origin: str) -> Ma
     )
 
 
-def spare_head(found: Match, weights: Mapping[str, Tensor]) -> dict[str, str]:
-    """If just one linear layer is unused and it fits as the head, returns its names by ours."""
+def with_renamed_head(found: Match, weights: Mapping[str, Tensor]) -> Match | None:
+    """Takes the unused tensors for the head, if they are one linear layer that fits."""
     ours, theirs = sorted(head_names(found.arch)), found.unused
-    if not all(
-        [n.rpartition(".")[2] for n in each] == ["bias", "weight"] for each in (ours, theirs)
-    ):
-        return {}
-    features = outline(found.arch, 2).state_dict()[ours[1]].shape[1:]
-    return dict(zip(ours, theirs, strict=True)) if weights[theirs[1]].shape[1:] == features else {}
-
-
-def with_head(found: Match, weights: Mapping[str, Tensor], layer: dict[str, str]) -> Match:
-    head = {ours: weights[theirs] for ours, theirs in layer.items()}
-    return Match(found.arch, found.tensors | head, len(next(iter(head.values()))), [])
+    for layer in (ours, theirs):
+        if [name.rpartition(".")[2] for name in layer] != ["bias", "weight"]:
+            return None
+    bias, weight = (weights[name] for name in theirs)
+    if weight.shape[1:] != outline(found.arch, 2).state_dict()[ours[1]].shape[1:]:
+        return None
+    return Match(found.arch, found.tensors | {ours[0]: bias, ours[1]: weight}, len(bias), [])
 
 
 def contents(weights: Mapping[str, Tensor]) -> str:

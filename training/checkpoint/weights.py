@@ -15,7 +15,7 @@ from imagenet18.paths import is_model_name
 from imagenet18.recipe.architectures import is_users
 from imagenet18.text import warn
 from training.checkpoint import files, hub
-from training.checkpoint.matching import Match, identify, match, outline, spare_head, with_head
+from training.checkpoint.matching import Match, identify, match, outline, with_renamed_head
 from training.data.names import some
 from training.devices.base import MEAN, STD
 from training.models import build_model
@@ -92,9 +92,9 @@ def match_saved(saved: Mapping[str, Any], arch: str | None, origin: str, needs_h
     if arch and arch == saved.get("arch") and "validation" in saved and "classes" in saved:  # ours
         return Match(arch, tensors, len(saved["classes"]), [])
     found = match(tensors, arch, origin) if arch else identify(tensors, saved["hints"], origin)
-    if needs_head and not found.outputs and (layer := spare_head(found, tensors)):
-        warn(f"Warning: {some(layer.values())} of {origin} are taken for the head of {found.arch}")
-        found = with_head(found, tensors, layer)
+    if needs_head and not found.outputs and (renamed := with_renamed_head(found, tensors)):
+        warn(f"Warning: {some(found.unused)} of {origin} are taken for the head of {found.arch}")
+        found = renamed
     if needs_head and not found.outputs:
         rest = f"; beside the rest of that model it holds {some(found.unused)}"
         raise UsageError(

@@ -42,8 +42,9 @@ def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise DamagedImageError(f"{name}: over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        problem = "convert it to JPEG" if is_unreadable_image(name) else "damaged, or not an image"
-        raise DamagedImageError(f"{name}: {problem}") from None
+        if is_unreadable_image(name):
+            raise DamagedImageError(f"{name}: unsupported format; convert it to JPEG") from None
+        raise DamagedImageError(f"{name}: damaged, or not an image") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise DamagedImageError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 

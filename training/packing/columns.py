@@ -63,18 +63,21 @@ def split_of(value: str, heading: str) -> str | None:
     return name.split if (name := parse_split_name(value)) else None
 
 
-def find_split_column(headings: list[str], values: Values) -> int:
-    """Returns the column that is headed as one of splits or has only their names, or else -1."""
+def find_split_column(headings: list[str], values: Values) -> int | None:
+    """Returns the column of splits: by its heading, or else because it holds only their names."""
     for column, cells in values.items():
         heading = headings[column]
         if is_split_heading(heading) and any(split_of(cell, heading) for cell in set(cells)):
             return column
     for column, cells in values.items():
-        parsed = [parse_split_name(cell) for cell in list(set(cells))[:10]]
-        plain = all(name and name.rank < DECORATED for name in parsed)
-        if plain and min(len(parsed), len(values)) > 1 and not is_usual_heading(headings[column]):
+        distinct = set(cells)
+        only_splits = all(
+            name and name.rank < DECORATED for name in map(parse_split_name, distinct)
+        )
+        may_be_labels = len(values) == 1 or is_usual_heading(headings[column])
+        if only_splits and len(distinct) > 1 and not may_be_labels:
             return column
-    return -1
+    return None
 
 
 def read_labels(

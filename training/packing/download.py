@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from imagenet18.errors import UsageError
 from training.data import names
 from training.data.splits import (
+    ARCHIVE,
     DECORATED,
     SPLIT_NAMES,
     has_year,
@@ -55,12 +56,12 @@ class Download(NamedTuple):
                 s: [p for p in paths if _dataset_name(p) == mine] for s, paths in found.items()
             }
         return {
-            split: self._surest([path for path in paths if _is_of(split, path)])
+            split: self._choose_series([path for path in paths if _is_of(split, path)])
             for split, paths in found.items()
         }
 
-    def _surest(self, shards: list[str]) -> list[str]:
-        """Of one split's shards, returns the named one's series, or the plainest by name."""
+    def _choose_series(self, shards: list[str]) -> list[str]:
+        """Keeps the series of the shard that was named, or else `train` over `train_small`."""
         series = {shard: _series(shard) for shard in shards}
         if self.named in series:
             return [shard for shard in shards if series[shard] == series[self.named]]
@@ -118,7 +119,7 @@ def _is_of(split: str, path: str) -> bool:
 def _series(path: str) -> str:
     """Returns what a shard's name shares with the others of its set, or else its folder's name."""
     folder, name = posixpath.split(path.lower())
-    stem = re.sub(r"\.(parquet|tar|tar\.gz|tgz)$", "", name)
+    stem = ARCHIVE.sub("", name).removesuffix(".parquet")
     after = r"(?:19\d\d|20\d\d)?(?![a-z])(?:[-_.][a-z]+(?![a-z\d]))*"  # a year, and more words
     if found := re.match(rf"(.*)(?<![a-z])((?:{_ANY_SPLIT}){after})", stem):
         return re.sub(r"\d+", "", found[1]) + found[2]

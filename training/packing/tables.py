@@ -76,8 +76,8 @@ def read_table(
         for column in range(width)
         if column != files
     }
-    splits = columns.find_split_column(headings, values)
-    values.pop(splits, None)
+    if (splits := columns.find_split_column(headings, values)) is not None:
+        del values[splits]
     labels, used = columns.read_labels(headings, values, label_column, origin)
     warnings += [
         f"the column {headings[column]} of {origin} is ignored, as it names no train, val or test"
@@ -86,8 +86,8 @@ def read_table(
     ]
     rows = []
     for (number, cells), label in zip(body, labels, strict=True):
-        split = None if splits < 0 else columns.split_of(cells[splits], headings[splits])
-        if splits >= 0 and not split:
+        split = None if splits is None else columns.split_of(cells[splits], headings[splits])
+        if splits is not None and not split:
             problem = f"{origin}, line {number}: {cells[splits]!r} is no split"
             raise UsageError(problem, f"write train, val or test under {headings[splits]}")
         images = index.find(cells[files])

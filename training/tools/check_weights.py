@@ -16,7 +16,7 @@ def check_weights(
     arch: str | None,
     output: str | None = None,
     classes: int | None = None,
-    has_mean: bool = False,
+    normalisation_known: bool = False,
 ) -> dict[str, Any]:
     """With an `output`, writes them there for --pretrained. Otherwise they are for --resume."""
     weights = read_weights(source, arch, needs_head=not output)
@@ -25,11 +25,12 @@ def check_weights(
             f"{source} has {weights.outputs:,} outputs, and the data has {classes:,} classes",
             "give it as --pretrained, which puts a new head on it",
         )
-    beside = read_description(Path(source))
-    mean, std = (tuple(beside.get(key, usual)) for key, usual in (("mean", MEAN), ("std", STD)))
-    if not (output or has_mean) and (mean, std) != (MEAN, STD):  # only the weights are sent
-        flags = f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}"
-        raise UsageError(f"{source} has its normalisation in another file", f"add {flags}")
+    if not (output or normalisation_known):  # only the weights are sent, and no file beside them
+        beside = read_description(Path(source))
+        mean, std = tuple(beside.get("mean", MEAN)), tuple(beside.get("std", STD))
+        if (mean, std) != (MEAN, STD):
+            flags = f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}"
+            raise UsageError(f"{source} has its normalisation in another file", f"add {flags}")
     if broken := [
         name for name, tensor in weights.tensors.items() if not tensor.float().isfinite().all()
     ]:
