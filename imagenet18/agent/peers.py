@@ -7,7 +7,7 @@ import hmac
 import selectors
 import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,14 +22,18 @@ _MOST_STRANGERS = 128  # connections that have not shown the token
 
 
 def listen(job: NodeJob) -> tuple[NodeJob, socket.socket]:
-    """Finds two free ports from the job's up. Listening on the second reserves both."""
+    """Finds two free ports from the job's up. Listening on the second reserves both.
+
+    The first is tried only once the pair is ours, since another run may be about to bind it.
+    """
     alone = job.master_addr == "127.0.0.1" or job.machines == 1
     host = "127.0.0.1" if alone else ""
     family = socket.AF_INET6 if ":" in job.master_addr and not alone else socket.AF_INET
     for port in range(job.master_port, job.master_port + 1000, 2):
-        with suppress(OSError):
+        with suppress(OSError), ExitStack() as on_error:
+            listener = on_error.enter_context(socket.create_server((host, port + 1), family=family))
             socket.create_server((host, port)).close()
-            listener = socket.create_server((host, port + 1), family=family)
+            on_error.pop_all()
             return job.with_master(job.master_addr, port), listener
     raise SystemExit(f"no two neighbouring ports are free from {job.master_port} up")
 

@@ -1,11 +1,14 @@
+import os
 import socket
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from imagenet18.agent.peers import Peers
+from imagenet18.agent.peers import Peers, listen
 from imagenet18.formats.job import NodeJob
 from tests.support.cli import wait_for
+from tests.support.script import one_node_job
 
 
 @pytest.fixture
@@ -17,6 +20,33 @@ def job_and_hub():
     hub = Peers(job, listener)
     yield job, hub
     hub.close()
+
+
+@pytest.fixture
+def lone_job():
+    """Its ports are below those of the other tests' runs, and below the ephemeral ones."""
+    job, listener = listen(one_node_job().with_master("127.0.0.1", 21000 + os.getpid() % 4000))
+    listener.close()
+    return job
+
+
+def test_a_port_that_another_program_holds_is_passed_over_with_its_neighbour(lone_job):
+    with socket.create_server(("127.0.0.1", lone_job.master_port)):
+        job, listener = listen(lone_job)
+    with listener, socket.create_server(("127.0.0.1", lone_job.agent_port)):
+        assert job.master_port > lone_job.agent_port
+        assert listener.getsockname()[1] == job.agent_port
+
+
+def test_the_rendezvous_port_of_another_run_is_never_bound(lone_job, monkeypatch):
+    first, listener = listen(lone_job)
+    monkeypatch.setattr(socket, "create_server", spy := Mock(wraps=socket.create_server))
+    with listener:
+        second, its_listener = listen(lone_job)
+    its_listener.close()
+    tried = {call.args[0][1] for call in spy.call_args_list}
+    assert second.master_port in tried
+    assert first.master_port not in tried
 
 
 def talk_until(word, *agents):

@@ -4,15 +4,14 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 import torch
 
+from imagenet18.agent import peers
 from imagenet18.formats.states import Failure, NodeStatus
 from imagenet18.runs.observe import conclude
 from tests.rig.sandbox import free_port
@@ -78,14 +77,14 @@ def test_two_nodes_train_resnet50_in_fp16_on_photographs_while_tail_follows(cli)
 def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tiny):
     name = "it's $(touch pwned) [red] $$"
     data = make_dataset(cli.folder / name, train=72)
-    with ExitStack() as held:
-        with suppress(OSError):  # if another test holds it, that does as well
-            held.enter_context(socket.create_server(("127.0.0.1", 29500)))
+    # Reserved as an agent does it: to bind 29500 outright would break a run of another test.
+    other_run, listener = peers.listen(script.one_node_job())
+    with listener:
         status = cli.json(*local(data, tiny, machines=1), "--name", name, "--epochs", 4)
     results = Path(status["dir"])
     assert (status["run"], status["state"], status["epoch"]) == (f"{name}-1", "succeeded", 3)
     assert read_events(results, "start")[0]["name"] == f"{name}-1"
-    assert "--master_port=29500" not in (results / "task-0.cmd").read_text()
+    assert f"--master_port={other_run.master_port}" not in (results / "task-0.cmd").read_text()
     assert f"{name}-1" in cli("ls").stdout
     assert cli("logs", "-n", 1).stdout == "Training ended: completed\n"
     assert cli.json("launch", "--dry-run", "--machines", 1, "--name", name)["run"] == f"{name}-1.2"

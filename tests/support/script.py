@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from imagenet18.formats.job import DEFAULT_PORT, MASTER_PLACEHOLDER, NodeJob
 from tests.support.cli import ROOT, wait_for
 
 CODE = ROOT / "tests/support/counter"
@@ -16,6 +17,11 @@ def local(machines=1, *options):
 def rented(machines=1, *options):
     fleet = ["--instance-type", "g4dn.xlarge", "--machines", machines, "--yes"]
     return ["launch", *fleet, "--max-cost", 5, *SCRIPT, *options]
+
+
+def one_node_job():
+    argv = [f"--master_addr={MASTER_PLACEHOLDER}", f"--master_port={DEFAULT_PORT}"]
+    return NodeJob("id", 0, 1, "", "token", argv)
 
 
 def saved(status, rank=0):

@@ -1,6 +1,7 @@
 """Whole runs on emulated instances, through the command line."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -89,9 +90,9 @@ def test_with_ssh_cut_another_computer_can_watch_stop_and_resume(cli, cloud, tin
     rivals = [each.spawn("resume", "--yes", "--detach") for each in (cli, elsewhere)]
     assert sorted(rival.wait() for rival in rivals) == [0, 2]
     assert cloud.ec2.most_at_once == 1
-    wait_for(lambda: b"in attempt 2" in published(cloud, "node-0.log"))
-    assert b"saved on SIGTERM" in published(cloud, "node-0.log")
-    assert b"from 0 in attempt 2" not in published(cloud, "node-0.log")
+    wait_for(lambda: b"in attempt 2" in published(cloud, "node-0.log") or not cloud.ec2.alive())
+    log = published(cloud, "node-0.log").decode()
+    assert re.search(r"saved on SIGTERM.*from [1-9]\d* in attempt 2", log, re.DOTALL), log
     resumed = cli.json("status")
     assert (resumed["attempt"], resumed["usd"] > stopped["usd"]) == (2, True)
     elsewhere("down", "--all", "--yes")
