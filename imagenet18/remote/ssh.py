@@ -153,7 +153,7 @@ class _Session:
 
 class _Incoming(io.RawIOBase):
     def __init__(self, channel: paramiko.Channel) -> None:
-        self._channel = channel
+        self._channel = ssh_transport.BufferedChannel(channel)
 
     def readable(self) -> bool:
         return True

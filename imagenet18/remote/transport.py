@@ -1,5 +1,6 @@
 """Opens an authenticated SSH connection, directly or through jump hosts. Every wait is bounded."""
 
+import io
 import logging
 import os
 import random
@@ -33,6 +34,22 @@ _gateway_locks: defaultdict[Endpoint, threading.Lock] = defaultdict(threading.Lo
 _through_gateways = threading.Semaphore(8)  # sshd starts to drop connections at ten
 
 
+class BufferedChannel:
+    """Reads all of a channel's waiting bytes at once, since paramiko moves the rest each time."""
+
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel, self._unread = channel, io.BytesIO()
+
+    def recv(self, size: int) -> bytes:
+        if data := self._unread.read(size):
+            return data
+        self._unread = io.BytesIO(self._channel.recv(_WINDOW))
+        return self._unread.read(size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._channel, name)
+
+
 def connect(endpoint: Endpoint) -> paramiko.Transport:
     attempt = 0
     while True:
@@ -60,7 +77,8 @@ def _open_stream(endpoint: Endpoint, gateway: paramiko.Transport | None) -> Any:
     target = (endpoint.address, endpoint.port)
     if gateway:
         try:
-            return gateway.open_channel("direct-tcpip", target, ("", 0), timeout=STEP_SECONDS)
+            channel = gateway.open_channel("direct-tcpip", target, ("", 0), timeout=STEP_SECONDS)
+            return BufferedChannel(channel)
         except paramiko.ChannelException:
             raise
         except ERRORS:

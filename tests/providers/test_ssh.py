@@ -6,9 +6,11 @@ import re
 import subprocess
 from pathlib import Path
 
+import paramiko
 import pytest
 
 from imagenet18.remote.network import cluster_addresses
+from imagenet18.remote.transport import BufferedChannel
 from tests.rig.sandbox import LOGIN, make_key
 from tests.support.cli import wait_for
 from tests.support.script import SCRIPT
@@ -55,6 +57,20 @@ def test_hosts_behind_a_jump_train_from_a_cache_that_is_sent_once(cli, hosts, co
     for host in (first, second):
         wait_for(lambda host=host: not host.processes("training"), 5)
         assert {call.split()[0] for call in host.calls} <= {"nvidia-smi"}
+
+
+def test_a_small_read_empties_paramikos_buffer_and_loses_nothing():
+    channel, sent = paramiko.Channel(1), bytes(range(256)) * 400
+    reader = BufferedChannel(channel)
+    reader.settimeout(0.01)
+    channel.in_buffer.feed(sent)
+    assert (reader.recv(4), len(channel.in_buffer)) == (sent[:4], 0)
+    assert reader.recv(len(sent)) == sent[4:]
+    with pytest.raises(TimeoutError):
+        reader.recv(4)
+    channel.in_buffer.feed(b"last")
+    channel.in_buffer.close()
+    assert [reader.recv(3) for _ in range(3)] == [b"las", b"t", b""]
 
 
 def test_every_bad_host_is_reported_at_once(cli, hosts):
