@@ -24,7 +24,7 @@ from tests.support.datasets import make_dataset
 from tests.support.trainer import assert_identical, weights
 
 SCHEDULE = """
-trainer: {arch: resnet18, print_freq: 1, checkpoint_every: 2, workers: 0}
+trainer: {arch: ARCH, print_freq: 1, checkpoint_every: 2, workers: 0}
 phases:
   - {ep: 0, sz: 8, bs: 4}
   - {ep: 1, bs: 6, keep_dl: true}
@@ -60,7 +60,12 @@ class Scene:
         self.cloud.ec2.end(self._node(1), "Server.InternalError")
 
     def spot_notice(self):
-        self.cloud.spot_notices.add(self._node(self.chance.randrange(2)).id)
+        """The ranks are held until the agent has read it, or a quick run might end first."""
+        node = self._node(self.chance.randrange(2))
+        _signal_ranks(node, signal.SIGSTOP)
+        self.cloud.spot_notices.add(node.id)
+        wait_for(lambda: node.id in self.cloud.notices_read or not node.alive)
+        _signal_ranks(node, signal.SIGCONT)
 
     def disk_full(self):
         disk = self._node(0).sandbox.inside("/home/imagenet18/imagenet18-work")
@@ -148,7 +153,12 @@ class Scene:
         return self.cloud.ec2.instances[self._record()["nodes"][rank]["instance_id"]]
 
     def _signal_a_rank(self, number):
-        for pid in self._node(self.chance.randrange(2)).sandbox.processes("-u -m training"):
+        _signal_ranks(self._node(self.chance.randrange(2)), number)
+
+
+def _signal_ranks(node, number):
+    for pid in node.sandbox.processes("-u -m training"):
+        with suppress(ProcessLookupError):
             os.kill(pid, number)
 
 
@@ -159,9 +169,9 @@ FAULTS = (
 )
 
 
-def write_data(folder, images):
-    (folder / "s.yaml").write_text(SCHEDULE)
-    return make_dataset(folder / "data", train=images)
+def write_data(folder, arch):
+    (folder / "s.yaml").write_text(SCHEDULE.replace("ARCH", arch))
+    return make_dataset(folder / "data", train=360)
 
 
 def unbroken_weights(folder, data):
@@ -189,7 +199,7 @@ if __name__ == "__main__":
     dice, done, began = random.Random(seed), Counter(), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NETWORK_GUARD_LOG"] = f"{scratch}/strangers"
-        dataset = write_data(Path(scratch), 360)
+        dataset = write_data(Path(scratch), "resnet18")
         reference, runs = unbroken_weights(Path(scratch, "unbroken"), dataset), 0
         while done.total() < wanted:
             runs += 1

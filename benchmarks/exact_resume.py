@@ -16,5 +16,6 @@ PLACES = "stop-1,stop-5,stop-6,stop-8,stop-9,kill-6,kill-7,kill-8,kill-9,kill-11
 if __name__ == "__main__":
     for flags in ([], ["--fp16"]):
         with tempfile.TemporaryDirectory() as folder:
-            check_exact_resume(make_dataset(Path(folder, "data")), Path(folder), PLACES, *flags)
+            data = make_dataset(Path(folder, "data"))
+            check_exact_resume(data, Path(folder), PLACES, "--arch", "resnet18", *flags)
         print(f"{'fp16' if flags else 'fp32'}: identical after each of {PLACES}", flush=True)

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from tests.rig import sandbox
 from tests.support.cli import GUARD, MALLOC_TUNING, Cli
-from tests.support.datasets import TINY_SCHEDULE, make_dataset
+from tests.support.datasets import SMALL_ARCH, TINY_SCHEDULE, make_dataset
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -59,14 +59,21 @@ def hub(cli, published_models):
     with hub.serve(published_models) as server:
         cli.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         cli.env["HF_HOME"] = str(cli.folder / "huggingface")
-        yield hub.MODEL
+        yield hub.SMALL_MODEL
         server.shutdown()
 
 
 @pytest.fixture
+def tiny_resnet(tmp_path):
+    (path := tmp_path / "tiny-resnet.yaml").write_text(TINY_SCHEDULE)
+    return path
+
+
+@pytest.fixture
 def tiny(tmp_path):
+    """Quicker than `tiny_resnet`, but its model learns too little for a test of its scores."""
     path = tmp_path / "tiny.yaml"
-    path.write_text(TINY_SCHEDULE)
+    path.write_text(TINY_SCHEDULE.replace("resnet18, init_bn0: true", SMALL_ARCH))
     return path
 
 
@@ -106,6 +113,11 @@ def cloud(dry_cloud, sandboxes):
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="try every AWS fault and every model")
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the slow tests first, so that no worker is left with one while the others are idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_runtest_setup(item):

@@ -12,10 +12,13 @@ import onnxruntime
 import pytest
 import timm
 import torch
+import torchvision
 from PIL import Image
 
 from imagenet18.views.predictions import as_text
+from tests.rig.hub import MODEL, SMALL_MODEL
 from tests.support.cli import ROOT
+from tests.support.datasets import SMALL_ARCH
 from tests.support.trainer import train_here
 from training.tools.evaluate import evaluate
 from training.tools.export import export
@@ -41,7 +44,7 @@ def test_a_flat_folder_is_fine_tuned_on_and_the_run_predicts(cli, colours, hub):
     (flat / "000.jpg").write_bytes(b"torn")
     data = ["--data", "flat", "--labels", "t.csv", "--val-fraction", 0.25, "--skip-bad"]
     options = ["--epochs", 4, "--lr", 0.003, "--batch-size", 8]
-    status = cli.json("launch", "--provider", "local", *data, *options, "--", "--pretrained", hub)
+    status = cli.json("launch", "--provider", "local", *data, *options, "--", "--pretrained", MODEL)
     assert (status["state"], status["epochs"]) == ("succeeded", 4)
     assert json.loads(next(cli.home.glob("packs/*/manifest.json")).read_text())["skipped"] == [
         "000.jpg"
@@ -57,7 +60,7 @@ def test_a_flat_folder_is_fine_tuned_on_and_the_run_predicts(cli, colours, hub):
     cli("report")
     page = (cli.folder / "report.html").read_text()
     assert "Top-1 in each class" in page
-    assert f"--pretrained {hub}" in page
+    assert f"--pretrained {MODEL}" in page
 
 
 def test_weights_that_cannot_be_had_stop_a_launch_before_it_rents(cli, dry_cloud, hub):
@@ -70,10 +73,10 @@ def test_weights_that_cannot_be_had_stop_a_launch_before_it_rents(cli, dry_cloud
 def test_a_resume_file_that_is_here_is_checked_and_sent(
     cli, hosts, colours, tiny, published_models
 ):
-    (theirs,) = published_models.rglob("*.safetensors")
+    theirs = published_models / SMALL_MODEL / "model.safetensors"
     launch = ["launch", *hosts.options(hosts.add().name), "--data", colours, "--schedule", tiny]
     assert "1,000 outputs, and the data has 3" in cli.error(*launch, "--", "--resume", theirs)
-    state = timm.create_model("resnet18", num_classes=3).state_dict()
+    state = torchvision.models.get_model(SMALL_ARCH, num_classes=3).state_dict()
     state["fc.bias"][1] = 1000
     torch.save(
         {"net": {f"module.{name}": t.half() for name, t in state.items()}}, cli.folder / "w.pth"
@@ -82,8 +85,8 @@ def test_a_resume_file_that_is_here_is_checked_and_sent(
     assert status["top1"] == pytest.approx(100 * 2 / 7)  # it calls everything green
 
 
-def test_the_folder_of_a_trainer_that_ran_alone(cli, colours, tiny, monkeypatch):
-    train_here(colours, "--schedule", tiny, "--logdir", cli.folder / "out", "--epochs", 1)
+def test_the_folder_of_a_trainer_that_ran_alone(cli, colours, tiny_resnet, monkeypatch):
+    train_here(colours, "--schedule", tiny_resnet, "--logdir", cli.folder / "out", "--epochs", 1)
     cli("report", "out")
     page = (cli.folder / "report.html").read_text()
     assert "succeeded" in page

@@ -62,9 +62,9 @@ def test_a_pack_opens_and_packing_keeps_its_keys(cli, tiny):
 
 @pytest.mark.slow
 def test_a_mid_epoch_checkpoint_resumes_to_the_releases_own_weights(
-    released_code, tmp_path, colours, tiny
+    released_code, tmp_path, colours, tiny_resnet
 ):
-    argv = [colours, "--schedule", tiny, "--fp16"]
+    argv = [colours, "--schedule", tiny_resnet, "--fp16"]
     subprocess.run([sys.executable, "-c", TRAIN, tmp_path, *argv], cwd=released_code, check=True)
     stopped = torch.load(tmp_path / "stopped/last.pt")
     assert stopped["position"]["images_done"] == 18

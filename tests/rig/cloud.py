@@ -23,6 +23,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError
 from moto import backends
+from moto.core import responses
 from moto.core.parse import EC2QueryParser
 from moto.core.serialize import EC2Serializer
 from moto.core.utils import get_service_model
@@ -37,6 +38,7 @@ from tests.rig.ec2 import IMAGE, REGIONS, Refusal, StrictEc2
 logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
 _SERVICES = list(backends.list_of_moto_modules())
 backends.list_of_moto_modules = lambda: _SERVICES  # or moto walks its own folder at every request
+responses.method_names_from_class = cache(responses.method_names_from_class)  # likewise
 MOTO = DomainDispatcherApplication(create_backend_app)
 RIG, USER = "RIG", "USER"  # access keys; an instance's is its id
 
@@ -70,7 +72,8 @@ class Cloud:
         self.interfere = lambda call, perform: (
             perform()
         )  # may raise Refusal, or return None to hang up
-        self.caller_address, self.quota, self.spot_notices = "203.0.113.7", 10_000, set()
+        self.caller_address, self.quota = "203.0.113.7", 10_000
+        self.spot_notices, self.notices_read = set(), set()  # of instances' ids
         self._clients, self._closed, self._lock = {}, threading.Event(), threading.Lock()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         self.url = f"http://127.0.0.1:{self._server.port}"
@@ -193,8 +196,10 @@ class Cloud:
             return Response("a-token")
         if request.headers.get("X-aws-ec2-metadata-token") != "a-token":
             return Response(status=401)
-        noticed = request.path.split("/")[2] in self.spot_notices
-        return Response('{"action": "terminate"}') if noticed else Response(status=404)
+        if (instance := request.path.split("/")[2]) not in self.spot_notices:
+            return Response(status=404)
+        self.notices_read.add(instance)
+        return Response('{"action": "terminate"}')
 
     def _answer(self, request, caller, region, service):
         body = request.get_data()

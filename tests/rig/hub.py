@@ -9,18 +9,22 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
-MODEL = "lab/tiny.in1k"
+from tests.support.datasets import SMALL_ARCH
+
+MODEL, SMALL_MODEL = "lab/tiny.in1k", "lab/small.in1k"
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]
 
 
 def publish(folder):
-    """Writes a ResNet-18 as timm publishes one."""
-    (folder / MODEL).mkdir(parents=True)
-    torch.manual_seed(1)
-    save_file(torchvision.models.resnet18().state_dict(), folder / MODEL / "model.safetensors")
-    inputs = {"mean": MEAN, "std": STD, "input_size": [3, 32, 32], "tag": "in1k"}
-    config = {"architecture": "resnet18", "pretrained_cfg": inputs}
-    (folder / MODEL / "config.json").write_text(json.dumps(config))
+    """Writes a ResNet-18 and a smaller model, as timm publishes them."""
+    for name, arch in ((MODEL, "resnet18"), (SMALL_MODEL, SMALL_ARCH)):
+        (folder / name).mkdir(parents=True)
+        torch.manual_seed(1)
+        state = torchvision.models.get_model(arch).state_dict()
+        save_file(state, folder / name / "model.safetensors")
+        inputs = {"mean": MEAN, "std": STD, "input_size": [3, 32, 32], "tag": "in1k"}
+        config = {"architecture": arch, "pretrained_cfg": inputs}
+        (folder / name / "config.json").write_text(json.dumps(config))
 
 
 def serve(folder):

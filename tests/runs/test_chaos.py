@@ -5,11 +5,12 @@ import random
 import pytest
 
 from benchmarks import chaos
+from tests.support.datasets import SMALL_ARCH
 
 
 @pytest.mark.slow
 def test_a_fleet_that_meets_fault_after_fault_ends_with_the_same_weights(tmp_path, sandboxes):
-    data = chaos.write_data(tmp_path, images=96)
+    data = chaos.write_data(tmp_path, SMALL_ARCH)
     expected = chaos.unbroken_weights(tmp_path / "unbroken", data)
     faults = ["ssh_dropped", "rank_killed", "spot_notice"]
     assert chaos.play(tmp_path / "run", data, faults, random.Random(0), expected) == faults

@@ -40,7 +40,7 @@ def test_two_nodes_train_and_the_model_comes_home(cli, colours, tiny):
     assert [node["state"] for node in status["nodes"]] == ["succeeded"] * 2
     results = Path(status["dir"])
     assert (read_events(results, "start")[0]["world"], status["val_images"]) == (2, 7)
-    assert torch.load(results / "final.pt")["model"]["fc.weight"].shape == (3, 512)
+    assert torch.load(results / "final.pt")["model"]["fc.weight"].shape == (3, 1024)
 
 
 @pytest.mark.slow
@@ -74,13 +74,13 @@ def test_two_nodes_train_resnet50_in_fp16_on_photographs_while_tail_follows(cli)
 
 
 @pytest.mark.slow
-def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tiny):
+def test_a_run_learns_keeps_awkward_text_and_can_be_scored_and_replayed(cli, tiny_resnet):
     name = "it's $(touch pwned) [red] $$"
     data = make_dataset(cli.folder / name, train=72)
     # Reserved as an agent does it: to bind 29500 outright would break a run of another test.
     other_run, listener = peers.listen(script.one_node_job())
     with listener:
-        status = cli.json(*local(data, tiny, machines=1), "--name", name, "--epochs", 4)
+        status = cli.json(*local(data, tiny_resnet, machines=1), "--name", name, "--epochs", 4)
     results = Path(status["dir"])
     assert (status["run"], status["state"], status["epoch"]) == (f"{name}-1", "succeeded", 3)
     assert read_events(results, "start")[0]["name"] == f"{name}-1"

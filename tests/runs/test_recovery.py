@@ -46,7 +46,7 @@ def test_a_frozen_rank_is_named_and_every_stack_is_logged(cli, colours, tiny):
 
 @pytest.mark.slow
 def test_after_node_0_is_lost_cron_resumes_from_the_replica_on_another_size(cli, colours, tiny):
-    cli(*launch(colours, tiny, "--epochs", 8, "--detach"))
+    cli(*launch(colours, tiny, "--epochs", 60, "--detach"))
     assert "Nothing to do" in cli("resume", "--when-needed").stdout
     wait_for((cli.node_folder("imagenet-2", 1) / "results/spare/last.pt").exists)
     cli.end_leftovers()
@@ -63,7 +63,7 @@ def test_after_node_0_is_lost_cron_resumes_from_the_replica_on_another_size(cli,
         (1, True),
     ]
     position = torch.load(Path(status["dir"], "final.pt"))["position"]
-    assert (position["images_seen"], position["steps"]) == (8 * 36, 4 * 3 + 4 * 2)
+    assert (position["images_seen"], position["steps"]) == (60 * 36, 30 * 3 + 30 * 2)
     assert "already succeeded" in cli.error("resume")
 
 

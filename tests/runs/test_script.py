@@ -115,7 +115,7 @@ def test_pip_installs_what_is_missing_and_leaves_the_nodes_python_alone(cli):
 
 
 @pytest.mark.slow
-def test_the_trainer_builds_the_users_model_and_no_weights_import_it(cli, colours, tiny):
+def test_the_trainer_builds_the_users_model_and_no_weights_import_it(cli, colours, tiny_resnet):
     model = """
 import os, pathlib
 from torch import nn
@@ -124,7 +124,7 @@ def Tiny(classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, classes))
 """
     write_files(cli.folder, {"mine/nets/small.py": model})
-    launch = ["launch", "--provider", "local", "--data", colours, "--schedule", tiny]
+    launch = ["launch", "--provider", "local", "--data", colours, "--schedule", tiny_resnet]
     arch = ["--arch", "nets.small:Tiny"]
     assert "add --code DIR" in cli.error(*launch, "--", *arch)
     assert "no module nets.big" in cli.error(

@@ -17,6 +17,8 @@ phases:
   - {ep: [0, 2], lr: [0.01, 0.05]}
   - {ep: 1, sz: 24, bs: 9, rect_val: true}
 """
+# Its checkpoints are 3 MB. A ResNet-18's are 90 MB, and moving those is most of a small run.
+SMALL_ARCH = "shufflenet_v2_x0_5"
 
 
 def shared(name):

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from imagenet18.formats.heartbeat import HeartbeatWriter, Stage
+from tests.support.datasets import SMALL_ARCH
 from training.args import parse_args
 from training.build import train
 
@@ -79,7 +80,7 @@ def attempt(argv, place):
 
 def main(data, out, places, *flags):
     for place in ["unbroken-0", *places.split(",")]:
-        argv = [data, "--phases", PHASES, "--arch", "resnet18", "--workers", "0", "--device", "cpu"]
+        argv = [data, "--phases", PHASES, "--arch", SMALL_ARCH, "--workers", "0", "--device", "cpu"]
         argv += ["--logdir", str(Path(out, place)), "--auto-resume", *flags]
         if place.startswith("stop"):
             assert attempt(argv, place) == 130

@@ -56,7 +56,7 @@ def assert_started_from_the_hub(results):
         weights(results / f"{name}.pt") for name in ("initial", "phase-0-16px", "final")
     )
     assert_identical({name: t for name, t in initial.items() if name[:3] != "fc."}, frozen)
-    assert not torch.equal(initial["conv1.weight"], final["conv1.weight"])
+    assert not torch.equal(initial["conv1.0.weight"], final["conv1.0.weight"])
     assert list(torch.load(results / "final.pt")["mean"]) == MEAN
 
 

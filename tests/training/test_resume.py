@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from imagenet18.errors import Error
-from tests.rig.hub import MODEL
+from tests.rig.hub import SMALL_MODEL
 from tests.support.cli import read_events
 from tests.support.datasets import make_dataset
 from tests.support.trainer import assert_identical, check_exact_resume, train_here, weights
@@ -19,7 +19,7 @@ from tests.support.trainer import assert_identical, check_exact_resume, train_he
 )
 def test_three_ranks_resume_to_the_same_bits(tmp_path, colours, published_models, places, flags):
     """benchmarks/exact_resume.py tries every place in both precisions."""
-    flags = [*flags, published_models / MODEL] if "--pretrained" in flags else flags
+    flags = [*flags, published_models / SMALL_MODEL] if "--pretrained" in flags else flags
     check_exact_resume(colours, tmp_path, places, *flags)
 
 

@@ -94,10 +94,12 @@ def test_an_overflow_at_the_first_step_skips_it_and_harms_nothing(device, fixed,
 
 
 @pytest.mark.slow
-def test_under_torchrun_every_image_counts_once_though_a_rank_gets_none(tmp_path, tiny):
+def test_under_torchrun_every_image_counts_once_though_a_rank_gets_none(tmp_path, tiny_resnet):
     data = make_dataset(tmp_path / "data", val=2)
-    tiny.write_text(tiny.read_text().replace("sz: 16", "sz: 17"))
-    printed = torchrun(3, data, "--schedule", tiny, "--logdir", tmp_path, "--precision", "bf16")
+    tiny_resnet.write_text(tiny_resnet.read_text().replace("sz: 16", "sz: 17"))
+    printed = torchrun(
+        3, data, "--schedule", tiny_resnet, "--logdir", tmp_path, "--precision", "bf16"
+    )
     assert [event["val_images"] for event in read_events(tmp_path, "epoch")] == [2, 2]
     assert printed.count("~~1\t") == 1
 

@@ -82,7 +82,7 @@ def test_the_architecture_is_told_from_the_shapes(arch):
     assert identify(outline(arch, 7).state_dict(), [], "w")[::2] == (arch, 7)
 
 
-def test_ffcvs_blurred_form_computes_what_it_did_and_can_be_resumed(tmp_path, colours, tiny):
+def test_ffcvs_blurred_form_computes_what_it_did_and_can_be_resumed(tmp_path, colours, tiny_resnet):
     class Blurred(torch.nn.Module):
         def __init__(self, conv):
             super().__init__()
@@ -101,7 +101,7 @@ def test_ffcvs_blurred_form_computes_what_it_did_and_can_be_resumed(tmp_path, co
     train_here(
         colours,
         "--schedule",
-        tiny,
+        tiny_resnet,
         "--resume",
         path,
         "--logdir",
