@@ -46,5 +46,6 @@ def test_a_subset_of_classes_keeps_its_labels_and_says_so():
 def test_the_order_of_numbered_folders_is_in_doubt_only_for_unnamed_outputs():
     numbers = [str(number) for number in range(1, 13)]
     assert output_of_each_class(numbers, numbers, 12) == ([*range(12)], [])
+    assert "taken to be in sorted order" in output_of_each_class(["a", "b"], None, 2)[1][0]
     assert output_of_each_class(numbers[:9], None, 9) == ([*range(9)], [])
     assert "output 1 is 2" in output_of_each_class(numbers, None, 12)[1][0]

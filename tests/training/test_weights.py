@@ -13,6 +13,7 @@ import timm
 import torch
 import torchvision
 from safetensors.torch import save_file
+from torchvision.transforms.functional import normalize
 
 from imagenet18.errors import UsageError
 from tests.rig import hub
@@ -220,3 +221,50 @@ def test_a_files_own_classes_and_input_are_used(tmp_path, colours, tiny, named):
 def test_a_newer_pickle_is_not_called_damaged(tmp_path):
     with pytest.raises(UsageError, match="protocol 4"):
         read_weights(saved(tmp_path, STATE, pickle_protocol=4))
+
+
+NAMES = ["dog", "été", "cat"]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"idx_to_class": {"2": "cat", "0": "dog", "1": "été"}},
+        {"class_to_idx": {np.str_(name): np.int64(at) for at, name in enumerate(NAMES)}},
+        {"classes": np.array(NAMES)},
+        {"classes": np.array(NAMES, ">U9")},
+        {"classes": np.array(NAMES, object)},
+        {"labels": list(np.array(NAMES))},
+        {"label2id": {"cat": "2", "dog": "0", "été": "1"}},
+        {"classes": 3, "hyper_parameters": {"class_names": NAMES}},
+        {"meta": {"dataset_meta": {"classes": tuple(NAMES)}}},
+        {"args": argparse.Namespace(classes=NAMES), "log": np.zeros(2, "i4,f8")},
+    ],
+)
+def test_class_names_are_found_in_the_order_of_the_outputs(tmp_path, beside):
+    assert read_weights(saved(tmp_path, {"model": STATE} | beside)).classes == NAMES
+
+
+@pytest.mark.parametrize("form", [np.array, np.float32, lambda v: torch.tensor(v).view(3, 1, 1)])
+def test_the_normalisation_is_found_in_any_form(tmp_path, form):
+    content = {"model": STATE, "mean": form([0, 0.4, 0.3]), "std": form([1, 0.2, 0.5])}
+    found = read_weights(saved(tmp_path, content))
+    assert (found.mean, found.std) == ((0, 0.4, 0.3), (1, 0.2, 0.5))
+
+
+def test_settings_that_cannot_be_used_are_named(tmp_path, capsys):
+    content = {"model": STATE, "classes": ["a", "b"], "mean": [124, 116, 104], "std": [1, 1, 1]}
+    found = read_weights(saved(tmp_path, content))
+    assert (found.classes, found.mean) == (None, (0.485, 0.456, 0.406))
+    said = " ".join(capsys.readouterr().err.split())
+    assert "2 class names for 3 outputs" in said
+    assert "mean and std in" in said
+
+
+def test_torchvisions_googlenet_gets_the_input_that_it_would_make_itself(tmp_path, capsys):
+    theirs = torchvision.models.GoogLeNet(3, False, transform_input=True, init_weights=False)
+    found, pixels = read_weights(saved(tmp_path, theirs.state_dict())), torch.rand(1, 3, 4, 4)
+    given = normalize(pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    expected = theirs._transform_input(given)
+    torch.testing.assert_close(normalize(pixels, found.mean, found.std), expected)
+    assert "transform_input" in capsys.readouterr().err

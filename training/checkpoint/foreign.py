@@ -9,13 +9,12 @@ from torch import Tensor
 
 from imagenet18.errors import UsageError
 from imagenet18.text import warn
+from training.checkpoint.settings import read_settings
 from training.data.names import some
-from training.data.wordnet import is_imagenet
 
 # If a file has several state dicts, the first of these is read.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module")
 _DEPTH = 3
-_SIZES = range(16, 500)  # a larger input_size may count a head's features
 _BLUR = ".blur_filter"
 # From the names of Hugging Face Transformers to torchvision's for a ResNet, and timm's for a ViT.
 _RENAMES: dict[str, dict[str, Any]] = {
@@ -47,7 +46,7 @@ _RENAMES: dict[str, dict[str, Any]] = {
 
 
 def read_foreign(content: dict[Any, Any], origin: str) -> dict[str, Any]:
-    """Returns the keys of a checkpoint that the file tells, and `hints`: names of its model."""
+    """Returns the weights and the settings, under a checkpoint's keys."""
     weights = {
         name.replace("_orig_mod.", ""): tensor  # torch.compile's, on any submodule
         for name, tensor in _find_state_dict(content, origin).items()
@@ -55,39 +54,7 @@ def read_foreign(content: dict[Any, Any], origin: str) -> dict[str, Any]:
     found: dict[str, Any] = {"model": _from_transformers(_without_blur(weights))}
     if any(name.endswith(_BLUR) for name in weights):
         found["blurpool"] = True
-    arguments = getattr(content.get("args"), "__dict__", content.get("args"))
-    named = [content.get("arch")]
-    settings = (arguments if isinstance(arguments, dict) else {}) | content
-    if isinstance(arguments, dict):
-        named += [arguments.get("model"), arguments.get("arch")]
-    if all(_is_rgb(settings.get(key)) for key in ("mean", "std")):
-        found |= {key: tuple(settings[key]) for key in ("mean", "std")}
-    sizes = (settings.get(key) for key in ("img_size", "image_size", "input_size"))
-    if size := next((n for n in sizes if isinstance(n, int) and n in _SIZES), None):
-        found["input_size"] = size
-    if (classes := _class_names(content)) and not is_imagenet(classes):
-        found["class_names"] = classes
-    return found | {"hints": [name for name in named if isinstance(name, str)]}
-
-
-def _class_names(content: dict[Any, Any]) -> list[str] | None:
-    """Returns the outputs' names, from a list, or from a dict to or from their numbers."""
-    for key in ("class_to_idx", "idx_to_class", "classes", "class_names"):
-        if isinstance(given := content.get(key), list | tuple):
-            given = dict(enumerate(given))
-        if isinstance(given, dict):
-            pairs = [pair if isinstance(pair[0], int) else pair[::-1] for pair in given.items()]
-            by_number = {
-                n: name for n, name in pairs if isinstance(n, int) and isinstance(name, str)
-            }
-            if by_number.keys() == set(range(len(given))):
-                return [by_number[number] for number in range(len(given))]
-    return None
-
-
-def _is_rgb(value: Any) -> bool:
-    three = isinstance(value, list | tuple) and len(value) == 3
-    return three and all(isinstance(each, float) and 0 < each <= 1 for each in value)
+    return found | read_settings(content, origin)
 
 
 def _find_state_dict(content: dict[Any, Any], origin: str) -> dict[str, Tensor]:

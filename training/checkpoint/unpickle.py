@@ -2,18 +2,21 @@
 
 import argparse
 import io
+import re
 import warnings
 import zipfile
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from imagenet18.errors import UsageError
 from training.data.names import some
 
 _FIX = "give a checkpoint, a .safetensors file, or a state_dict saved by torch.save"
+_MOST_ARRAY_BYTES = 1 << 24  # room for the names of 21,000 classes
 
 
 class _Ignored:
@@ -24,14 +27,39 @@ class _Ignored:
     def __setstate__(self, _: object) -> None: ...
 
 
-# Scores, random states, paths and the like, which training scripts often save beside the weights.
+class _Dtype:
+    """Stands in for numpy.dtype. With `_Array` and `_scalar`, it makes NumPy values plain ones."""
+
+    def __init__(self, code: object, *_: object) -> None:
+        self._code = f"{code}"
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._code = f"{state[1]}{self._code}"  # the byte order
+
+    def decode(self, raw: object) -> list[Any]:
+        """Returns the numbers or texts in `raw`. Other types, and large arrays, give none."""
+        plain = re.fullmatch(r"[<>|][iufU][1-9]\d*", self._code)
+        if not (plain and isinstance(raw, bytes) and len(raw) <= _MOST_ARRAY_BYTES):
+            return []
+        return list(np.frombuffer(raw, self._code).tolist())
+
+
+class _Array(list[Any]):
+    """Stands in for numpy.ndarray, as a flat list."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, dtype, _, content = state
+        self.extend(content if isinstance(content, list) else dtype.decode(content))
+
+
+def _scalar(dtype: _Dtype, raw: object) -> Any:
+    return next(iter(dtype.decode(raw)), None)
+
+
+# Paths, dates and the like, which training scripts often save beside the weights.
 _IGNORED_TYPES = (
-    "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray.scalar",
-    "numpy.core.multiarray._reconstruct",
-    "numpy._core.multiarray._reconstruct",
-    "numpy.dtype",
-    "numpy.ndarray",
     "pathlib.PosixPath",
     "pathlib.WindowsPath",
     "pathlib._local.PosixPath",
@@ -45,6 +73,10 @@ _HARMLESS: list[Any] = [
     argparse.Namespace,
     SimpleNamespace,
     (lambda *_: {}, "collections.defaultdict"),
+    (_Dtype, "numpy.dtype"),
+    (_Array, "numpy.ndarray"),
+    *((_Array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    *((_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
     *((_Ignored, name) for name in _IGNORED_TYPES),
 ]
 

@@ -23,6 +23,8 @@ from training.tools.check_model import shape_problem
 
 EXPORT_FORMAT, EXPORT_VERSION = "imagenet18-export", 1
 _USUAL_SIZE = 224
+# With transform_input, which no tensor reveals, these rescale to -1..1. Each has its image size.
+_RESCALING = {"googlenet": 224, "inception_v3": 299}
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,16 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
             "if you trust that code, give --code DIR --arch MODULE:FUNCTION",
         )
     found = match_saved(saved, arch or saved.get("arch"), source, needs_head)
-    # A timm model knows the input that its published weights take.
-    usual = {} if "arch" in saved else getattr(outline(found.arch, 2), "pretrained_cfg", {})
+    usual = {} if "arch" in saved else _usual_input(found.arch)
+    if found.arch in _RESCALING and not saved.get("mean"):
+        warn(
+            f"Warning: {source} is given a mean and std of 0.5, as torchvision's own {found.arch} "
+            "needs. If it was trained without transform_input, save `mean` and `std` in the file"
+        )
     validation, classes = saved.get("validation"), saved.get("classes") or saved.get("class_names")
+    if classes and found.outputs and len(classes) != found.outputs:
+        counts = f"{len(classes):,} class names for {found.outputs:,} outputs"
+        warn(f"Warning: {source} has {counts}, so the names are not used")
     size = saved.get("input_size") or usual.get("input_size", [_USUAL_SIZE])[-1]
     return Weights(
         origin=source,
@@ -84,6 +93,13 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
         validation=validation,
         epochs=saved.get("position", {}).get("epoch", saved.get("epochs_trained")),
     )
+
+
+def _usual_input(arch: str) -> Mapping[str, Any]:
+    """Returns the input that a model's published weights take, if it is known."""
+    if arch in _RESCALING:
+        return {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": [_RESCALING[arch]]}
+    return getattr(outline(arch, 2), "pretrained_cfg", {})
 
 
 def match_saved(saved: Mapping[str, Any], arch: str | None, origin: str, needs_head: bool) -> Match:
