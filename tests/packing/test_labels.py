@@ -189,3 +189,46 @@ def test_a_test_set_in_a_table(tmp_path):
     with pytest.raises(UsageError, match="--val-on-test"):
         counts(root)
     assert counts(root, val_on_test=True) == expected
+
+
+IN_TWO_FOLDERS = ["jan/1.jpg", "jan/2.jpg", "feb/3.jpg", "feb/4.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "warned"),
+    [
+        ("labels.csv", "file,label\njan/1.jpg,a\njan/2.jpg,b\nfeb/3.jpg,a\nfeb/4.jpg,b\n", True),
+        ("HAM_metadata.csv", "lesion;image;dx\nL;1;nv\nL;2;mel\nL;3;nv\nL;9;nv\n", True),
+        ("list.txt", "jan/1.jpg 7\njan/2.jpg 7\nfeb/3.jpg 0\nfeb/4.jpg 0\n", False),
+        ("noisy.csv", "path,noisy,true\n1.jpg,a,a\n2.jpg,b,a\n3.jpg,b,b\n4.jpg,b,b\n", False),
+        ("README.txt", "Photographs, by month.\n", False),
+        ("jan/1.txt", "1 0.5 0.5\n2 0.1 0.1\n", False),
+    ],
+)
+@pytest.mark.parametrize("archive", [None, "gztar"])
+def test_a_table_that_disagrees_with_the_folders_is_named(tmp_path, name, table, warned, archive):
+    write((root := files(tmp_path / "d", *IN_TWO_FOLDERS)) / name, table.encode())
+    source = shutil.make_archive(tmp_path / "a", archive, tmp_path, "d") if archive else str(root)
+    warnings = recognise(source, ReadOptions(val_fraction=0.5)).warnings
+    assert [f"{name} lists the images, but is not read" in w for w in warnings] == [True] * warned
+    assert counts(source, val_fraction=0.5) == ({"jan": 1, "feb": 1},) * 2
+
+
+def test_a_long_table_in_a_split_is_named_though_it_begins_as_the_folders_do(tmp_path):
+    images = [f"{n // 1100}/{n}.jpg" for n in range(1300)]
+    files(tmp_path / "val", "0/v.jpg")
+    rows = "".join(f"{image},{'ab'[n >= 1200]}\n" for n, image in enumerate(images))
+    write(files(tmp_path / "train", *images) / "metadata.csv", rows.encode())
+    (warning,) = recognise(str(tmp_path), ReadOptions()).warnings
+    assert "train/metadata.csv lists the images" in warning
+
+
+@pytest.mark.parametrize("heading", ["", "Unnamed: 0"])
+def test_pandas_row_numbers_are_not_the_images_names(heading):
+    index = ImageIndex(["0.jpg", "1.jpg", "2.jpg"])
+    rows = read_table(f"{heading},id,breed\n0,2,a\n1,0,b\n2,7,a\n", "t", index, None, [])
+    assert [(row.images, row.label) for row in rows] == [
+        (["2.jpg"], "a"),
+        (["0.jpg"], "b"),
+        ([], "a"),
+    ]

@@ -137,3 +137,20 @@ def test_what_shards_join_or_leave_out_is_named(tmp_path, capsys):
     assert (joined[-22:], unread[-4:]) == ("cars_train, cats_train", "dogs")
     assert counts(tmp_path / "w")[0] == {"0": 2}
     assert "has no image, only: cls, heic" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", ["{}_data", "split={}"])
+def test_parquet_in_folders_that_are_named_for_splits(tmp_path, folder):
+    parquet(tmp_path / folder.format("train") / "part-0.parquet", label=[0, 1, 1])
+    parquet(tmp_path / folder.format("val") / "part-0.parquet", label=[1])
+    assert counts(tmp_path) == ({"0": 1, "1": 2}, {"1": 1})
+    assert counts(tmp_path, scoring=True) == ({}, {"1": 1})
+
+
+def test_rows_without_a_label_are_refused_unless_skipped(tmp_path, capsys):
+    parquet(tmp_path / "train.parquet", label=[0, None, 1, -1, 1])
+    parquet(tmp_path / "validate.parquet", label=[0])
+    with pytest.raises(UsageError, match=r"(?s)train\.parquet has no label.*--skip-bad"):
+        counts(tmp_path)
+    assert counts(tmp_path, skip_bad=True) == ({"0": 1, "1": 2}, {"0": 1})
+    assert "Skipped rows of train.parquet that have no label" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from training.data.trees import Tree, has_images, join
 # Regular expressions. A folder of one of the first names wins over one of the second.
 SPLIT_NAMES = {
     "train": ("train", "training|trainval"),
-    "validation": ("val|validation", "valid|dev|eval"),
+    "validation": ("val|validation", "valid|validate|dev|eval"),
     "test": ("test", "testing"),
 }
 DECORATED = 2  # the rank of a name like train.X1 or seg_train
@@ -40,7 +40,7 @@ def parse_split_name(name: str) -> SplitName | None:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", ARCHIVE.sub("", name.strip())).lower()
     found = []
     for split, spellings in SPLIT_NAMES.items():
-        patterns = [*spellings, rf"(.+[-_. ])?{words_for(split)}([-_. ].*|\d+|set)?"]
+        patterns = [*spellings, rf"(.+[-_. =])?{words_for(split)}([-_. ].*|\d+|set)?"]
         ranks = (rank for rank, pattern in enumerate(patterns) if re.fullmatch(pattern, name))
         found += [SplitName(split, rank) for rank in list(ranks)[:1]]
     return found[0] if len(found) == 1 else None  # train_val is neither
@@ -97,7 +97,8 @@ def no_validation_set(place: str, has_test: bool) -> UsageError:
     if has_test:
         problem = f"{place} has a training and a test set, and no validation set"
         return UsageError(problem, f"{fix}; or --val-on-test, to validate on the test set")
-    return UsageError(f"{place} has no validation set, such as a val folder", fix)
+    problem = f"{place} has no validation set, such as a val folder"
+    return UsageError(problem, f"{fix}; or rename your own to val")
 
 
 def _are_splits(tree: Tree, named: dict[str, SplitName], others: list[str]) -> bool:

@@ -74,6 +74,9 @@ def loose_images(download: Download, root: str) -> Layout:
             check_classes(validation, train, f"the validation set of {place}")
     if "train" not in tabled:
         warnings += order_warnings(train)
+    if not tabled:
+        places = [root, *splits.train, *splits.validation]
+        warnings += labels.unread_table_warnings(tree, download.paths, places, [train, validation])
     listings = {"train": train, "validation": validation}
 
     def files() -> Iterator[str]:

@@ -2,7 +2,10 @@
 
 import posixpath
 import re
+import zipfile
+import zlib
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +16,12 @@ from training.data import names
 from training.data.classes import Listing, list_images
 from training.data.splits import SPLIT_NAMES, SplitName, Splits, parse_split_name
 from training.data.trees import Disk, Tree, join
+from training.packing.archives import Archives
 from training.packing.layout import ReadOptions
-from training.packing.tables import ImageIndex, Row, read_table
+from training.packing.tables import ImageIndex, Row, has_other_classes, read_table
 
 MAX_BYTES = 500_000_000
+_MOST_UNREAD = 20  # tables that are looked into, beside class folders
 _SUFFIXES = (".csv", ".tsv", ".txt")
 _WHOLE_SET = ("labels", "metadata", "trainlabels", "_classes")  # tables named for no split
 _NO_LABEL = ("na", "n/a", "#n/a", "nan", "null", "none", "-1", "-", "?")
@@ -39,8 +44,9 @@ class Table(NamedTuple):
                 if self.tree.stamp(self.path)[0] > MAX_BYTES:
                     raise UsageError(f"{self.origin} is over the limit of {amount(MAX_BYTES)}")
                 raw = file.read()
-        except OSError as error:
-            raise UsageError(f"cannot read {self.origin}: {error.strerror}") from error
+        except (OSError, zipfile.BadZipFile, zlib.error) as error:
+            why = getattr(error, "strerror", error)
+            raise UsageError(f"cannot read {self.origin}: {why}") from error
         if raw.startswith(_SPREADSHEET_MARKS) or "\0" in (text := decode_text(raw)):
             raise UsageError(f"{self.origin} is not a text file", "save it as CSV")
         return text
@@ -78,6 +84,30 @@ def known_tables(tree: Tree, root: str, splits: Splits, wanted: list[str]) -> li
             raise UsageError(f"{rivals} could each hold the labels", "name one with --labels")
         tables += best
     return tables
+
+
+def unread_table_warnings(
+    tree: Tree, paths: list[str], folders: list[str], listings: list[Listing]
+) -> list[str]:
+    """Warns of each table in or above `folders` that gives their images other classes."""
+    near = [
+        path
+        for path in paths
+        if path.lower().endswith(_SUFFIXES)
+        and any(f"{folder}/".startswith(path[: path.rfind("/") + 1]) for folder in folders)
+    ]
+    if isinstance(tree, Archives):  # a compressed tar cannot seek back
+        near.sort(key=lambda path: tree.offset(path) or 0)
+    class_of = {p: name for each in listings if near for name, files in each.items() for p in files}
+    warnings = []
+    for table in (Table(tree, path, None) for path in near[:_MOST_UNREAD]):
+        with suppress(UsageError):  # it is no table of images
+            if has_other_classes(table.text(), class_of):
+                warnings.append(
+                    f"{table.origin} lists the images, but is not read: their folders are taken "
+                    "for the classes. If it holds the classes, add --labels"
+                )
+    return warnings
 
 
 def is_known_table(name: str) -> bool:

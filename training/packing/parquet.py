@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from math import isnan
 from typing import Any, NamedTuple
 
 from imagenet18.errors import UsageError
+from imagenet18.text import warn
 from training.data import names
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes, is_imagenet
@@ -17,7 +18,7 @@ from training.packing.download import Download
 from training.packing.layout import Layout, Sample
 from training.packing.tars import WORDNET_ID
 
-_PATTERNS = r"([^/]*[-_.])?{}\d*([-_./][^/]*)?\.parquet", r"[^/]*\.parquet"
+_PATTERNS = r"([^/]*[-_.=])?{}\d*([-_.][^/]*)?(/[^/]*)?\.parquet", r"[^/]*\.parquet"
 _ROWS_AT_ONCE = 64
 
 
@@ -41,16 +42,25 @@ def parquet_shards(download: Download) -> Layout | None:
     listed = list(lists[0] if len(lists) == 1 else dict.fromkeys(n for each in lists for n in each))
     number_of, renumbered = {name: n for n, name in enumerate(listed)}, len(lists) > 1
 
+    warn_once = cache(warn)  # a shard is read more than once
+
     def samples(split: str) -> Iterator[Sample]:
         for path in splits[split]:
-            shard = shards[path]
+            shard, unlabelled = shards[path], []
             for name, label, image in _rows(tree, path, shard):
+                if label is None:
+                    if not download.options.skip_bad:
+                        raise _no_label(name, tree.where(path))
+                    unlabelled.append(name)
+                    continue
                 if renumbered and shard.classes:
                     label = shard.classes[label]
                 label = number_of.get(label, label)  # a shard may have the names themselves
                 if hints := WORDNET_ID.findall(name):
                     layout.class_names[str(label)] = hints[-1]
                 yield Sample(f"{path}/{name}", str(label), 1, partial(bytes, image))
+            if unlabelled:
+                warn_once(f"Skipped rows of {path} that have no label: {names.some(unlabelled)}")
 
     rows = sum(shard.rows for shard in shards.values())
     layout = Layout("Parquet shards", tree, samples, rows, lambda: files)
@@ -62,6 +72,13 @@ def parquet_shards(download: Download) -> Layout | None:
     if renumbered or shards[files[0]].label != "label":
         layout.version = json.dumps([shards[files[0]].label, listed])
     return layout
+
+
+def _no_label(name: str, place: str) -> UsageError:
+    return UsageError(
+        f"{name} in {place} has no label: it is empty, negative, or past the named classes",
+        "add --skip-bad; or leave unlabelled test shards out, and add --val-fraction",
+    )
 
 
 def _describe(tree: Tree, path: str, wanted: str | None) -> _Shard:
@@ -90,7 +107,7 @@ def _describe(tree: Tree, path: str, wanted: str | None) -> _Shard:
 
 
 def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, bytes]]:
-    """Yields each row's name, label and image."""
+    """Yields each row's name, its label or None, and its image."""
     with _opened(tree, path) as table:
         columns = [shard.image, shard.label]
         batches = table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
@@ -101,12 +118,11 @@ def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, byte
                 label = int(label) if label.is_integer() else None if isnan(label) else label
             name = image.get("path") or f"row-{number:09}"
             beyond = shard.classes and not (isinstance(label, int) and label < len(shard.classes))
-            if label is None or str(label).startswith("-") or beyond:
-                problem = f"{name} in {tree.where(path)} has no label"
-                raise UsageError(
-                    problem, "leave unlabelled test shards out, and add --val-fraction"
-                )
-            yield name, label, image["bytes"] or b""
+            yield (
+                name,
+                None if str(label).startswith("-") or beyond else label,
+                image["bytes"] or b"",
+            )
 
 
 def _wordnet_ids(download: Download) -> list[str]:

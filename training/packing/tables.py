@@ -18,6 +18,8 @@ from training.packing import columns
 
 _DELIMITERS = ",;\t| "
 _TRIAL_ROWS = 1000
+_LEAST_SHARE = 0.1  # of the images; a table that names fewer may do so by chance
+_WORD = re.compile(r"[\w-]+")
 
 _Line = tuple[int, list[str]]  # its number, and its cells
 
@@ -95,6 +97,33 @@ def read_table(
     return rows
 
 
+def has_other_classes(text: str, class_of: dict[str, str]) -> bool:
+    """True if a table names these images, and no column of it groups them as `class_of` does."""
+    lines = text.split("\n")
+    stride = 1 + len(lines) // _TRIAL_ROWS
+    sample = "\n".join(lines[::stride])
+    words = set(_WORD.findall(sample.casefold()))
+    # An index of a million images would take longer than all the rest.
+    index = ImageIndex([path for path in class_of if _first_word(path) in words])
+    delimiter, files = _find_files(sample, "", index)
+    rows = [cells for _, cells in _split(sample, delimiter, "") if len(cells) > max(1, files)]
+    found = [(class_of[hit[0]], row) for row in rows if len(hit := index.find(row[files])) == 1]
+    if len(found) * stride < _LEAST_SHARE * len(class_of):
+        return False
+    pairings = (
+        {(name, row[column]) for name, row in found}
+        for column in range(min(len(row) for _, row in found))
+        if column != files
+    )
+    classes = len({name for name, _ in found})
+    return not any(len(pairs) == len({cell for _, cell in pairs}) == classes for pairs in pairings)
+
+
+def _first_word(path: str) -> str:
+    word = _WORD.search(path.rpartition("/")[2].casefold())
+    return word[0] if word else ""
+
+
 def _endings(path: str) -> Iterator[str]:
     """Yields a/b/c, b/c and c."""
     rest = names.class_name(path).casefold()
@@ -141,6 +170,9 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
             + repr(text.strip()[:80]),
             "give a table with a column of the dataset's files, and one of classes",
         )
+    for delimiter in _DELIMITERS:
+        if _has_row_numbers(text, delimiter, origin, hits):
+            del hits[delimiter, 0]
     ranked = sorted(hits, key=lambda place: (-spelled[place], -hits[place], -divided[place[0]]))
     (delimiter, column), *rest = ranked
     lines = [cells for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS)]
@@ -153,6 +185,16 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
                 "remove one of them",
             )
     return delimiter, column
+
+
+def _has_row_numbers(
+    text: str, delimiter: str, origin: str, hits: Counter[tuple[str, int]]
+) -> bool:
+    """True if the first column is pandas' unnamed index, and another names the images too."""
+    _, header = next(_split(text, delimiter, origin), (0, [""]))
+    rivals = (c for c in range(1, len(header)) if not columns.is_usual_heading(header[c]))
+    named = any(2 * hits[delimiter, column] > hits[delimiter, 0] for column in rivals)
+    return header[0] in ("", "Unnamed: 0") and len(header) > 2 and named
 
 
 def _find_header(
