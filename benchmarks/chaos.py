@@ -60,7 +60,7 @@ class Scene:
         self.cloud.ec2.end(self._node(1), "Server.InternalError")
 
     def spot_notice(self):
-        """The ranks are held until the agent has read it, or a quick run might end first."""
+        """Pauses the ranks until the agent has read the notice, or a quick run might end first."""
         node = self._node(self.chance.randrange(2))
         _signal_ranks(node, signal.SIGSTOP)
         self.cloud.spot_notices.add(node.id)

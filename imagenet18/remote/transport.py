@@ -35,7 +35,7 @@ _through_gateways = threading.Semaphore(8)  # sshd starts to drop connections at
 
 
 class BufferedChannel:
-    """Reads all of a channel's waiting bytes at once, since paramiko moves the rest each time."""
+    """Drains a channel at each read, since paramiko copies its remaining buffer on every one."""
 
     def __init__(self, channel: paramiko.Channel) -> None:
         self._channel, self._unread = channel, io.BytesIO()

@@ -25,7 +25,9 @@ def job_and_hub():
 @pytest.fixture
 def lone_job():
     """Its ports are below those of the other tests' runs, and below the ephemeral ones."""
-    job, listener = listen(one_node_job().with_master("127.0.0.1", 21000 + os.getpid() % 4000))
+    job, listener = listen(
+        one_node_job().with_master("127.0.0.1", 21000 + 10 * (os.getpid() % 800))
+    )
     listener.close()
     return job
 

@@ -38,7 +38,8 @@ from tests.rig.ec2 import IMAGE, REGIONS, Refusal, StrictEc2
 logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
 _SERVICES = list(backends.list_of_moto_modules())
 backends.list_of_moto_modules = lambda: _SERVICES  # or moto walks its own folder at every request
-responses.method_names_from_class = cache(responses.method_names_from_class)  # likewise
+# It would also inspect its handler's class at every request.
+responses.method_names_from_class = cache(responses.method_names_from_class)
 MOTO = DomainDispatcherApplication(create_backend_app)
 RIG, USER = "RIG", "USER"  # access keys; an instance's is its id
 
@@ -73,7 +74,7 @@ class Cloud:
             perform()
         )  # may raise Refusal, or return None to hang up
         self.caller_address, self.quota = "203.0.113.7", 10_000
-        self.spot_notices, self.notices_read = set(), set()  # of instances' ids
+        self.spot_notices, self.notices_read = set(), set()  # instance ids
         self._clients, self._closed, self._lock = {}, threading.Event(), threading.Lock()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         self.url = f"http://127.0.0.1:{self._server.port}"

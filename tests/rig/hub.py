@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from tests.support.datasets import SMALL_ARCH
 
-MODEL, SMALL_MODEL = "lab/tiny.in1k", "lab/small.in1k"
+MODEL, SMALL_MODEL = "lab/resnet.in1k", "lab/small.in1k"
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3]
 
 
