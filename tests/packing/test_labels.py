@@ -88,6 +88,7 @@ def test_what_csv_writes_is_read_back(labels, delimiter, class_first):
         ),
         ("file,label\n1.jpg,cat\n2.jpg,cat, wild\n", "line 3: it has more cells"),
         ("file,cat,dog\n1.jpg,1,1\n2.jpg,0,1\n4.jpg,0,0\n", "could hold the classes: cat, dog"),
+        (",file,breed\n0,1.jpg,\n1,2.jpg,\n", "no column of classes"),
         ("name,age\nTom,33\n", "no row with the name of an image"),
         (b"PK\x03\x04", "save it as CSV"),
     ],

@@ -19,6 +19,7 @@ from training.packing import columns
 _DELIMITERS = ",;\t| "
 _TRIAL_ROWS = 1000
 _LEAST_SHARE = 0.1  # of the images; a table that names fewer may do so by chance
+_PANDAS_INDEX = "Unnamed: 0"  # its heading once it has been read back; at first it has none
 _WORD = re.compile(r"[\w-]+")
 
 _Line = tuple[int, list[str]]  # its number, and its cells
@@ -78,6 +79,8 @@ def read_table(
         for column in range(width)
         if column != files
     }
+    if header and headings[0] in ("1", _PANDAS_INDEX) and _are_row_numbers(values.get(0, [])):
+        del values[0]
     if (splits := columns.find_split_column(headings, values)) is not None:
         del values[splits]
     labels, used = columns.read_labels(headings, values, label_column, origin)
@@ -171,7 +174,7 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
             "give a table with a column of the dataset's files, and one of classes",
         )
     for delimiter in _DELIMITERS:
-        if _has_row_numbers(text, delimiter, origin, hits):
+        if _index_has_a_rival(text, delimiter, origin, hits):
             del hits[delimiter, 0]
     ranked = sorted(hits, key=lambda place: (-spelled[place], -hits[place], -divided[place[0]]))
     (delimiter, column), *rest = ranked
@@ -187,14 +190,18 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
     return delimiter, column
 
 
-def _has_row_numbers(
+def _are_row_numbers(cells: list[str]) -> bool:
+    return any(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+
+
+def _index_has_a_rival(
     text: str, delimiter: str, origin: str, hits: Counter[tuple[str, int]]
 ) -> bool:
     """True if the first column is pandas' unnamed index, and another names the images too."""
     _, header = next(_split(text, delimiter, origin), (0, [""]))
     rivals = (c for c in range(1, len(header)) if not columns.is_usual_heading(header[c]))
     named = any(2 * hits[delimiter, column] > hits[delimiter, 0] for column in rivals)
-    return header[0] in ("", "Unnamed: 0") and len(header) > 2 and named
+    return header[0] in ("", _PANDAS_INDEX) and len(header) > 2 and named
 
 
 def _find_header(
