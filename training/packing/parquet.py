@@ -118,11 +118,8 @@ def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, byte
                 label = int(label) if label.is_integer() else None if isnan(label) else label
             name = image.get("path") or f"row-{number:09}"
             beyond = shard.classes and not (isinstance(label, int) and label < len(shard.classes))
-            yield (
-                name,
-                None if str(label).startswith("-") or beyond else label,
-                image["bytes"] or b"",
-            )
+            missing = str(label).startswith("-") or beyond
+            yield name, None if missing else label, image["bytes"] or b""
 
 
 def _wordnet_ids(download: Download) -> list[str]:
