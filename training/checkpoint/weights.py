@@ -23,8 +23,9 @@ from training.tools.check_model import shape_problem
 
 EXPORT_FORMAT, EXPORT_VERSION = "imagenet18-export", 1
 _USUAL_SIZE = 224
-# With transform_input, which no tensor reveals, these rescale to -1..1. Each has its image size.
-_RESCALING = {"googlenet": 224, "inception_v3": 299}
+# The image sizes of the models that torchvision publishes with transform_input. That rescales
+# the input to -1..1, and a state dict does not show it.
+_TRANSFORM_INPUT_SIZES = {"googlenet": 224, "inception_v3": 299}
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
         )
     found = match_saved(saved, arch or saved.get("arch"), source, needs_head)
     usual = {} if "arch" in saved else _usual_input(found.arch)
-    if found.arch in _RESCALING and not saved.get("mean"):
+    if found.arch in _TRANSFORM_INPUT_SIZES and not saved.get("mean"):
         warn(
             f"Warning: {source} is given a mean and std of 0.5, as torchvision's own {found.arch} "
             "needs. If it was trained without transform_input, save `mean` and `std` in the file"
@@ -97,8 +98,8 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
 
 def _usual_input(arch: str) -> Mapping[str, Any]:
     """Returns the input that a model's published weights take, if it is known."""
-    if arch in _RESCALING:
-        return {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": [_RESCALING[arch]]}
+    if arch in _TRANSFORM_INPUT_SIZES:
+        return {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": [_TRANSFORM_INPUT_SIZES[arch]]}
     return getattr(outline(arch, 2), "pretrained_cfg", {})
 
 

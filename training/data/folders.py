@@ -19,7 +19,7 @@ from training.data.classes import (
     order_warnings,
 )
 from training.data.source import Crops, Dataset, Images, Integers, Part, Pixels, Split
-from training.data.splits import find_splits, warn_of_folders
+from training.data.splits import find_splits, warn_of_joined_and_unread
 from training.data.trees import Disk
 
 
@@ -87,7 +87,7 @@ def _list_split(split: Split, root: Path, warnings: list[str]) -> Listing:
             "lay the data out as train/CLASS/IMAGE and val/CLASS/IMAGE, or pack it with "
             "`imagenet18 data prepare`, which can hold out a --val-fraction",
         )
-    warn_of_folders(tree, "", splits, warnings)
+    warn_of_joined_and_unread(tree, "", splits, warnings)
     return list_classes(tree, folders, warnings)
 
 

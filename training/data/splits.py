@@ -70,7 +70,7 @@ def find_splits(tree: Tree, root: str) -> Splits:
     return Splits(*(_folders_of(tree, split, named) for split in SPLIT_NAMES))
 
 
-def warn_of_folders(tree: Tree, root: str, splits: Splits, warnings: list[str]) -> None:
+def warn_of_joined_and_unread(tree: Tree, root: str, splits: Splits, warnings: list[str]) -> None:
     """Names the folders that are joined into one split, and those that are in none."""
     for split, parts in (("training", splits.train), ("validation", splits.validation)):
         if len(parts) > 1:

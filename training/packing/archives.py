@@ -16,6 +16,7 @@ from imagenet18.errors import UsageError
 from training.data.trees import Listed, Tree, join
 
 TAR_ERRORS = (tarfile.TarError, EOFError, zlib.error, LZMAError)
+READ_ERRORS = (OSError, zipfile.BadZipFile, zlib.error)  # of one file, on a disk or in a zip
 _ZIP_ENCRYPTED_FLAG, _ZIP_UTF8_FLAG = 0x1, 0x800
 
 

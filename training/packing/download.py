@@ -56,7 +56,7 @@ class Download(NamedTuple):
                 s: [p for p in paths if _dataset_name(p) == mine] for s, paths in found.items()
             }
         return {
-            split: self._choose_series([path for path in paths if _is_of(split, path)])
+            split: self._choose_series([path for path in paths if _belongs_to(split, path)])
             for split, paths in found.items()
         }
 
@@ -106,8 +106,8 @@ def choose_validation(place: str, validation: T, test: T, options: ReadOptions) 
     return chosen
 
 
-def _is_of(split: str, path: str) -> bool:
-    """dev-train-00.tar is of the split that it names last, and train_val.tar is of none."""
+def _belongs_to(split: str, path: str) -> bool:
+    """True if the path names `split` last, or no split. train_val.tar belongs to none."""
     if re.search(r"train[-_.](val|test)[^/]*$", path.lower()):
         return False
     parsed = [

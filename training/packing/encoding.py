@@ -4,8 +4,6 @@ import io
 import multiprocessing
 import os
 import signal
-import zipfile
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -21,6 +19,7 @@ from imagenet18.pdeathsig import die_with_parent
 from training.data import pictures, tiles
 from training.data.packed import ORIGINAL, RAW, TILED
 from training.data.trees import Tree
+from training.packing.archives import READ_ERRORS
 from training.packing.layout import Sample
 
 _TASK_IMAGES = 16
@@ -116,7 +115,7 @@ def _encode_task(
             done.append(Encoded(sample, encode(raw, sample.name, split, recipe), None))
         except pictures.DamagedImageError as error:
             done.append(Encoded(sample, [], error.problem))
-        except (OSError, zipfile.BadZipFile, zlib.error) as error:
+        except READ_ERRORS as error:
             done.append(Encoded(sample, [], f"{sample.name}: {getattr(error, 'strerror', error)}"))
     return done
 

@@ -17,7 +17,7 @@ from training.data.classes import (
     list_classes,
     order_warnings,
 )
-from training.data.splits import Splits, find_splits, no_validation_set, warn_of_folders
+from training.data.splits import Splits, find_splits, no_validation_set, warn_of_joined_and_unread
 from training.data.trees import Disk, Tree, join
 from training.packing import labels
 from training.packing.archives import Archives
@@ -44,13 +44,13 @@ def loose_images(download: Download, root: str) -> Layout:
                     f"images labelled by {' and '.join(posixpath.basename(t.path) for t in tables)}"
                 )
         if any(splits) and not tabled:
-            warn_of_folders(tree, root, splits, warnings)
+            warn_of_joined_and_unread(tree, root, splits, warnings)
 
         def listing(split: str) -> Listing:
             folders = getattr(splits, split) or ([] if any(splits) or tabled else [root])
             return tabled.get(split) or list_classes(tree, folders, warnings)
 
-        if options.val_fraction and not tabled and _may_be_ignored(splits.validation):
+        if options.val_fraction and not tabled and _has_unusual_name(splits.validation):
             warnings.append(f"with --val-fraction, {names.some(splits.validation)} is not read")
             splits = splits._replace(validation=[])
         has = {split: bool(tabled.get(split) or getattr(splits, split)) for split in splits._fields}
@@ -93,7 +93,7 @@ def loose_images(download: Download, root: str) -> Layout:
     return layout
 
 
-def _may_be_ignored(validation: list[str]) -> bool:
+def _has_unusual_name(validation: list[str]) -> bool:
     """True for dev, val.X and the like, which the first release passed over."""
     parts = {part for path in validation for part in path.lower().split("/")}
     return bool(parts) and parts.isdisjoint({"val", "validation"})

@@ -2,8 +2,6 @@
 
 import posixpath
 import re
-import zipfile
-import zlib
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +14,12 @@ from training.data import names
 from training.data.classes import Listing, list_images
 from training.data.splits import SPLIT_NAMES, SplitName, Splits, parse_split_name
 from training.data.trees import Disk, Tree, join
-from training.packing.archives import Archives
+from training.packing.archives import READ_ERRORS, Archives
 from training.packing.layout import ReadOptions
-from training.packing.tables import ImageIndex, Row, has_other_classes, read_table
+from training.packing.tables import ImageIndex, Row, disagrees_with_folders, read_table
 
 MAX_BYTES = 500_000_000
-_MOST_UNREAD = 20  # tables that are looked into, beside class folders
+_MAX_TABLES_CHECKED = 20  # against the class folders beside them
 _SUFFIXES = (".csv", ".tsv", ".txt")
 _WHOLE_SET = ("labels", "metadata", "trainlabels", "_classes")  # tables named for no split
 _NO_LABEL = ("na", "n/a", "#n/a", "nan", "null", "none", "-1", "-", "?")
@@ -44,7 +42,7 @@ class Table(NamedTuple):
                 if self.tree.stamp(self.path)[0] > MAX_BYTES:
                     raise UsageError(f"{self.origin} is over the limit of {amount(MAX_BYTES)}")
                 raw = file.read()
-        except (OSError, zipfile.BadZipFile, zlib.error) as error:
+        except READ_ERRORS as error:
             why = getattr(error, "strerror", error)
             raise UsageError(f"cannot read {self.origin}: {why}") from error
         if raw.startswith(_SPREADSHEET_MARKS) or "\0" in (text := decode_text(raw)):
@@ -96,13 +94,15 @@ def unread_table_warnings(
         if path.lower().endswith(_SUFFIXES)
         and any(f"{folder}/".startswith(path[: path.rfind("/") + 1]) for folder in folders)
     ]
+    if not near:
+        return []
     if isinstance(tree, Archives):  # a compressed tar cannot seek back
         near.sort(key=lambda path: tree.offset(path) or 0)
-    class_of = {p: name for each in listings if near for name, files in each.items() for p in files}
+    class_of = {p: name for each in listings for name, files in each.items() for p in files}
     warnings = []
-    for table in (Table(tree, path, None) for path in near[:_MOST_UNREAD]):
+    for table in (Table(tree, path, None) for path in near[:_MAX_TABLES_CHECKED]):
         with suppress(UsageError):  # it is no table of images
-            if has_other_classes(table.text(), class_of):
+            if disagrees_with_folders(table.text(), class_of):
                 warnings.append(
                     f"{table.origin} lists the images, but is not read: their folders are taken "
                     "for the classes. If it holds the classes, add --labels"

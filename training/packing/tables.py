@@ -100,7 +100,7 @@ def read_table(
     return rows
 
 
-def has_other_classes(text: str, class_of: dict[str, str]) -> bool:
+def disagrees_with_folders(text: str, class_of: dict[str, str]) -> bool:
     """True if a table names these images, and no column of it groups them as `class_of` does."""
     lines = text.split("\n")
     stride = 1 + len(lines) // _TRIAL_ROWS
@@ -158,9 +158,13 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
     hits = Counter[tuple[str, int]]()
     spelled = Counter[tuple[str, int]]()  # a row's number or a class may match a file's stem too
     divided = Counter[str]()  # the right delimiter divides the header too
-    for delimiter in _DELIMITERS:
+    first_rows = {
+        delimiter: [cells for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS)]
+        for delimiter in _DELIMITERS
+    }
+    for delimiter, rows in first_rows.items():
         seen = set()
-        for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS):
+        for cells in rows:
             divided[delimiter] += len(cells) > 1 and delimiter != " "
             for column, cell in enumerate(cells):
                 if (column, cell) not in seen and len(cells) > 1 and index.find(cell):
@@ -173,12 +177,12 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
             + repr(text.strip()[:80]),
             "give a table with a column of the dataset's files, and one of classes",
         )
-    for delimiter in _DELIMITERS:
-        if _index_has_a_rival(text, delimiter, origin, hits):
+    for delimiter, rows in first_rows.items():
+        if rows and _pandas_index_matches_by_chance(rows[0], delimiter, hits):
             del hits[delimiter, 0]
     ranked = sorted(hits, key=lambda place: (-spelled[place], -hits[place], -divided[place[0]]))
     (delimiter, column), *rest = ranked
-    lines = [cells for _, cells in islice(_split(text, delimiter, origin), _TRIAL_ROWS)]
+    lines = first_rows[delimiter]
     for rival in (place for place in rest if place[0] == delimiter):
         as_good = (spelled[rival], hits[rival]) == (spelled[ranked[0]], hits[ranked[0]])
         pairs = [(c[column], c[rival[1]]) for c in lines if len(c) > max(column, rival[1])]
@@ -194,11 +198,10 @@ def _are_row_numbers(cells: list[str]) -> bool:
     return any(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
 
 
-def _index_has_a_rival(
-    text: str, delimiter: str, origin: str, hits: Counter[tuple[str, int]]
+def _pandas_index_matches_by_chance(
+    header: list[str], delimiter: str, hits: Counter[tuple[str, int]]
 ) -> bool:
     """True if the first column is pandas' unnamed index, and another names the images too."""
-    _, header = next(_split(text, delimiter, origin), (0, [""]))
     rivals = (c for c in range(1, len(header)) if not columns.is_usual_heading(header[c]))
     named = any(2 * hits[delimiter, column] > hits[delimiter, 0] for column in rivals)
     return header[0] in ("", _PANDAS_INDEX) and len(header) > 2 and named

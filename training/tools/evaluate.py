@@ -91,7 +91,7 @@ def output_of_each_class(
             raise UsageError(f"the model was not trained on these classes: {names.some(unknown)}")
         return [output[name] for name in found], doubts
     if len(found) == outputs:
-        assumed = "the weights name no classes, so their outputs are taken to be in sorted order"
+        assumed = "with no class names to match, the outputs are taken to be in sorted order"
         return list(range(outputs)), order_warnings(found) if numbered else [assumed]
     if numbered and all(int(name) < outputs for name in found):
         assumed = "each class's number is taken for its output, which assumes the model's order"
