@@ -154,3 +154,11 @@ def test_rows_without_a_label_are_refused_unless_skipped(tmp_path, capsys):
         counts(tmp_path)
     assert counts(tmp_path, skip_bad=True) == ({"0": 1, "1": 2}, {"0": 1})
     assert "Skipped rows of train.parquet that have no label" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", ["{}_data", "split={}"])
+def test_webdataset_in_folders_that_are_named_for_splits(tmp_path, folder):
+    shard(tmp_path / folder.format("train") / "00000.tar", "0.jpg", "0.cls", "1.jpg", "1.cls")
+    shard(tmp_path / folder.format("val") / "00000.tar", "1.jpg", "1.cls")
+    assert counts(tmp_path) == ({"0": 1, "1": 1}, {"1": 1})
+    assert counts(tmp_path, scoring=True) == ({}, {"1": 1})

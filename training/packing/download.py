@@ -20,6 +20,8 @@ from training.data.splits import (
 from training.data.trees import Tree, join
 from training.packing.layout import ReadOptions
 
+# A shard's path without its extension. {} is the split, which its name or its folder's has.
+SHARD_STEM = r"([^/]*[-_.=])?{}\d*([-_.][^/]*)?(/[^/]*)?"
 _INFO = "_info.json"  # timm's WebDataset downloads list their shards in it
 _ANY_SPLIT = "|".join(map(words_for, SPLIT_NAMES))
 T = TypeVar("T")

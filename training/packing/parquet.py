@@ -14,11 +14,11 @@ from training.data import names
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes, is_imagenet
 from training.packing.columns import choose_label_column
-from training.packing.download import Download
+from training.packing.download import SHARD_STEM, Download
 from training.packing.layout import Layout, Sample
 from training.packing.tars import WORDNET_ID
 
-_PATTERNS = r"([^/]*[-_.=])?{}\d*([-_.][^/]*)?(/[^/]*)?\.parquet", r"[^/]*\.parquet"
+_PATTERNS = SHARD_STEM + r"\.parquet", r"[^/]*\.parquet"
 _ROWS_AT_ONCE = 64
 
 

@@ -17,7 +17,7 @@ from training.data import names
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes
 from training.packing.archives import TAR_ERRORS, naming_damage, open_member, tar_members
-from training.packing.download import Download
+from training.packing.download import SHARD_STEM, Download
 from training.packing.layout import Layout, Sample
 
 WORDNET_ID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
@@ -71,7 +71,7 @@ def official(download: Download) -> Layout | None:
 
 def webdataset(download: Download) -> Layout | None:
     extension = r"\.(tar|tar\.gz|tgz)"
-    pattern, unsplit = r"([^/]*[-_.])?{}\d*([-_./][^/]*)?" + extension, r"[^/]*" + extension
+    pattern, unsplit = SHARD_STEM + extension, r"[^/]*" + extension
     # Archives of class folders have the same names, and no file of a label beside each image.
     first = list(map(_key_and_field, _first_names(download, pattern, unsplit)))
     with_label = {key for key, field in first if field.rpartition(".")[2] in _LABEL_FIELDS}
