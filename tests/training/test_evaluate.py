@@ -22,9 +22,7 @@ def pretrained(monkeypatch):
     ("row", "options"),
     [("square_224", []), ("rect_288_batch_20", ["--size", 288, "--rect", "--batch", 20])],
 )
-def test_a_public_model_scores_as_under_torchvision(cli, pretrained, row, options, pytestconfig):
-    if options and not pytestconfig.option.thorough:
-        pytest.skip("takes over a minute, so only with --thorough")
+def test_a_public_model_scores_as_under_torchvision(cli, pretrained, row, options):
     golden = json.loads(shared("golden/eval.json").read_text())[row]
     scores = cli.json("eval", pretrained, "--data", shared("data/imagenet-200"), *options)
     assert scores["images"] == golden["images"]
