@@ -89,6 +89,10 @@ def test_what_csv_writes_is_read_back(labels, delimiter, class_first):
         ("file,label\n1.jpg,cat\n2.jpg,cat, wild\n", "line 3: it has more cells"),
         ("file,cat,dog\n1.jpg,1,1\n2.jpg,0,1\n4.jpg,0,0\n", "could hold the classes: cat, dog"),
         (",file,breed\n0,1.jpg,\n1,2.jpg,\n", "no column of classes"),
+        ("id,breed\n8,pug\n9,pug\n1,cat\n", r"2 rows with no image .*'8' \(line 2\)"),
+        ("id,breed\npug_1,pug\n1,cat\n", r"'pug_1' \(line 2\)"),
+        ("9,pug\n1,cat\n", r"'9' \(line 1\)"),
+        ('file,label\n1.jpg,cat\n2.jpg,"dog\n4.jpg,cat\n\n', "line 3: the class goes on"),
         ("name,age\nTom,33\n", "no row with the name of an image"),
         (b"PK\x03\x04", "save it as CSV"),
     ],
@@ -118,6 +122,7 @@ FLAT = ["images/1.jpg", "images/2.jpg", "images/3.jpg"]
         (SPLIT, {"train.txt": "1.jpg a\n2.jpg b\n", "val.txt": "1.jpg b\n", "test.txt": "1.jpg 0"}),
         (SPLIT, {"labels.csv": "train/1.jpg,a\ntrain/2.jpg,b\nval/1.jpg,b\n"}),
         (SPLIT, {"train/metadata.csv": "1.jpg,a\n2.jpg,b\n", "val/metadata.csv": "1.jpg,b\n"}),
+        (FLAT, {"train.txt": "1.jpg a\n2.jpg b\n", "val.txt": "3.jpg b\n", "labels.txt": "a\nb"}),
         (FLAT, {"train.csv": "id,label\n1,a\n2,b\n", "valid.csv": "id,label\n3,b\n"}),
         (FLAT, {"labels.csv": "file,kind,split\n1.jpg,a,train\n2.jpg,b,Train\n3.jpg,b,val\n"}),
         (FLAT, {"labels.csv": "file,kind,stage\n/up/1.jpg,a,train\n2.jpg,b,train\n3.jpg,b,val\n"}),
@@ -170,6 +175,8 @@ def test_other_labels_make_another_pack(tmp_path):
         (ROWS.replace("café", "NA"), "no label; empty cells are left out: NA"),
         (ROWS.replace("1.jpg,cat", "1.jpg,cat café"), "each counts as one: cat café"),
         ("file,label,split\n" + ROWS.replace("\n", ",0\n"), "the column split"),
+        ("file,by,breed\n" + ROWS.replace("\n", ",\n"), "column by of"),
+        ("id,breed\nrex,pug\n" + ROWS, "line 2 of"),
     ],
 )
 def test_a_doubtful_table_that_can_be_read_gets_a_warning(tmp_path, table, named):
@@ -233,3 +240,22 @@ def test_pandas_row_numbers_are_not_the_images_names(heading):
         (["0.jpg"], "b"),
         ([], "a"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("id,label\n0,1\n10,0\n7,0\n", [("000.jpg", "1"), ("010.jpg", "0"), ("007.jpg", "0")]),
+        ("n,id,label\n0,007,a\n7,010,b\n10,000,b\n", [("007.jpg", "a"), ("010.jpg", "b")]),
+        ("label,id\n#1 grade,007\n# sorted by hand,\nb,010\n", [("007.jpg", "#1 grade")]),
+        (
+            "id,fish,dog,target\n007,0,0,1\n010,1,0,0\n000,0,1,0\n",
+            [("007.jpg", "target"), ("010.jpg", "fish")],
+        ),
+        ("id,benign,target\n007,0,1\n010,1,0\n000,1,0\n", [("007.jpg", "1"), ("010.jpg", "0")]),
+    ],
+)
+def test_ids_and_classes_that_look_like_something_else(table, expected):
+    rows = read_table(table, "t", ImageIndex(["000.jpg", "007.jpg", "010.jpg"]), None, [])
+    assert [(*row.images, row.label) for row in rows][: len(expected)] == expected
+    assert all(row.images for row in rows)

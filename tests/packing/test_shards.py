@@ -147,9 +147,10 @@ def test_parquet_in_folders_that_are_named_for_splits(tmp_path, folder):
     assert counts(tmp_path, scoring=True) == ({}, {"1": 1})
 
 
-def test_rows_without_a_label_are_refused_unless_skipped(tmp_path, capsys):
-    parquet(tmp_path / "train.parquet", label=[0, None, 1, -1, 1])
-    parquet(tmp_path / "validate.parquet", label=[0])
+@pytest.mark.parametrize("labels", [[0, None, 1, -1, 1], ["0", "", "1", " ", "1"]])
+def test_rows_without_a_label_are_refused_unless_skipped(tmp_path, capsys, labels):
+    parquet(tmp_path / "train.parquet", label=labels)
+    parquet(tmp_path / "validate.parquet", label=labels[:1])
     with pytest.raises(UsageError, match=r"(?s)train\.parquet has no label.*--skip-bad"):
         counts(tmp_path)
     assert counts(tmp_path, skip_bad=True) == ({"0": 1, "1": 2}, {"0": 1})
@@ -162,3 +163,31 @@ def test_webdataset_in_folders_that_are_named_for_splits(tmp_path, folder):
     shard(tmp_path / folder.format("val") / "00000.tar", "1.jpg", "1.cls")
     assert counts(tmp_path) == ({"0": 1, "1": 1}, {"1": 1})
     assert counts(tmp_path, scoring=True) == ({}, {"1": 1})
+
+
+def test_a_column_of_lists_is_never_passed_over_in_silence(tmp_path):
+    parquet(tmp_path / "train.parquet", labels=[[0], [1]], source=["a", "b"])
+    with pytest.raises(UsageError, match="the column labels holds several values"):
+        counts(tmp_path, val_fraction=0.5)
+    assert counts(tmp_path, val_fraction=0.5, label_column="source")[0] == {"a": 1, "b": 1}
+    parquet(tmp_path / "train.parquet", tags=[[0], [1]], source=["a", "b"])
+    (warning,) = recognise(str(tmp_path), ReadOptions(0.5)).warnings
+    assert ("the column source" in warning, warning[-4:]) == (True, "tags")
+
+
+@pytest.mark.parametrize(
+    ("about", "classes"),
+    [
+        ({"one": {"label": 2}, "two": {"label": 0}}, {"2": 1, "0": 1}),
+        ({"one": {"shapes": []}, "two": {"shapes": []}}, {"one": 1, "two": 1}),
+    ],
+)
+def test_a_label_in_json_counts_before_the_keys_folder(tmp_path, about, classes):
+    members = [
+        (f"{folder}/x.{field}", content)
+        for folder, each in about.items()
+        for field, content in (("jpg", JPEG), ("json", json.dumps(each).encode()))
+    ]
+    for split in ("train", "val"):
+        write(tmp_path / f"{split}.tar", tar(members))
+    assert counts(tmp_path) == (classes, classes)

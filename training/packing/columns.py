@@ -81,9 +81,10 @@ def find_split_column(headings: list[str], values: Values) -> int | None:
 
 
 def read_labels(
-    headings: list[str], values: Values, wanted: str | None, origin: str
+    headings: list[str], values: Values, wanted: str | None, origin: str, warnings: list[str]
 ) -> tuple[list[str], list[int]]:
     """Returns each row's class, and the columns that it came from."""
+    empty = [headings[c] for c in values if not any(values[c]) and headings[c] != str(c + 1)]
     values = {
         c: cells for c, cells in values.items() if any(cells) or is_usual_heading(headings[c])
     }
@@ -96,15 +97,34 @@ def read_labels(
         return numbered and len(set(cells)) == len(cells)
 
     likely = [column for column in values if not holds_ids(column)]
-    named = wanted or any(is_usual_heading(headings[column]) for column in values)
-    if not named and len(likely) > 1 and all({*values[c]} <= {"0", "1"} for c in likely):
-        rows = zip(*(values[column] for column in likely), strict=True)
-        ones = [[c for c, cell in zip(likely, row, strict=True) if cell == "1"] for row in rows]
-        if all(len(found) == 1 for found in ones):  # one-hot
-            return [headings[column] for (column,) in ones], likely
+    usual = [headings[column] for column in values if is_usual_heading(headings[column])]
+    # Two columns may be a label and its opposite. Among more, a class may be named `target`.
+    enough = len(likely) > (2 if usual else 1)
+    if not wanted and enough and (hot := _one_hot([values[column] for column in likely])):
+        if usual:
+            warnings.append(
+                f"the columns of {origin} are read as one-hot, with {usual[0]} as one class. "
+                "If it holds the classes, name it with --label-column"
+            )
+        return [headings[likely[at]] for at in hot], likely
     candidates = [headings[column] for column in values]
     chosen = choose_label_column(candidates, [headings[c] for c in likely], wanted, origin)
     column = next(column for column in values if headings[column] == chosen)
     if not any(values[column]):
         raise UsageError(f"in {origin}, the column {chosen} is empty", "give a table with labels")
+    if empty and not (wanted or usual):
+        warnings.append(
+            f"the classes are taken from the column {chosen} of {origin}, "
+            f"as these are empty: {names.some(empty)}"
+        )
     return values[column], [column]
+
+
+def _one_hot(columns: list[list[str]]) -> list[int] | None:
+    """Returns the place of each row's 1, if every row has one and is otherwise 0."""
+    hot, expected = [], [*["0"] * (len(columns) - 1), "1"]
+    for row in zip(*columns, strict=True):
+        if sorted(row) != expected:
+            return None
+        hot.append(row.index("1"))
+    return hot

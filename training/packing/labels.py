@@ -81,7 +81,15 @@ def known_tables(tree: Tree, root: str, splits: Splits, wanted: list[str]) -> li
             rivals = " and ".join(table.origin for table in best)
             raise UsageError(f"{rivals} could each hold the labels", "name one with --labels")
         tables += best
+    if any(table.split for table in tables):
+        return [table for table in tables if table.split or not _lists_only_classes(table)]
     return tables
+
+
+def _lists_only_classes(table: Table) -> bool:
+    """True for the labels.txt that Caffe's lists come with, which names no image."""
+    is_text = table.path.lower().endswith(".txt")
+    return is_text and not any(names.is_image(f"x{w}") for w in re.split(r"[\s,;|]", table.text()))
 
 
 def unread_table_warnings(

@@ -13,7 +13,7 @@ from imagenet18.text import warn
 from training.data import names
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes, is_imagenet
-from training.packing.columns import choose_label_column
+from training.packing.columns import choose_label_column, is_usual_heading
 from training.packing.download import SHARD_STEM, Download
 from training.packing.layout import Layout, Sample
 from training.packing.tars import WORDNET_ID
@@ -28,6 +28,7 @@ class _Shard(NamedTuple):
     label: str
     classes: list[str]  # what its labels number, if it says
     has_splits: bool
+    nested: list[str]  # columns of lists or records, if the classes may be in one of them
 
 
 def parquet_shards(download: Download) -> Layout | None:
@@ -50,7 +51,7 @@ def parquet_shards(download: Download) -> Layout | None:
             for name, label, image in _rows(tree, path, shard):
                 if label is None:
                     if not download.options.skip_bad:
-                        raise _no_label(name, tree.where(path))
+                        raise _no_label(name, tree.where(path), download.options.scoring)
                     unlabelled.append(name)
                     continue
                 if renumbered and shard.classes:
@@ -67,6 +68,11 @@ def parquet_shards(download: Download) -> Layout | None:
     layout.train_images = sum(shards[path].rows for path in splits["train"])
     if shards[files[0]].has_splits and download.options.val_fraction:
         layout.warnings.append(f"the column split of {files[0]} is ignored: all its rows are used")
+    if nested := shards[files[0]].nested:
+        layout.warnings.append(
+            f"the classes are taken from the column {shards[files[0]].label} of {files[0]}, "
+            f"as these hold several values in each row: {names.some(nested)}"
+        )
     known = _wordnet_ids(download) or (imagenet_classes() if is_imagenet(listed) else listed)
     layout.class_names |= {str(label): name for label, name in enumerate(known)}
     if renumbered or shards[files[0]].label != "label":
@@ -74,10 +80,11 @@ def parquet_shards(download: Download) -> Layout | None:
     return layout
 
 
-def _no_label(name: str, place: str) -> UsageError:
+def _no_label(name: str, place: str, scoring: bool) -> UsageError:
+    otherwise = "" if scoring else "; or leave unlabelled test shards out, and add --val-fraction"
     return UsageError(
         f"{name} in {place} has no label: it is empty, negative, or past the named classes",
-        "add --skip-bad; or leave unlabelled test shards out, and add --val-fraction",
+        f"add --skip-bad{otherwise}",
     )
 
 
@@ -102,8 +109,15 @@ def _describe(tree: Tree, path: str, wanted: str | None) -> _Shard:
     wanted = wanted or ("label" if "label" in others else None)
     if len(declared := [name for name in others if name in classes]) == 1:
         wanted = wanted or declared[0]
+    certain = wanted or any(map(is_usual_heading, others))
+    nested = [] if certain else [name for name in schema.names if name not in (*images, *others)]
+    if listed := next(filter(is_usual_heading, nested), None):
+        raise UsageError(
+            f"in {tree.where(path)}, the column {listed} holds several values in each row",
+            "write one class for each image, or name another column with --label-column",
+        )
     label = choose_label_column(others, declared, wanted, tree.where(path))
-    return _Shard(rows, images[0], label, classes.get(label, []), "split" in others)
+    return _Shard(rows, images[0], label, classes.get(label, []), "split" in others, nested)
 
 
 def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, bytes]]:
@@ -118,7 +132,7 @@ def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, byte
                 label = int(label) if label.is_integer() else None if isnan(label) else label
             name = image.get("path") or f"row-{number:09}"
             beyond = shard.classes and not (isinstance(label, int) and label < len(shard.classes))
-            missing = str(label).startswith("-") or beyond
+            missing = str(label).startswith("-") or not str(label).strip() or beyond
             yield name, None if missing else label, image["bytes"] or b""
 
 

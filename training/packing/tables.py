@@ -8,7 +8,7 @@ import io
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ _PANDAS_INDEX = "Unnamed: 0"  # its heading once it has been read back; at first
 _WORD = re.compile(r"[\w-]+")
 
 _Line = tuple[int, list[str]]  # its number, and its cells
+_Find = Callable[[str], list[str]]  # returns the images that a cell could mean
 
 
 class Row(NamedTuple):
@@ -38,10 +39,17 @@ class ImageIndex:
 
     def __init__(self, paths: list[str]) -> None:
         self._by_ending: dict[str, list[str]] = {}
+        self._by_number: dict[str, list[str]] = {}
         self._in_one_folder = len(set(map(posixpath.dirname, paths))) == 1
         for path in paths:
             for ending in _endings(posixpath.splitext(path)[0]):
                 self._by_ending.setdefault(ending, []).append(path)
+                if ending.startswith("0") and ending.isdecimal():
+                    self._by_number.setdefault(ending.lstrip("0") or "0", []).append(path)
+
+    def find_unpadded(self, written: str) -> list[str]:
+        """Also finds 007.jpg by 7, since a spreadsheet drops a number's leading zeros."""
+        return self.find(written) or self._by_number.get(written, [])
 
     def find(self, written: str) -> list[str]:
         path = posixpath.normpath(written.replace("\\", "/")).lstrip("/")
@@ -62,13 +70,26 @@ class ImageIndex:
 def read_table(
     text: str, origin: str, index: ImageIndex, label_column: str | None, warnings: list[str]
 ) -> list[Row]:
-    delimiter, files = _find_files(text, origin, index)
+    # Exact names come first, so that a column of small numbers is not taken for the files.
+    place = _find_files(text, origin, index.find) or _find_files(text, origin, index.find_unpadded)
+    if not place:
+        raise UsageError(
+            f"{origin} has no row with the name of an image and a class; it begins: "
+            + repr(text.strip()[:80]),
+            "give a table with a column of the dataset's files, and one of classes",
+        )
+    delimiter, files = place
     lines = list(_split(text, delimiter, origin))
     widths = {number: len(cells) for number, cells in lines}
     width = max(widths.values())
     for _, cells in lines:
         cells += [""] * (width - len(cells))
-    header, headings, body = _find_header(lines, files, index)
+    header, headings, body = _find_header(lines, files, index.find_unpadded)
+    if above := [str(n) for n, cells in lines if n < header and _is_full(cells, files)]:
+        warnings.append(
+            f"line {header} of {origin} is taken for its header, "
+            f"and the lines above it are not read: {names.some(above)}"
+        )
     if header and (wide := [number for number, cells in body if any(cells[widths[header] :])]):
         raise UsageError(
             f"{origin}, line {wide[0]}: it has more cells than the header",
@@ -83,7 +104,7 @@ def read_table(
         del values[0]
     if (splits := columns.find_split_column(headings, values)) is not None:
         del values[splits]
-    labels, used = columns.read_labels(headings, values, label_column, origin)
+    labels, used = columns.read_labels(headings, values, label_column, origin, warnings)
     warnings += [
         f"the column {headings[column]} of {origin} is ignored, as it names no train, val or test"
         for column in values
@@ -95,7 +116,10 @@ def read_table(
         if splits is not None and not split:
             problem = f"{origin}, line {number}: {cells[splits]!r} is no split"
             raise UsageError(problem, f"write train, val or test under {headings[splits]}")
-        images = index.find(cells[files])
+        if "\n" in label:
+            problem = f"{origin}, line {number}: the class goes on to the next line"
+            raise UsageError(problem, "look for a quote that is never closed")
+        images = index.find_unpadded(cells[files])
         rows.append(Row(number, cells[files], images, names.class_name(label), split))
     return rows
 
@@ -108,7 +132,9 @@ def disagrees_with_folders(text: str, class_of: dict[str, str]) -> bool:
     words = set(_WORD.findall(sample.casefold()))
     # An index of a million images would take longer than all the rest.
     index = ImageIndex([path for path in class_of if _first_word(path) in words])
-    delimiter, files = _find_files(sample, "", index)
+    if not (place := _find_files(sample, "", index.find)):
+        return False
+    delimiter, files = place
     rows = [cells for _, cells in _split(sample, delimiter, "") if len(cells) > max(1, files)]
     found = [(class_of[hit[0]], row) for row in rows if len(hit := index.find(row[files])) == 1]
     if len(found) * stride < _LEAST_SHARE * len(class_of):
@@ -144,17 +170,19 @@ def _split(text: str, delimiter: str, origin: str) -> Iterator[_Line]:
             yield from [(number, [" ".join(words[:end]), *words[end:]])] if words else []
         return
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    number = 1  # where the row begins, since a quoted cell may go on
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
-                yield reader.line_num, cells
+                yield number, cells
+            number = reader.line_num + 1
     except csv.Error as error:
-        problem = f"{origin}, line {reader.line_num}: {error}"
+        problem = f"{origin}, line {number}: {error}"
         raise UsageError(problem, "look for a quote that is never closed") from error
 
 
-def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
-    """Returns the delimiter, and the column of files."""
+def _find_files(text: str, origin: str, find: _Find) -> tuple[str, int] | None:
+    """Returns the delimiter and the column of files, or None if no cell names an image."""
     hits = Counter[tuple[str, int]]()
     spelled = Counter[tuple[str, int]]()  # a row's number or a class may match a file's stem too
     divided = Counter[str]()  # the right delimiter divides the header too
@@ -167,16 +195,12 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
         for cells in rows:
             divided[delimiter] += len(cells) > 1 and delimiter != " "
             for column, cell in enumerate(cells):
-                if (column, cell) not in seen and len(cells) > 1 and index.find(cell):
+                if (column, cell) not in seen and len(cells) > 1 and find(cell):
                     seen.add((column, cell))
                     hits[delimiter, column] += 1
                     spelled[delimiter, column] += names.is_image(f"x{cell}")
     if not hits:
-        raise UsageError(
-            f"{origin} has no row with the name of an image and a class; it begins: "
-            + repr(text.strip()[:80]),
-            "give a table with a column of the dataset's files, and one of classes",
-        )
+        return None
     for delimiter, rows in first_rows.items():
         if rows and _pandas_index_matches_by_chance(rows[0], delimiter, hits):
             del hits[delimiter, 0]
@@ -186,7 +210,7 @@ def _find_files(text: str, origin: str, index: ImageIndex) -> tuple[str, int]:
     for rival in (place for place in rest if place[0] == delimiter):
         as_good = (spelled[rival], hits[rival]) == (spelled[ranked[0]], hits[ranked[0]])
         pairs = [(c[column], c[rival[1]]) for c in lines if len(c) > max(column, rival[1])]
-        if as_good and any(index.find(one) != index.find(other) for one, other in pairs):
+        if as_good and any(find(one) != find(other) for one, other in pairs):
             raise UsageError(
                 f"in {origin}, columns {column + 1} and {rival[1] + 1} could each name the images",
                 "remove one of them",
@@ -207,30 +231,43 @@ def _pandas_index_matches_by_chance(
     return header[0] in ("", _PANDAS_INDEX) and len(header) > 2 and named
 
 
-def _find_header(
-    lines: list[_Line], files: int, index: ImageIndex
-) -> tuple[int, list[str], list[_Line]]:
+def _find_header(lines: list[_Line], files: int, find: _Find) -> tuple[int, list[str], list[_Line]]:
     """Returns the header's line or 0, the headings or else numbers, and the lines of data."""
-    first = next(at for at, (_, cells) in enumerate(lines) if index.find(cells[files]))
-    values = {
-        pair for _, cells in lines[first:] if index.find(cells[files]) for pair in enumerate(cells)
-    }
+    found = [at for at, (_, cells) in enumerate(lines) if find(cells[files])]
+    values = {pair for at in found for pair in enumerate(lines[at][1]) if pair[1]}
+    patterns = {_id_pattern(lines[at][1][files]) for at in found[:_TRIAL_ROWS]}
 
-    def is_data(cells: list[str]) -> bool:
-        shared = any(pair in values for pair in enumerate(cells) if pair[1])
-        return shared or names.is_image(f"x{cells[files]}")
+    def is_data(at: int) -> bool:
+        cells = lines[at][1]
+        under_another = at > 0 and _is_full(lines[at - 1][1], files)
+        numbered = _is_full(cells, files) and any(map(str.isdecimal, cells[files]))
+        is_id = numbered and (under_another or _id_pattern(cells[files]) in patterns)
+        return (
+            is_id or names.is_image(f"x{cells[files]}") or not values.isdisjoint(enumerate(cells))
+        )
 
-    while first and is_data(lines[first - 1][1]):  # rows whose files are missing
+    def is_comment(cells: list[str]) -> bool:
+        file = cells[files]
+        return cells[0].startswith("#") and not (names.is_image(f"x{file}") or find(file))
+
+    first = found[0]
+    while first and is_data(first - 1):  # rows whose files are missing
         first -= 1
     above = [(n, cells) for n, cells in lines[:first] if cells[files] and sum(map(bool, cells)) > 1]
     number, header = above[-1] if above else (0, [""] * len(lines[0][1]))
     headings = [heading or str(column) for column, heading in enumerate(header, 1)]
-    body = [line for line in lines[first:] if line[1] != header and not _is_comment(line[1], files)]
+    body = [line for line in lines[first:] if line[1] != header and not is_comment(line[1])]
     return 0 if header[0].startswith("#") else number, headings, body  # a comment has any width
 
 
-def _is_comment(cells: list[str], files: int) -> bool:
-    return cells[0].startswith("#") and not names.is_image(f"x{cells[files]}")
+def _is_full(cells: list[str], files: int) -> bool:
+    """True for what could be a header or a row, and is no title or comment."""
+    return bool(cells[files]) and sum(map(bool, cells)) > 1 and not cells[0].startswith("#")
+
+
+def _id_pattern(written: str) -> str:
+    """Returns what IMG_17 and IMG_204, or two hashes, have in common."""
+    return re.sub(r"[\da-f]+", "0", written.lower())
 
 
 def read_solution(text: str, images: list[str], origin: str) -> dict[str, str]:

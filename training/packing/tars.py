@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 from imagenet18.errors import UsageError
 from imagenet18.text import warn
 from training.data import names
+from training.data.splits import parse_split_name
 from training.data.trees import Tree
 from training.data.wordnet import imagenet_classes
 from training.packing.archives import TAR_ERRORS, naming_damage, open_member, tar_members
@@ -73,12 +74,14 @@ def webdataset(download: Download) -> Layout | None:
     extension = r"\.(tar|tar\.gz|tgz)"
     pattern, unsplit = SHARD_STEM + extension, r"[^/]*" + extension
     # Archives of class folders have the same names, and no file of a label beside each image.
-    first = list(map(_key_and_field, _first_names(download, pattern, unsplit)))
-    with_label = {key for key, field in first if field.rpartition(".")[2] in _LABEL_FIELDS}
-    described = {key for key, field in first if field == "json" and _is_flat(first)}
-    if not any(
-        key in with_label | described and names.is_image(f"x.{field}") for key, field in first
-    ):
+    with_image, with_label = set[str](), set[str]()
+    for member in _first_members(download, pattern, unsplit):
+        key, field = _key_and_field(member.name)
+        if names.is_image(f"x.{field}"):
+            with_image.add(key)
+        elif field.rpartition(".")[2] in _LABEL_FIELDS or (field == "json" and _is_label(member)):
+            with_label.add(key)
+    if with_image.isdisjoint(with_label):
         return None
     if not (shards := download.splits(pattern, unsplit)):
         return None
@@ -106,9 +109,8 @@ def webdataset(download: Download) -> Layout | None:
 def suffixed(download: Download) -> Layout | None:
     """Reads tars where a name ends in its class: ILSVRC2012_val_00033334_n02106550.JPEG."""
     pattern = r"{}_images(_\d+)?\.tar\.gz"
-    if not any(
-        WORDNET_ID.search(posixpath.basename(name)) for name in _first_names(download, pattern)
-    ):
+    first = _first_members(download, pattern)
+    if not any(WORDNET_ID.search(posixpath.basename(member.name)) for member in first):
         return None
     if not (archives := download.splits(pattern)):
         return None
@@ -126,14 +128,25 @@ def suffixed(download: Download) -> Layout | None:
     return _layout("Hugging Face's archives", tree, samples, files)
 
 
-def _first_names(download: Download, pattern: str, unsplit: str = "") -> list[str]:
+def _first_members(download: Download, pattern: str, unsplit: str = "") -> Iterator[_Member]:
     shards = [shard for group in download.shards(pattern, unsplit).values() for shard in group]
     members = _members(download.tree, shards[0]) if shards else iter([])
-    return [member.name for member in islice(members, _PROBED_MEMBERS)]
+    return islice(members, _PROBED_MEMBERS)
 
 
-def _is_flat(parsed: list[tuple[str, str]]) -> bool:
-    return not any("/" in key.removeprefix("./") for key, _ in parsed)
+def _is_label(member: _Member) -> bool:
+    """Tells a sample's JSON from one that describes an image in a class folder."""
+    if not (folders := member.name.removeprefix("./").split("/")[:-1]):
+        return True
+    under_a_split = any(map(parse_split_name, folders[:-1]))
+    return not under_a_split and _json_label(_read(member.open)) not in (None, folders[-1])
+
+
+def _json_label(content: bytes) -> str | None:
+    with suppress(KeyError, ValueError, TypeError):
+        if isinstance(label := json.loads(content)["label"], int | str):
+            return str(label)
+    return None
 
 
 def _key_and_field(name: str) -> tuple[str, str]:
@@ -156,9 +169,8 @@ def _labelled(fields: dict[str, bytes], place: str) -> dict[str, str]:
         prefix, _, kind = field.rpartition(".")
         if kind in _LABEL_FIELDS and content.strip().isdigit():
             labels[prefix] = str(int(content))
-    with suppress(KeyError, ValueError, TypeError):
-        if not labels and isinstance(label := json.loads(fields["json"])["label"], int | str):
-            labels[""] = str(label)
+    if not labels and (label := _json_label(fields.get("json", b""))):
+        labels[""] = label
     images = [field for field in fields if names.is_image(f"x.{field}")]
     # Beside jpg and cls, seg.png is a mask. But cat.1.jpg and cat.1.cls are a sample of their own.
     by_prefix = {field.rpartition(".")[0]: field for field in reversed(images)}
