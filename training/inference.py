@@ -36,6 +36,11 @@ def eval_config_of(
 
 def ready_model(weights: Weights, config: EvalConfig) -> tuple[nn.Module, Device]:
     """Returns the model on the fastest device, which normalises images as the weights need."""
+    if weights.outputs == 1:
+        raise UsageError(
+            f"{weights.origin} has a single output, and a classifier needs one for each class",
+            "give it to `launch` as --pretrained, which puts a new head on it",
+        )
     model = load_model(weights)
     height, width = config.size, config.size + 8 * config.rect
     if problem := shape_problem(model, height, width):

@@ -1,6 +1,7 @@
 """Fetches and checks the weights that a run starts from, before anything is rented."""
 
 import tempfile
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,19 @@ class Pretrained:
         self.weights = InitialWeights(path, summary, scratch)
 
 
+@cache  # a run is planned several times
+def resume_weights(path: Path) -> InitialWeights:
+    """Returns the file to send for --resume. It goes alone, so any JSON beside it is merged in."""
+    described = any(path.with_name(name).is_file() for name in (f"{path.name}.json", "config.json"))
+    if described and find_spec("torchvision"):
+        scratch = tempfile.TemporaryDirectory(prefix="imagenet18-")
+        merged = Path(scratch.name, INITIAL_WEIGHTS)
+        call_tool("merge_settings", source=str(path), output=str(merged))
+        if merged.exists():
+            return InitialWeights(merged, str(path), scratch)
+    return InitialWeights(path, str(path))
+
+
 def check_resume(plan: Plan, classes: int | None) -> list[Finding]:
     """Checks a --resume file that is on this computer."""
     weights, settings = plan.workload.weights, plan.training and plan.training.settings
@@ -41,16 +55,15 @@ def check_resume(plan: Plan, classes: int | None) -> list[Finding]:
     path = weights.path if weights else Path(settings.resume)
     if not (weights or (path.is_file() and not plan.fleet.data_cache)):
         return []
+    name = weights.summary if weights else str(path)  # `path` may be a temporary copy
     if not find_spec("torchvision"):
-        return [Finding("weights", "warning", f"{path} cannot be checked without torch")]
+        return [Finding("weights", "warning", f"{name} cannot be checked without torch")]
     arguments = {"source": str(path), "arch": settings.arch, "classes": classes}
-    # A local trainer reads the file in place, with the JSON beside it.
-    arguments["normalisation_known"] = bool(settings.mean or not weights)
     try:
         call_with_code("check_weights", plan.options, plan.workload.code, **arguments)
     except UsageError as error:
-        return [Finding("weights", "failure", error.problem, error.fix)]
-    return [Finding("weights", "ok", f"{path} fits {settings.arch}")]
+        return [Finding("weights", "failure", error.problem.replace(str(path), name), error.fix)]
+    return [Finding("weights", "ok", f"{name} fits {settings.arch}")]
 
 
 def call_with_code(

@@ -16,11 +16,13 @@ from safetensors.torch import save_file
 from torchvision.transforms.functional import normalize
 
 from imagenet18.errors import UsageError
+from imagenet18.runs.initial_weights import resume_weights
 from tests.rig import hub
 from tests.support.trainer import assert_identical, train_here, weights
 from training.checkpoint.matching import identify, outline
 from training.checkpoint.weights import load_model, read_weights
 from training.tools.evaluate import evaluate
+from training.tools.export import export
 
 STATE = torchvision.models.shufflenet_v2_x0_5(num_classes=3).state_dict()  # the smallest file
 
@@ -80,7 +82,8 @@ def test_half_precision_is_widened(tmp_path, dtype):
     "arch", ["resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "resnet10t"]
 )
 def test_the_architecture_is_told_from_the_shapes(arch):
-    assert identify(outline(arch, 7).state_dict(), [], "w")[::2] == (arch, 7)
+    found = identify(outline(arch, 7).state_dict(), [], "w")
+    assert (found.arch, found.outputs) == (arch, 7)
 
 
 def test_ffcvs_blurred_form_computes_what_it_did_and_can_be_resumed(tmp_path, colours, tiny_resnet):
@@ -173,6 +176,7 @@ def test_a_backbone_with_another_head_serves_only_as_pretrained(tmp_path):
             {"generator": STATE, "critic": STATE},
             "several sets of weights, under: critic, generator",
         ),
+        (STATE | {"fc.bias": torch.full([3], torch.nan)}, r"not finite, in fc\.bias"),
         (torch.ones(3), "holds a Tensor"),
         (b"version https://git-lfs.github.com/spec/v1\noid", "holds text.*git-lfs"),
         (b"", "is empty"),
@@ -268,3 +272,43 @@ def test_torchvisions_googlenet_gets_the_input_that_it_would_make_itself(tmp_pat
     expected = theirs._transform_input(given)
     torch.testing.assert_close(normalize(pixels, found.mean, found.std), expected)
     assert "transform_input" in capsys.readouterr().err
+
+
+def test_class_names_match_in_any_letter_case(tmp_path, colours, tiny):
+    always_the_first = STATE | {"fc.bias": torch.tensor([1e6, 0, 0])}
+    path = saved(tmp_path, {"net": always_the_first, "classes": ["Red", "GREEN", "Blue"]})
+    assert evaluate(path, str(colours), size=32)["top1_hits"] == 2  # blue has three
+    argv = ["--schedule", tiny, "--arch", "shufflenet_v2_x0_5", "--logdir", tmp_path]
+    with pytest.raises(UsageError, match="from number 1 on: red, not blue"):
+        train_here(colours, *argv, "--resume", path)
+
+
+def test_an_export_is_resumed_with_its_blur_and_its_order_of_classes(tmp_path, colours, tiny):
+    exported = str(tmp_path / "model.safetensors")
+    argv = ["--schedule", tiny, "--arch", "shufflenet_v2_x0_5", "--logdir", tmp_path / "out"]
+    export(saved(tmp_path, {"net": STATE, "classes": ["red", "green", "blue"]}), exported)
+    with pytest.raises(UsageError, match="from number 1 on: red, not blue"):
+        train_here(colours, *argv, "--resume", exported)
+    export(saved(tmp_path, {"net": STATE, "blurpool": True}), exported)
+    train_here(colours, *argv, "--resume", exported, "--epochs", 1)
+    assert torch.load(tmp_path / "out/final.pt")["blurpool"]
+
+
+def test_a_file_that_is_sent_for_resume_carries_what_its_json_says(tmp_path):
+    about = {"classes": NAMES, "blurpool": True, "mean": [0.5] * 3, "std": [0.25] * 3}
+    export(saved(tmp_path, {"net": STATE} | about), str(path := tmp_path / "model.safetensors"))
+    sent = read_weights(str(resume_weights(path).path))
+    assert (sent.classes, sent.blurpool, sent.std) == (NAMES, True, (0.25,) * 3)
+    assert_identical(STATE, sent.tensors)
+
+
+def test_of_two_models_the_same_one_is_read_in_any_order_and_named(tmp_path, capsys):
+    found = read_weights(saved(tmp_path, prefixed("teacher.", zeros(STATE)) | prefixed("student.")))
+    assert_identical(STATE, found.tensors)
+    assert "the model under 'student.' is read" in capsys.readouterr().err
+
+
+def test_a_single_output_is_not_scored_as_a_classifier(tmp_path, colours):
+    path = saved(tmp_path, STATE | {name: STATE[name][:1] for name in ("fc.weight", "fc.bias")})
+    with pytest.raises(UsageError, match="has a single output"):
+        evaluate(path, str(colours))

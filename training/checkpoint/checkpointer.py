@@ -13,8 +13,9 @@ from imagenet18.formats.files import known_fields
 from imagenet18.formats.job import RESUME_FILES
 from training.checkpoint import files
 from training.checkpoint.unpickle import load_tensors
-from training.checkpoint.weights import match_saved, read_description
+from training.checkpoint.weights import match_saved, settings_beside
 from training.data.batches import EvalConfig
+from training.data.names import respelled
 from training.distributed.world import World
 from training.engine.engine import Engine
 from training.metrics.logger import diverged
@@ -82,8 +83,9 @@ class Checkpointer:
     def restore(self, saved: dict[str, Any], path: str, only_to_score: bool) -> TrainState | None:
         """Loads a checkpoint. Returns None for bare weights, which start the schedule afresh."""
         continuing = "optimizer_state" in saved and not only_to_score
-        if set(saved.get("class_names", ())) == set(self.identity["classes"]):
-            saved["classes"] = saved["class_names"]  # another program's, perhaps in another order
+        named = respelled(saved.get("class_names", []), self.identity["classes"])
+        if set(named) == set(self.identity["classes"]):
+            saved["classes"] = named  # those of bare weights, perhaps in another order
         for key in self.identity if continuing else _SHAPE_OF_THE_MODEL:
             if saved.get(key, self.identity[key]) != self.identity[key]:
                 raise UsageError(
@@ -153,10 +155,9 @@ def read_checkpoint(path: str, arch: str, world: World) -> dict[str, Any]:
     saved = files.decode_checkpoint(raw, path)
     if "arch" not in saved:
         saved["model"] = match_saved(saved, arch, path, needs_head=True).tensors
-        beside = read_description(Path(path).expanduser()) if world.rank == 0 else {}
-        inputs = {key: beside[key] for key in ("mean", "std") if key in beside}
-        inputs = json.loads(world.broadcast(json.dumps(inputs).encode()))
-        saved |= {key: tuple(values) for key, values in inputs.items()}
+        beside = settings_beside(Path(path).expanduser()) if world.rank == 0 else {}
+        saved |= json.loads(world.broadcast(json.dumps(beside).encode()))
+        saved |= {key: tuple(saved[key]) for key in ("mean", "std") if key in saved}
     return saved
 
 

@@ -29,6 +29,7 @@ class Match(NamedTuple):
     tensors: dict[str, Tensor]  # under the model's own names
     outputs: int | None  # None if the head is missing, or of another build
     unused: list[str]
+    prefix: str = ""
 
 
 @cache
@@ -56,7 +57,7 @@ def match(weights: Mapping[str, Tensor], arch: str, origin: str) -> Match:
     first = next(iter(outline(arch, 2).state_dict()))
     prefixes = [name.removesuffix(first) for name in weights if name.endswith(first)]
     problems = []
-    for prefix in sorted(prefixes, key=lambda prefix: ("ema" in prefix.lower(), len(prefix))):
+    for prefix in sorted(prefixes, key=lambda each: ("ema" in each.lower(), len(each), each)):
         try:
             return _match_under(prefix, weights, arch)
         except MismatchError as error:
@@ -128,7 +129,7 @@ def _match_under(prefix: str, weights: Mapping[str, Tensor], arch: str) -> Match
     outputs = _outputs(found, shapes, head)
     tensors = {k: v for k, v in found.items() if k in shapes and (outputs or k not in head)}
     unused = weights.keys() - {prefix + name for name in tensors}
-    return Match(arch, tensors, outputs, sorted(unused))
+    return Match(arch, tensors, outputs, sorted(unused), prefix)
 
 
 def _outputs(

@@ -32,6 +32,8 @@ def read_settings(content: Mapping[Any, Any], origin: str) -> dict[str, Any]:
             found |= {"mean": mean, "std": std}
         else:
             warn(f"Warning: the mean and std in {origin} are not used: each needs 3 values, 0 to 1")
+    if any(value is True for value in values("blurpool")):
+        found["blurpool"] = True
     sizes = values("img_size", "image_size", "input_size")
     if size := next((n for n in sizes if isinstance(n, int) and n in _SIZES), None):
         found["input_size"] = size

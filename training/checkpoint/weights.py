@@ -70,6 +70,8 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
             "if you trust that code, give --code DIR --arch MODULE:FUNCTION",
         )
     found = match_saved(saved, arch or saved.get("arch"), source, needs_head)
+    if broken := [name for name, t in found.tensors.items() if not t.float().isfinite().all()]:
+        raise UsageError(f"{source} has values that are not finite, in {some(broken, 3)}")
     usual = {} if "arch" in saved else _usual_input(found.arch)
     if found.arch in _TRANSFORM_INPUT_SIZES and not saved.get("mean"):
         warn(
@@ -119,7 +121,8 @@ def match_saved(saved: Mapping[str, Any], arch: str | None, origin: str, needs_h
             "--pretrained can put a new head on it; for a head of your own, give --code and --arch",
         )
     if found.unused:
-        warn(f"Warning: these tensors of {origin} are not used: {some(found.unused)}")
+        read = f"the model under {found.prefix!r} is read, and " if found.prefix else ""
+        warn(f"Warning: {read}these tensors of {origin} are not used: {some(found.unused)}")
     return found
 
 
@@ -140,6 +143,13 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], origin: str, a
 def read_description(weights: Path) -> dict[str, Any]:
     """Returns what the files beside the weights say of them."""
     return read_sidecar(weights) or hub.read_config(weights)
+
+
+def settings_beside(weights: Path) -> dict[str, Any]:
+    """Returns what --resume takes from those files, under the keys that `read_settings` gives."""
+    about = read_description(weights)
+    about["class_names"] = about.get("classes")
+    return {key: about[key] for key in ("class_names", "blurpool", "mean", "std") if about.get(key)}
 
 
 def sidecar_of(weights: Path) -> Path:

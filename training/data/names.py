@@ -25,6 +25,17 @@ def class_name(folder: str) -> str:
     return unicodedata.normalize("NFC", folder)
 
 
+def respelled(classes: list[str], like: list[str]) -> list[str]:
+    """Spells each class as `like` does, where only letter case or the word separator differs."""
+
+    def fold(name: str) -> str:
+        return re.sub(r"[_-]", " ", class_name(name).casefold())
+
+    spelling = {fold(name): name for name in like}
+    unambiguous = len(spelling) == len(like) and len(set(map(fold, classes))) == len(classes)
+    return [spelling.get(fold(name), name) for name in classes] if unambiguous else classes
+
+
 def in_label_order(classes: Iterable[str]) -> list[str]:
     names = sorted(classes)
     return sorted(names, key=int) if all(name.isdecimal() for name in names) else names

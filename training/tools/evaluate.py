@@ -36,7 +36,7 @@ def evaluate(
     model, device = ready_model(weights, eval_config)
     world, known = World(device), output_names(weights)
     with open_for_scoring(data, ReadOptions(scoring=True, **reading)) as dataset:
-        trained = weights.classes
+        trained = weights.classes and names.respelled(weights.classes, dataset.classes)
         if trained and not weights.validation and set(trained).isdisjoint(dataset.classes):
             warn(f"Warning: the data has none of the weights' class names: {names.some(trained)}")
             trained = None  # another program's may be captions
