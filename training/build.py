@@ -14,6 +14,7 @@ from imagenet18 import __version__
 from imagenet18.errors import UsageError
 from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import REPLICA_FOLDER, nccl_log_name
+from imagenet18.paths import located
 from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.rings import STRIPING_ENV
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine, override_notes
@@ -242,7 +243,7 @@ def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
         transport=transport,
         machines=world.machines,
         world=world.size,
-        data=args.data,
+        data=located(args.data),  # `eval` may be run from another folder
         classes=len(dataset.classes),
         class_names=dataset.classes,
         train_images=trainer.train_images,

@@ -22,7 +22,7 @@ FILE = "imagenet18.yaml"
 _ONLY_IN_A_SECTION = {
     "down": {"all", "purge", "region"},
     "ls": {"region"},
-    "eval": {"data", "labels", "label_column", "val_on_test"},
+    "eval": {"data", "labels", "label_column", "val_on_test", "skip_bad"},
     "predict": {"size", "arch"},
     "export": {"arch"},
     **{name: {"val_fraction", "skip_bad"} for name in ("launch", "doctor", "estimate", "bench")},

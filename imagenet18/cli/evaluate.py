@@ -10,6 +10,7 @@ from imagenet18.cli.options import (
     Labels,
     ModelName,
     Size,
+    SkipBad,
     ValOnTest,
     read_model,
     reading,
@@ -37,6 +38,7 @@ def evaluate(
     labels: Labels = None,
     label_column: LabelColumn = None,
     val_on_test: ValOnTest = False,
+    skip_bad: SkipBad = False,
     code: CodeFolder = None,
     arch: Arch = None,
     json: Json = False,
@@ -51,7 +53,7 @@ def evaluate(
         raise UsageError(
             "there is nothing on this computer to score the weights on", "give --data FOLDER"
         )
-    how = reading(labels, label_column=label_column, val_on_test=val_on_test)
+    how = reading(labels, label_column=label_column, val_on_test=val_on_test, skip_bad=skip_bad)
     how |= {"size": size, "rect": rect, "batch": batch, "arch": read_model(arch) or model.arch}
     with model.code(code) as (folder, env):
         scores = call_tool("evaluate", folder, env, source=model.source, data=located(data), **how)

@@ -2,6 +2,7 @@ from imagenet18.cli.options import Detach, DryRun, Json, Yes, with_options
 from imagenet18.errors import UsageError
 from imagenet18.plan.options import Options, Scope
 from imagenet18.providers import get_provider
+from imagenet18.runs.initial_weights import check_resume
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.workload_checks import check_code
 from imagenet18.text import print_json, warn
@@ -34,7 +35,7 @@ def launch(
 def show_dry_run(options: Options, json: bool) -> None:
     provider = get_provider(options)
     plan = Planner(options).plan(provider)
-    for finding in check_code(plan, renting=False):
+    for finding in check_code(plan, renting=False) + check_resume(plan, classes=None):
         if finding.level == "failure":
             raise UsageError(finding.detail, finding.fix)
         if finding.level == "warning":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from imagenet18.formats.event_types import Start, read_events, select
-from imagenet18.paths import absolute, is_model_name, names_a_file
+from imagenet18.paths import absolute, is_model_name, located, names_a_file
 from imagenet18.plan.options import Options
 from imagenet18.plan.script_options import parse_env
 from imagenet18.recipe.settings import parse_flags
@@ -43,6 +43,7 @@ def find_model(
         if (folder := Path(absolute(name))).is_dir():
             starts = select(read_events(folder, skip_steps=True), Start)
             data = starts[-1]["data"] if starts else None
+            data = data if data and located(data) == data else None  # older ones may be relative
             return Model(str(checkpoint_in(folder, last) or folder), data=data)
         if is_model_name(name) and (not search or re.search(r"[/:]|\.[a-z]", name)):
             return Model(name)

@@ -15,6 +15,7 @@ import torch
 import torchvision
 from PIL import Image
 
+from imagenet18.errors import Error
 from imagenet18.views.predictions import as_text
 from tests.rig.hub import MODEL, SMALL_MODEL
 from tests.support.cli import ROOT
@@ -69,6 +70,12 @@ def test_weights_that_cannot_be_had_stop_a_launch_before_it_rents(cli, dry_cloud
     assert not dry_cloud.ec2.instances
 
 
+def test_a_dry_run_checks_a_resume_file(cli, tiny):
+    torch.save({"epoch": 3}, cli.folder / "w.pth")
+    launch = ["launch", "--dry-run", "--provider", "local", "--schedule", tiny]
+    assert "holds no model's weights" in cli.error(*launch, "--", "--resume", "w.pth")
+
+
 @pytest.mark.slow
 def test_a_resume_file_that_is_here_is_checked_and_sent(
     cli, hosts, colours, tiny, published_models
@@ -86,7 +93,9 @@ def test_a_resume_file_that_is_here_is_checked_and_sent(
 
 
 def test_the_folder_of_a_trainer_that_ran_alone(cli, colours, tiny_resnet, monkeypatch):
-    train_here(colours, "--schedule", tiny_resnet, "--logdir", cli.folder / "out", "--epochs", 1)
+    monkeypatch.chdir(colours.parent)
+    out = cli.folder / "out"
+    train_here(colours.name, "--schedule", tiny_resnet, "--logdir", out, "--epochs", 1)
     cli("report", "out")
     page = (cli.folder / "report.html").read_text()
     assert "succeeded" in page
@@ -96,6 +105,12 @@ def test_the_folder_of_a_trainer_that_ran_alone(cli, colours, tiny_resnet, monke
     hits = re.findall(r"(?m)^(blue|green|red) +(\d) +(\d) ", shown)
     assert [each[:2] for each in hits] == [("blue", "3"), ("green", "2"), ("red", "2")]
     assert f"({sum(int(each[2]) for each in hits)} of 7)" in shown
+
+    next(shutil.copytree(colours, cli.folder / "torn").glob("val/red/*")).write_bytes(b"torn")
+    with pytest.raises(Error, match="--skip-bad"):
+        evaluate(str(out), str(cli.folder / "torn"))
+    done = cli("eval", "out", "--data", "torn", "--skip-bad")
+    assert ("of 6)" in done.stdout, "skipped val/red/" in done.stderr) == (True, True)
 
     shutil.copy(next(colours.glob("val/red/*")), photo := cli.folder / "photo.jpg")
     export(str(cli.folder / "out"), str(cli.folder / "model.safetensors"))

@@ -17,6 +17,7 @@ from training.data.names import is_unreadable_image
 from training.data.source import Crops, Pixels
 
 MAX_PIXELS = 150_000_000
+_DAMAGE_FIX = "replace or remove it; `launch` and `eval` leave it out with --skip-bad"
 _BILINEAR = Image.Resampling.BILINEAR
 
 # Judged by content, whatever the name says. Pillow would hand some other formats to Ghostscript.
@@ -26,7 +27,8 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # bad metadata around good p
 
 
 class DamagedImageError(Error):
-    pass
+    def __init__(self, problem: str, fix: str = _DAMAGE_FIX) -> None:
+        super().__init__(problem, fix)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from imagenet18.errors import UsageError
 from imagenet18.paths import GENERATED_DATA
-from training.data import names
+from training.data import names, pictures
 from training.data.classes import Listing
 from training.data.datasets import open_parts
 from training.data.folders import index_images
@@ -38,7 +38,21 @@ def open_for_scoring(location: str, options: ReadOptions) -> Iterator[Dataset]:
             if sample.read or not isinstance(layout.tree, Disk):  # the loader needs files
                 path = f"{scratch}/{number}-{Path(sample.name).name[-100:]}"
                 Path(path).write_bytes(sample.content(layout.tree))
-            listing.setdefault(sample.key, []).append(path)
+            if options.skip_bad and (problem := _damage(path, sample.name)):
+                layout.warnings.append(f"skipped {problem}")
+            else:
+                listing.setdefault(sample.key, []).append(path)
+        if not listing:
+            raise UsageError(f"{location} has no validation image that can be read")
         keys = names.in_label_order(listing)
         classes = [layout.class_names.get(key, key) for key in keys]
         yield Dataset(classes, {_PART: index_images(Path(), listing, keys)}, layout.warnings)
+
+
+def _damage(path: str, name: str) -> str | None:
+    try:
+        with pictures.opened(path, name) as picture:
+            picture.load()
+    except pictures.DamagedImageError as error:
+        return error.problem
+    return None
