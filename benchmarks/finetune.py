@@ -1,6 +1,7 @@
 """`launch -- --pretrained` with no schedule, on Imagenette or on Fashion-MNIST.
 
 python -m benchmarks.finetune imagenette IMAGENETTE [TRAINER FLAGS]
+apt-get install dataset-fashion-mnist
 python -m benchmarks.finetune fashion [TRAINER FLAGS]
 """
 
