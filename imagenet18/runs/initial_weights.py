@@ -35,7 +35,7 @@ class Pretrained:
 
 
 @cache  # a run is planned several times
-def resume_weights(path: Path) -> InitialWeights:
+def resume_file_to_send(path: Path) -> InitialWeights:
     """Returns the file to send for --resume. It goes alone, so any JSON beside it is merged in."""
     described = any(path.with_name(name).is_file() for name in (f"{path.name}.json", "config.json"))
     if described and find_spec("torchvision"):

@@ -43,7 +43,7 @@ def find_model(
         if (folder := Path(absolute(name))).is_dir():
             starts = select(read_events(folder, skip_steps=True), Start)
             data = starts[-1]["data"] if starts else None
-            data = data if data and located(data) == data else None  # older ones may be relative
+            data = data if data and located(data) == data else None  # never a relative path
             return Model(str(checkpoint_in(folder, last) or folder), data=data)
         if is_model_name(name) and (not search or re.search(r"[/:]|\.[a-z]", name)):
             return Model(name)

@@ -29,7 +29,7 @@ from imagenet18.recipe.schedule import Schedule
 from imagenet18.recipe.settings import FIXED_ON_RESUME, parse_flags
 from imagenet18.runs import registry
 from imagenet18.runs.code import launched_code
-from imagenet18.runs.initial_weights import Pretrained, resume_weights
+from imagenet18.runs.initial_weights import Pretrained, resume_file_to_send
 from imagenet18.runs.run import Run
 
 # The launcher chooses these for each attempt. The trainer's other flags stay as they were.
@@ -95,7 +95,7 @@ class Planner:
             if "resume" not in flags:
                 return flags | {"pretrained": INITIAL_WEIGHTS}, self._pretrained.weights
         if fleet.data_cache and (path := Path(absolute(flags.get("resume", ".")))).is_file():
-            return flags | {"resume": INITIAL_WEIGHTS}, resume_weights(path)
+            return flags | {"resume": INITIAL_WEIGHTS}, resume_file_to_send(path)
         return flags, None
 
     def _name(self, base: str) -> str:

@@ -110,7 +110,8 @@ def test_the_folder_of_a_trainer_that_ran_alone(cli, colours, tiny_resnet, monke
     with pytest.raises(Error, match="--skip-bad"):
         evaluate(str(out), str(cli.folder / "torn"))
     done = cli("eval", "out", "--data", "torn", "--skip-bad")
-    assert ("of 6)" in done.stdout, "skipped val/red/" in done.stderr) == (True, True)
+    assert "of 6)" in done.stdout
+    assert "skipped val/red/" in done.stderr
 
     shutil.copy(next(colours.glob("val/red/*")), photo := cli.folder / "photo.jpg")
     export(str(cli.folder / "out"), str(cli.folder / "model.safetensors"))

@@ -172,7 +172,8 @@ def test_a_column_of_lists_is_never_passed_over_in_silence(tmp_path):
     assert counts(tmp_path, val_fraction=0.5, label_column="source")[0] == {"a": 1, "b": 1}
     parquet(tmp_path / "train.parquet", tags=[[0], [1]], source=["a", "b"])
     (warning,) = recognise(str(tmp_path), ReadOptions(0.5)).warnings
-    assert ("the column source" in warning, warning[-4:]) == (True, "tags")
+    assert "the column source" in warning
+    assert warning.endswith("tags")
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ class Checkpointer:
         continuing = "optimizer_state" in saved and not only_to_score
         named = respelled(saved.get("class_names", []), self.identity["classes"])
         if set(named) == set(self.identity["classes"]):
-            saved["classes"] = named  # those of bare weights, perhaps in another order
+            saved["classes"] = named  # so that another order is refused below
         for key in self.identity if continuing else _SHAPE_OF_THE_MODEL:
             if saved.get(key, self.identity[key]) != self.identity[key]:
                 raise UsageError(

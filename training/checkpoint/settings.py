@@ -19,7 +19,7 @@ _SIZES = range(16, 500)  # a larger input_size may count a head's features
 
 
 def read_settings(content: Mapping[Any, Any], origin: str) -> dict[str, Any]:
-    """Returns any class names, normalisation and image size, and `hints`: names of the model."""
+    """Returns any class names, normalisation, blur and image size, and `hints`: model names."""
     sections = list(_sections(content, 0))
 
     def values(*keys: str) -> list[Any]:

@@ -146,7 +146,7 @@ def read_description(weights: Path) -> dict[str, Any]:
 
 
 def settings_beside(weights: Path) -> dict[str, Any]:
-    """Returns what --resume takes from those files, under the keys that `read_settings` gives."""
+    """Returns the class names, blur and normalisation from the JSON beside the weights."""
     about = read_description(weights)
     about["class_names"] = about.get("classes")
     return {key: about[key] for key in ("class_names", "blurpool", "mean", "std") if about.get(key)}

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from imagenet18.errors import UsageError
 from training.data import names, pictures
@@ -37,7 +36,7 @@ class FolderImages:
         return np.array(found, dtype=np.int64).reshape(-1, 2)
 
     def render(self, indices: Integers, crops: Crops, out: Pixels) -> None:
-        pictures.paint(map(_decode, self._paths(indices)), crops, out)
+        pictures.paint((pictures.read_rgb(path, path) for path in self._paths(indices)), crops, out)
 
     def _paths(self, indices: Integers) -> list[str]:
         return [str(self.folder / os.fsdecode(file)) for file in self.files[indices]]
@@ -101,8 +100,3 @@ def _check_copies(copies: dict[Path, Listing]) -> None:
                 f"{first} and {other} hold different numbers of images in: {names.some(odd)}",
                 "complete the resized copy, or remove it to resize on the fly",
             )
-
-
-def _decode(path: str) -> Image.Image:
-    with pictures.opened(path, path) as picture:
-        return pictures.to_rgb(picture)

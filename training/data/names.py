@@ -12,8 +12,12 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
+def has_image_extension(text: str) -> bool:
+    return bool(_IMAGE.search(text))
+
+
 def is_image(name: str) -> bool:
-    return not is_litter(name) and bool(_IMAGE.search(name))
+    return not is_litter(name) and has_image_extension(name)
 
 
 def is_unreadable_image(name: str) -> bool:

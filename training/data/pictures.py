@@ -51,6 +51,12 @@ def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
         raise DamagedImageError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def read_rgb(path: str, name: str) -> Image.Image:
+    """Decodes a whole file. Damage is reported under `name`."""
+    with opened(path, name) as picture:
+        return to_rgb(picture)
+
+
 def to_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
         picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))

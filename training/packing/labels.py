@@ -89,7 +89,9 @@ def known_tables(tree: Tree, root: str, splits: Splits, wanted: list[str]) -> li
 def _lists_only_classes(table: Table) -> bool:
     """True for the labels.txt that Caffe's lists come with, which names no image."""
     is_text = table.path.lower().endswith(".txt")
-    return is_text and not any(names.is_image(f"x{w}") for w in re.split(r"[\s,;|]", table.text()))
+    return is_text and not any(
+        names.has_image_extension(w) for w in re.split(r"[\s,;|]", table.text())
+    )
 
 
 def unread_table_warnings(

@@ -38,7 +38,7 @@ def open_for_scoring(location: str, options: ReadOptions) -> Iterator[Dataset]:
             if sample.read or not isinstance(layout.tree, Disk):  # the loader needs files
                 path = f"{scratch}/{number}-{Path(sample.name).name[-100:]}"
                 Path(path).write_bytes(sample.content(layout.tree))
-            if options.skip_bad and (problem := _damage(path, sample.name)):
+            if options.skip_bad and (problem := _decoding_error(path, sample.name)):
                 layout.warnings.append(f"skipped {problem}")
             else:
                 listing.setdefault(sample.key, []).append(path)
@@ -49,10 +49,9 @@ def open_for_scoring(location: str, options: ReadOptions) -> Iterator[Dataset]:
         yield Dataset(classes, {_PART: index_images(Path(), listing, keys)}, layout.warnings)
 
 
-def _damage(path: str, name: str) -> str | None:
+def _decoding_error(path: str, name: str) -> str | None:
     try:
-        with pictures.opened(path, name) as picture:
-            picture.load()
+        pictures.read_rgb(path, name)
     except pictures.DamagedImageError as error:
         return error.problem
     return None

@@ -55,7 +55,9 @@ class ImageIndex:
         path = posixpath.normpath(written.replace("\\", "/")).lstrip("/")
         if self._in_one_folder and re.match(r"([a-zA-Z]:)?[/\\]", written):
             path = posixpath.basename(path)  # from another computer, whose folders are not ours
-        stem, extension = posixpath.splitext(path) if names.is_image(f"x{path}") else (path, "")
+        stem, extension = (
+            posixpath.splitext(path) if names.has_image_extension(path) else (path, "")
+        )
         for cut, ending in enumerate(_endings(stem)):
             found = [
                 p for p in self._by_ending.get(ending, []) if p.lower().endswith(extension.lower())
@@ -85,7 +87,7 @@ def read_table(
     for _, cells in lines:
         cells += [""] * (width - len(cells))
     header, headings, body = _find_header(lines, files, index.find_unpadded)
-    if above := [str(n) for n, cells in lines if n < header and _is_full(cells, files)]:
+    if above := [str(n) for n, cells in lines if n < header and _is_header_or_row(cells, files)]:
         warnings.append(
             f"line {header} of {origin} is taken for its header, "
             f"and the lines above it are not read: {names.some(above)}"
@@ -166,7 +168,8 @@ def _split(text: str, delimiter: str, origin: str) -> Iterator[_Line]:
     if delimiter == " ":  # a file's name may have spaces too
         for number, line in enumerate(io.StringIO(text), 1):
             words = line.split()
-            end = next((at for at, word in enumerate(words) if names.is_image(f"x{word}")), 0) + 1
+            ends = (at for at, word in enumerate(words, 1) if names.has_image_extension(word))
+            end = next(ends, 1)
             yield from [(number, [" ".join(words[:end]), *words[end:]])] if words else []
         return
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -198,7 +201,7 @@ def _find_files(text: str, origin: str, find: _Find) -> tuple[str, int] | None:
                 if (column, cell) not in seen and len(cells) > 1 and find(cell):
                     seen.add((column, cell))
                     hits[delimiter, column] += 1
-                    spelled[delimiter, column] += names.is_image(f"x{cell}")
+                    spelled[delimiter, column] += names.has_image_extension(cell)
     if not hits:
         return None
     for delimiter, rows in first_rows.items():
@@ -239,34 +242,38 @@ def _find_header(lines: list[_Line], files: int, find: _Find) -> tuple[int, list
 
     def is_data(at: int) -> bool:
         cells = lines[at][1]
-        under_another = at > 0 and _is_full(lines[at - 1][1], files)
-        numbered = _is_full(cells, files) and any(map(str.isdecimal, cells[files]))
-        is_id = numbered and (under_another or _id_pattern(cells[files]) in patterns)
-        return (
-            is_id or names.is_image(f"x{cells[files]}") or not values.isdisjoint(enumerate(cells))
-        )
+        if names.has_image_extension(cells[files]) or not values.isdisjoint(enumerate(cells)):
+            return True
+        # Headings seldom have digits, and a header seldom has a row above it.
+        has_digits = _is_header_or_row(cells, files) and any(map(str.isdecimal, cells[files]))
+        has_row_above = at > 0 and _is_header_or_row(lines[at - 1][1], files)
+        return has_digits and (has_row_above or _id_pattern(cells[files]) in patterns)
 
     def is_comment(cells: list[str]) -> bool:
         file = cells[files]
-        return cells[0].startswith("#") and not (names.is_image(f"x{file}") or find(file))
+        return cells[0].startswith("#") and not (names.has_image_extension(file) or find(file))
 
     first = found[0]
     while first and is_data(first - 1):  # rows whose files are missing
         first -= 1
-    above = [(n, cells) for n, cells in lines[:first] if cells[files] and sum(map(bool, cells)) > 1]
+    above = [(n, cells) for n, cells in lines[:first] if _has_file_and_more(cells, files)]
     number, header = above[-1] if above else (0, [""] * len(lines[0][1]))
     headings = [heading or str(column) for column, heading in enumerate(header, 1)]
     body = [line for line in lines[first:] if line[1] != header and not is_comment(line[1])]
     return 0 if header[0].startswith("#") else number, headings, body  # a comment has any width
 
 
-def _is_full(cells: list[str], files: int) -> bool:
-    """True for what could be a header or a row, and is no title or comment."""
-    return bool(cells[files]) and sum(map(bool, cells)) > 1 and not cells[0].startswith("#")
+def _has_file_and_more(cells: list[str], files: int) -> bool:
+    """True if the file's cell and another are filled, as those of a title are not."""
+    return bool(cells[files]) and sum(map(bool, cells)) > 1
+
+
+def _is_header_or_row(cells: list[str], files: int) -> bool:
+    return _has_file_and_more(cells, files) and not cells[0].startswith("#")
 
 
 def _id_pattern(written: str) -> str:
-    """Returns what IMG_17 and IMG_204, or two hashes, have in common."""
+    """Replaces each run of hex digits with 0, so that IMG_17 and IMG_204 compare equal."""
     return re.sub(r"[\da-f]+", "0", written.lower())
 
 

@@ -77,9 +77,11 @@ def webdataset(download: Download) -> Layout | None:
     with_image, with_label = set[str](), set[str]()
     for member in _first_members(download, pattern, unsplit):
         key, field = _key_and_field(member.name)
-        if names.is_image(f"x.{field}"):
+        if names.has_image_extension(f".{field}"):
             with_image.add(key)
-        elif field.rpartition(".")[2] in _LABEL_FIELDS or (field == "json" and _is_label(member)):
+        elif field.rpartition(".")[2] in _LABEL_FIELDS or (
+            field == "json" and _is_webdataset_json(member)
+        ):
             with_label.add(key)
     if with_image.isdisjoint(with_label):
         return None
@@ -134,8 +136,8 @@ def _first_members(download: Download, pattern: str, unsplit: str = "") -> Itera
     return islice(members, _PROBED_MEMBERS)
 
 
-def _is_label(member: _Member) -> bool:
-    """Tells a sample's JSON from one that describes an image in a class folder."""
+def _is_webdataset_json(member: _Member) -> bool:
+    """True for a sample's JSON, and false for one beside an image in a class folder."""
     if not (folders := member.name.removeprefix("./").split("/")[:-1]):
         return True
     under_a_split = any(map(parse_split_name, folders[:-1]))
@@ -171,7 +173,7 @@ def _labelled(fields: dict[str, bytes], place: str) -> dict[str, str]:
             labels[prefix] = str(int(content))
     if not labels and (label := _json_label(fields.get("json", b""))):
         labels[""] = label
-    images = [field for field in fields if names.is_image(f"x.{field}")]
+    images = [field for field in fields if names.has_image_extension(f".{field}")]
     # Beside jpg and cls, seg.png is a mask. But cat.1.jpg and cat.1.cls are a sample of their own.
     by_prefix = {field.rpartition(".")[0]: field for field in reversed(images)}
     paired = {by_prefix[at]: label for at, label in labels.items() if at in by_prefix}
