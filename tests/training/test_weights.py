@@ -177,6 +177,7 @@ def test_a_backbone_with_another_head_serves_only_as_pretrained(tmp_path):
             "several sets of weights, under: critic, generator",
         ),
         (STATE | {"fc.bias": torch.full([3], torch.nan)}, r"not finite, in fc\.bias"),
+        (STATE | {"conv1.1.running_var": torch.full([24], torch.inf)}, r"finite, in conv1\.1\."),
         (torch.ones(3), "holds a Tensor"),
         (b"version https://git-lfs.github.com/spec/v1\noid", "holds text.*git-lfs"),
         (b"", "is empty"),
@@ -188,6 +189,24 @@ def test_a_refusal_says_what_the_file_holds(tmp_path, content, expected):
         Path(path).write_bytes(content)
     with pytest.raises(UsageError, match=expected):
         read_weights(path)
+
+
+def test_a_models_own_buffer_may_hold_infinities(tmp_path, monkeypatch):
+    (tmp_path / "masked.py").write_text(
+        "import torch, torchvision\n"
+        "def build(num_classes):\n"
+        "    model = torchvision.models.shufflenet_v2_x0_5(num_classes=num_classes)\n"
+        "    model.register_buffer('mask', torch.zeros(2))\n"
+        "    return model\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    state = STATE | {"mask": torch.tensor([0, -torch.inf])}
+    model = load_model(read_weights(saved(tmp_path, state), "masked:build"))
+    assert model.mask.tolist() == [0, -torch.inf]
+
+    state["fc.bias"] = torch.full([3], torch.inf)
+    with pytest.raises(UsageError, match=r"not finite, in fc\.bias$"):
+        read_weights(saved(tmp_path, state), "masked:build")
 
 
 def test_nothing_in_a_file_is_run_or_imported(tmp_path, monkeypatch):

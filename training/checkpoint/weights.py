@@ -70,7 +70,7 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
             "if you trust that code, give --code DIR --arch MODULE:FUNCTION",
         )
     found = match_saved(saved, arch or saved.get("arch"), source, needs_head)
-    if broken := [name for name, t in found.tensors.items() if not t.float().isfinite().all()]:
+    if broken := _not_finite(found):
         raise UsageError(f"{source} has values that are not finite, in {some(broken, 3)}")
     usual = {} if "arch" in saved else _usual_input(found.arch)
     if found.arch in _TRANSFORM_INPUT_SIZES and not saved.get("mean"):
@@ -96,6 +96,17 @@ def read_weights(source: str, arch: str | None = None, needs_head: bool = True) 
         validation=validation,
         epochs=saved.get("position", {}).get("epoch", saved.get("epochs_trained")),
     )
+
+
+def _not_finite(found: Match) -> list[str]:
+    """Returns the parameters and batch-norm statistics that hold a NaN or an infinity."""
+    suspect = [name for name, t in found.tensors.items() if not t.float().isfinite().all()]
+    if not suspect:
+        return []
+    # As in training, other buffers are not checked: an attention mask holds -inf on purpose.
+    buffers = dict(outline(found.arch, 2).named_buffers(remove_duplicate=False))
+    statistics = ("running_mean", "running_var")
+    return [name for name in suspect if name not in buffers or name.endswith(statistics)]
 
 
 def _usual_input(arch: str) -> Mapping[str, Any]:
