@@ -8,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from imagenet18.recipe.settings import OPTIMIZERS
+from imagenet18.recipe.settings import OPTIMIZERS, TrainConfig
 from tests.support.engines import batch, flat_state, small_engine, small_model
 from tests.support.trainer import check_exact_resume
 from training.devices import choose_device
 from training.distributed.world import World
+from training.engine.ema import Ema
+from training.engine.engine import Engine
 from training.engine.mixing import mix
 from training.optimizers.muon import assign_owners, orthogonalise
 
@@ -115,6 +117,31 @@ def test_an_overflowed_step_changes_nothing_first_or_later(name, device):
         assert not skipped
         assert {"/model/0.weight", "/training_model/0.weight", "/ema_updates"} <= set(changed)
         assert engine.is_finite()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_model_that_trains_only_its_head(name):
+    model = small_model()
+    model[:-1].requires_grad_(False)
+    config = TrainConfig(precision="fp32", optimizer=name)
+    engine = Engine(model, config, World(choose_device("cpu", 0)), 9)
+    before = {key: weight.clone() for key, weight in model.named_parameters()}
+    engine.forward_backward(*batch(0), 1, reduce=True)
+    engine.step(0.01)
+    moved = [key for key, weight in model.named_parameters() if not weight.equal(before[key])]
+    assert moved == ["11.weight", "11.bias"]
+
+
+def test_ema_copies_a_buffer_that_holds_infinities():
+    model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+    model.weight.zero_()
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    ema = Ema(model, decay=0.9)
+    model.weight.fill_(1)
+    model.mask[0] = 2
+    ema.update(skipped=torch.zeros(1))
+    assert ema.model.mask.tolist() == [2, -torch.inf]
+    assert ema.model.weight.item() == pytest.approx(0.9)  # the first update's decay is 0.1
 
 
 @pytest.mark.slow

@@ -12,8 +12,15 @@ class Ema:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.model = copy.deepcopy(model).requires_grad_(False)
         self._decay = decay
-        self._source = _floats(model)
-        self._average = _floats(self.model)
+        self._source: list[Tensor] = []
+        self._average: list[Tensor] = []
+        self._copied: list[tuple[Tensor, Tensor]] = []
+        for source, average in zip(_floats(model), _floats(self.model), strict=True):
+            if source.isfinite().all():
+                self._source.append(source)
+                self._average.append(average)
+            else:  # averaging would turn the -inf of an attention mask into NaN
+                self._copied.append((source, average))
         # On the device, since only the device knows which steps were skipped.
         self.updates = self._average[0].new_zeros(1)
 
@@ -23,6 +30,8 @@ class Ema:
         change = torch._foreach_sub(self._source, self._average)
         torch._foreach_mul_(change, ((1 - decay) * (1 - skipped))[0])
         torch._foreach_add_(self._average, change)
+        for source, average in self._copied:
+            average.copy_(source)
         self.updates += 1 - skipped
 
 

@@ -34,12 +34,13 @@ def build(model: nn.Module, config: TrainConfig, world: World) -> list[optim.Opt
         group | {"params": [p for p in group["params"] if p not in taken]}
         for group in parameter_groups(model, config)
     ]
+    adamw = optim.AdamW(others, betas=(config.momentum, ADAMW_BETA2), fused=True)
+    if not matrices:  # only the head is trained
+        return [adamw]
     # fp16 has too little range for a product of gradients.
     halved = config.precision != "fp32" and world.all(world.device.has_fast_bf16)
-    return [
-        Muon(matrices, config.weight_decay, world, torch.bfloat16 if halved else torch.float32),
-        optim.AdamW(others, betas=(config.momentum, ADAMW_BETA2), fused=True),
-    ]
+    dtype = torch.bfloat16 if halved else torch.float32
+    return [Muon(matrices, config.weight_decay, world, dtype), adamw]
 
 
 class Muon(optim.Optimizer):
