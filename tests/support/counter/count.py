@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 VERSION = "as launched"
@@ -36,10 +37,11 @@ save()
 print(f"counting from {state['count']} in attempt {state['attempt']}", os.environ.get("TOKEN", ""))
 if sys.argv[1:2] == ["fail"] and rank == "1":
     sys.exit(f"rank 1 gives up {os.environ.get('TOKEN', '')}")
-while sys.argv[1:2] != ["once"] and not stop.wait(0.2):
+while sys.argv[1:2] != ["once"] and not stop.is_set():
+    time.sleep(0.2)  # stop.wait() can deadlock: it holds a lock that the signal handler needs
     state["count"] += 1
     save()
 if stop.is_set():
-    threading.Event().wait(0.5)  # saving takes time
+    time.sleep(0.5)  # saving takes time
     save(saved=True)
     print("saved on SIGTERM")
