@@ -1,0 +1,22 @@
+"""Debian's Python has a sitecustomize of its own, which must not hide the network guard."""
+
+import shlex
+import subprocess
+import sys
+
+from tests.rig.sandbox import PYTHON
+from tests.support.cli import GUARD
+
+PRINT_PATH = "import sys; print(sys.modules['sitecustomize'].__file__)"
+
+
+def test_processes_that_tests_start_load_the_guard():
+    found = subprocess.check_output([sys.executable, "-c", PRINT_PATH], text=True)
+    assert found.strip() == str(GUARD / "sitecustomize.py")
+
+
+def test_the_python_on_a_host_loads_the_guard(hosts):
+    ssh = ["ssh", "-F", "none", "-i", hosts.ssh_folder / "id_ed25519", "-o", "BatchMode=yes"]
+    ssh += ["-o", f"UserKnownHostsFile={hosts.ssh_folder / 'known_hosts'}"]
+    command = [*ssh, f"ssh://{hosts.add().name}", shlex.join([PYTHON, "-c", PRINT_PATH])]
+    assert subprocess.check_output(command, text=True).strip() == str(GUARD / "sitecustomize.py")
