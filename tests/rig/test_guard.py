@@ -4,7 +4,8 @@ import shlex
 import subprocess
 import sys
 
-from tests.rig.sandbox import PYTHON
+from imagenet18.remote.endpoint import Endpoint, openssh_command
+from tests.rig.sandbox import LOGIN, PYTHON
 from tests.support.cli import GUARD
 
 PRINT_PATH = "import sys; print(sys.modules['sitecustomize'].__file__)"
@@ -16,7 +17,8 @@ def test_processes_that_tests_start_load_the_guard():
 
 
 def test_the_python_on_a_host_loads_the_guard(hosts):
-    ssh = ["ssh", "-F", "none", "-i", hosts.ssh_folder / "id_ed25519", "-o", "BatchMode=yes"]
-    ssh += ["-o", f"UserKnownHostsFile={hosts.ssh_folder / 'known_hosts'}"]
-    command = [*ssh, f"ssh://{hosts.add().name}", shlex.join([PYTHON, "-c", PRINT_PATH])]
+    host = hosts.add()
+    key, known_hosts = (str(hosts.ssh_folder / name) for name in ("id_ed25519", "known_hosts"))
+    ssh = openssh_command(Endpoint(host.address, host.port, LOGIN, (key,), (known_hosts,)))
+    command = [*ssh, shlex.join([PYTHON, "-c", PRINT_PATH])]
     assert subprocess.check_output(command, text=True).strip() == str(GUARD / "sitecustomize.py")

@@ -107,8 +107,7 @@ class PackedImages:
         if kind == RAW:
             return Image.frombytes("RGB", (width, height), bytes(record))
         file = io.BytesIO(tiles.jpeg_of(record, width, height) if kind == TILED else record)
-        with pictures.opened(file, self._damaged(row).problem) as picture:
-            return pictures.to_rgb(picture)
+        return pictures.read_rgb(file, self._damaged(row).problem)
 
     def _draw(
         self, index: int, row: Any, box: list[int], flip: bool, canvas: Pixels, smooth: bool

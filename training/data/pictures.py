@@ -51,9 +51,9 @@ def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
         raise DamagedImageError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_rgb(path: str, name: str) -> Image.Image:
+def read_rgb(file: str | IO[bytes], name: str) -> Image.Image:
     """Decodes a whole file. Damage is reported under `name`."""
-    with opened(path, name) as picture:
+    with opened(file, name) as picture:
         return to_rgb(picture)
 
 

@@ -264,7 +264,7 @@ def _find_header(lines: list[_Line], files: int, find: _Find) -> tuple[int, list
 
 
 def _has_file_and_more(cells: list[str], files: int) -> bool:
-    """True if the file's cell and another are filled, as those of a title are not."""
+    """True if the file column and at least one other are filled. A title fills only one."""
     return bool(cells[files]) and sum(map(bool, cells)) > 1
 
 
