@@ -1,7 +1,7 @@
-"""Answers requests on a node for as long as an SSH channel stays open.
+"""Answers requests on a node for as long as its input stays open.
 
 Each request then costs one round trip, where a new channel would cost three and a login shell.
-It is sent as source, to whichever Python the node has: it imports nothing of ours.
+It is sent as source, to whichever Python the node has, from 3.6 on: it imports nothing of ours.
 
 A message, either way, is a line of JSON and then `size` bytes.
 """
@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 from typing import IO, Any, Dict, Iterator, List, Optional, Tuple
 
 READY = b"imagenet18 server ready"
@@ -24,7 +25,7 @@ Answer = Tuple[Dict[str, Any], IO[bytes], int]
 def run(body: Iterator[bytes], argv: List[str], cwd: Optional[str], timeout: float) -> Answer:
     stdin = b"".join(body)
     try:
-        done = subprocess.run(argv, cwd=cwd, input=stdin, capture_output=True, timeout=timeout)
+        done = subprocess.run(argv, cwd=cwd, input=stdin, stdout=PIPE, stderr=PIPE, timeout=timeout)  # noqa: UP022
     except OSError as error:
         done = subprocess.CompletedProcess(argv, 127, b"", str(error).encode())
     both = done.stdout + done.stderr

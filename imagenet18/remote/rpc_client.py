@@ -1,0 +1,212 @@
+"""Sends requests to `rpc_server` on a node, over any stream that can run a shell line there."""
+
+import io
+import json
+import shlex
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from imagenet18.errors import Error, UnreachableError
+from imagenet18.remote import rpc_server
+from imagenet18.remote.connection import Connection, RefusedError, Result
+from imagenet18.store.base import FileInfo, MissingError, Store
+
+_START_SECONDS = 45
+_SILENCE_SECONDS = 20
+_RECONNECT_SECONDS = 3  # sshd penalises an address that connects too often
+_MAX_SESSIONS = 6  # sshd allows ten on a connection, which the user's own shells may share
+
+
+class BrokenError(Exception):
+    """The stream failed or timed out, as opposed to a file on this computer."""
+
+
+class Stream(ABC):
+    """The input and output of a shell line that runs on a node."""
+
+    timeout: float = _START_SECONDS  # of silence, after which `send` and `recv` raise BrokenError
+
+    @abstractmethod
+    def send(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def recv(self, size: int) -> bytes:
+        """Returns nothing once the output has ended."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def post_mortem(self) -> tuple[int | None, str]:
+        """Closes a failed stream. Returns the line's exit status if known, and any error output."""
+
+
+class RpcConnection(Connection):
+    """A connection that is opened when needed, and again when it breaks."""
+
+    def __init__(self, name: str, python: str) -> None:
+        self.name = name
+        self._python = python
+        self._lock = threading.Lock()
+        self._slots = threading.Semaphore(_MAX_SESSIONS)
+        self._idle: list[_Session] = []
+        self._failure: tuple[float, UnreachableError] | None = None
+
+    @abstractmethod
+    def _open(self, shell_line: str) -> Stream:
+        """Starts the line on the node, or raises UnreachableError."""
+
+    def _run(self, argv: list[str], cwd: str | None, stdin: bytes, timeout: float) -> Result:
+        request = {"do": "run", "argv": argv, "cwd": cwd, "timeout": timeout}
+        output = io.BytesIO()
+        head = self.ask(request, io.BytesIO(stdin), output, timeout=timeout)
+        both = output.getvalue()
+        return Result(head["status"], both[: head["split"]], both[head["split"] :])
+
+    def files(self, folder: str) -> "RemoteStore":
+        return RemoteStore(self, folder)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().stream.close()
+
+    def ask(
+        self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float = 0
+    ) -> dict[str, Any]:
+        """Sends a request. Each is safe to repeat, so a stale connection gets a second try."""
+        with self._slots:
+            while True:
+                session, fresh = self._session()
+                try:
+                    head = session.ask(request, body, answer, timeout + _SILENCE_SECONDS)
+                    break
+                except BrokenError as error:
+                    said = session.stream.post_mortem()[1]
+                    self.close()
+                    if fresh:
+                        problem = f"{self.name} stopped answering"
+                        raise UnreachableError(f"{problem}: {said}" if said else problem) from error
+                except BaseException:
+                    session.stream.close()  # it is in the middle of a message
+                    raise
+            self._idle.append(session)
+        if "error" in head:
+            raise Error(f"on {self.name}: {head['error']}")
+        return head
+
+    def _session(self) -> tuple["_Session", bool]:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop(), False
+            if self._failure and time.monotonic() - self._failure[0] < _RECONNECT_SECONDS:
+                raise self._failure[1]
+            try:
+                return self._start_server(), True
+            except UnreachableError as error:
+                self._failure = time.monotonic(), error
+                raise
+
+    def _start_server(self) -> "_Session":
+        python, source = self._python, Path(rpc_server.__file__).read_bytes()
+        program = "~/" + shlex.quote(python[2:]) if python[:2] == "~/" else shlex.quote(python)
+        loader = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
+        session = _Session(self._open(f"{program} -ISc '{loader}'"))
+        if (last_line := session.start(source)) is None:
+            return session
+        status, said = session.stream.post_mortem()
+        if status is None:
+            raise UnreachableError(f"cannot reach {self.name}: {said or 'it did not answer'}")
+        raise RefusedError(
+            f"{python} does not run on {self.name}: {said or last_line or f'exit status {status}'}",
+            "give --python, with the full path of a Python that has torch",
+        )
+
+
+class _Session:
+    """One server process, which takes one request at a time."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self._incoming = io.BufferedReader(_Incoming(stream), 1 << 16)
+
+    def start(self, source: bytes) -> str | None:
+        """Sends the server's source. Returns None once it is ready, or else its last output."""
+        last, deadline = b"", time.monotonic() + _START_SECONDS
+        try:
+            self.stream.send(source)
+        except BrokenError:
+            self.stream.timeout = 1  # it has ended, and its output may say why
+        try:
+            while time.monotonic() < deadline and (line := self._incoming.readline(1 << 16)):
+                if line.strip() == rpc_server.READY:
+                    return None
+                last = line.strip() or last
+        except BrokenError:
+            pass
+        return last.decode(errors="replace")
+
+    def ask(
+        self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float
+    ) -> dict[str, Any]:
+        size = body.seek(0, io.SEEK_END)
+        body.seek(0)
+        answer.seek(0)
+        answer.truncate()
+        self.stream.timeout = timeout
+        self.stream.send(json.dumps(request | {"size": size}).encode() + b"\n")
+        for block in rpc_server.blocks(body, size):
+            self.stream.send(block)
+        try:
+            head: dict[str, Any] = json.loads(self._incoming.readline())
+            answer.writelines(rpc_server.blocks(self._incoming, head["size"]))
+        except (EOFError, ValueError) as error:
+            raise BrokenError from error
+        return head
+
+
+class _Incoming(io.RawIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.recv(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+@dataclass(frozen=True)
+class RemoteStore(Store):
+    connection: RpcConnection
+    folder: str
+
+    def walk(self, deep: bool = True) -> Iterator[FileInfo]:
+        request = {"do": "walk", "path": self.folder, "deep": deep}
+        for file in self.connection.ask(request, io.BytesIO(), io.BytesIO())["files"]:
+            yield FileInfo(*file)
+
+    def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
+        self._read(content := io.BytesIO(), name, offset, limit)
+        return content.getvalue()
+
+    def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
+        if not self._read(sink, name, 0, None):
+            raise MissingError(f"{self.connection.name} has no {self.folder}/{name}")
+
+    def upload(self, source: IO[bytes], name: str) -> None:
+        self.connection.ask({"do": "write", "path": f"{self.folder}/{name}"}, source, io.BytesIO())
+
+    def remove(self, names: Iterable[str]) -> None:
+        self.connection.run(["rm", "-f", "--", *names], self.folder)
+
+    def _read(self, sink: IO[bytes], name: str, offset: int, limit: int | None) -> bool:
+        request = {"do": "read", "path": f"{self.folder}/{name}", "offset": offset, "limit": limit}
+        return bool(self.connection.ask(request, io.BytesIO(), sink)["found"])
