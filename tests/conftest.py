@@ -111,6 +111,21 @@ def cloud(dry_cloud, sandboxes):
     return dry_cloud
 
 
+@pytest.fixture
+def slurm(cli, request, tmp_path_factory):
+    """A cluster with `cli` on its login node. An indirect parameter overrides its settings."""
+    from tests.rig import slurm
+
+    if reason := slurm.why_not():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    # Not in the test's own folder, whose path is too long for the sockets that jobs make.
+    cluster = slurm.Slurm(tmp_path_factory.mktemp("slurm"), **getattr(request, "param", {}))
+    cli.program = (*cluster.enter, *cli.program)
+    cli.env.pop("NETWORK_GUARD_LOG")  # there is no way out, and it would refuse the nodes' names
+    yield cluster
+    cluster.close()
+
+
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="try every AWS fault and every model")
 

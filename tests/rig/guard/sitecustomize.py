@@ -1,9 +1,11 @@
 """Refuses every connection that leaves loopback, and writes it down so that the test fails.
 
-Python loads this file at start-up in each process that has its folder on the path.
+Python loads this file at start-up in each process that has its folder on the path. Where
+NO_LOCKS_UNDER names a folder, it also refuses to lock the files there, as Lustre may.
 """
 
 import atexit
+import errno
 import gc
 import ipaddress
 import os
@@ -32,6 +34,15 @@ def refuse_strangers(event, arguments):
         raise ConnectionRefusedError(f"tests may not connect to {host}")
 
 
+def refuse_locks(event, arguments):
+    if event in ("fcntl.flock", "fcntl.lockf"):
+        path = os.path.realpath(f"/proc/self/fd/{arguments[0]}")
+        if path.startswith(os.path.realpath(NO_LOCKS_UNDER) + os.sep):
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
 sys.addaudithook(refuse_strangers)
+if NO_LOCKS_UNDER := os.environ.get("NO_LOCKS_UNDER"):
+    sys.addaudithook(refuse_locks)
 gc.set_threshold(50_000)  # these processes spend much of their short lives importing
 atexit.register(gc.freeze)  # skips garbage collection at exit, which is slow after importing torch
