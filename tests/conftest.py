@@ -126,12 +126,44 @@ def slurm(cli, request, tmp_path_factory):
     cluster.close()
 
 
+@pytest.fixture(scope="session")
+def kubernetes_cluster(tmp_path_factory):
+    from tests.rig import kubernetes
+
+    if reason := kubernetes.why_not():
+        pytest.skip(reason)  # in CI too, since few machines still have cgroup v1
+    cluster = kubernetes.Kubernetes(tmp_path_factory.mktemp("kubernetes"))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def kubernetes(cli, kubernetes_cluster):
+    """A namespace and a volume of the test's own, in a cluster that `cli` is signed in to."""
+    from tests.rig.kubernetes import Tenant
+
+    tenant = Tenant(kubernetes_cluster, cli.folder / "kubernetes")
+    tenant.sign_in(cli)
+    yield tenant
+    cli.end_leftovers()  # first, or one might start more pods
+    tenant.close()
+
+
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="try every AWS fault and every model")
 
 
+@pytest.hookimpl(wrapper=True)  # to mark before xdist reads the marks, and to sort last
 def pytest_collection_modifyitems(items):
-    """Puts the slow tests first, so that no worker is left with one while the others are idle."""
+    """Gives all Kubernetes tests to one worker, so that one cluster starts.
+
+    Puts the slow tests first, so that no worker is left with one while the others are idle.
+    """
+    for item in items:
+        fleet = item.callspec.params.get("fleet") if hasattr(item, "callspec") else None
+        if "kubernetes_cluster" in item.fixturenames or fleet == "kubernetes":
+            item.add_marker(pytest.mark.xdist_group("kubernetes"))
+    yield
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 

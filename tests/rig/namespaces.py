@@ -13,13 +13,16 @@ from tests.rig.sandbox import find
 
 UNSHARE = ("unshare", "--mount", "--net", "--uts", "--ipc", "--pid", "--fork", "--mount-proc")
 ENTER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("enter.py")))
-# The first process, whose end is the end of all. It reaps orphans until its input ends.
+# The first process, whose end is the end of all. It reaps orphans until its input ends, even
+# while the script still runs, whose exit status it prints.
 INIT = """
+(
+trap 'echo $?' EXIT
 set -e
-{{
+(
 {script}
-}} </dev/null >&2
-echo ready
+) >&2
+) </dev/null &
 read -r _ || true
 """
 
@@ -56,9 +59,11 @@ class Namespaces:
                 stderr=console,
                 start_new_session=True,  # Ctrl-C must not cut the wrapper's cleaning up short
             )
-        if not self._process.stdout.readline():
+        try:
+            assert self._process.stdout.readline() == b"0\n", f"cannot start: {log.read_text()}"
+        except BaseException:
             self.close()
-            raise AssertionError(f"the start-up failed: {log.read_text()}")
+            raise
         self.init = self._process.pid
         while Path(f"/proc/{self.init}/ns/pid").samefile("/proc/self/ns/pid"):
             self.init = int(Path(f"/proc/{self.init}/task/{self.init}/children").read_text())
@@ -66,6 +71,8 @@ class Namespaces:
         self.enter_network = (find("nsenter"), f"--net=/proc/{self.init}/ns/net")
 
     def close(self):
+        """Ends everything inside, and returns the wrapper's exit status."""
         if self._process.returncode is None:
             # A line, since a fork of this process may hold the pipe open.
             self._process.communicate(b"\n", timeout=120)
+        return self._process.returncode
