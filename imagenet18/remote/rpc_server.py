@@ -38,7 +38,9 @@ def walk(body: Iterator[bytes], path: str, deep: bool) -> Answer:
         with contextlib.suppress(FileNotFoundError):
             if file.is_file():
                 status = file.stat()
-                found.append([str(file.relative_to(path)), status.st_size, status.st_mtime])
+                name = str(file.relative_to(path)).encode("utf-8", "surrogateescape")
+                text = name.decode("utf-8", "surrogateescape")  # undoes `native`
+                found.append([text, status.st_size, status.st_mtime])
     return {"files": found}, io.BytesIO(), 0
 
 
@@ -75,12 +77,21 @@ def blocks(source: IO[bytes], size: int) -> Iterator[bytes]:
         yield block
 
 
+def native(value: Any) -> Any:
+    """Makes text fit for arguments and paths, which Python 3.6 holds to ASCII in the C locale."""
+    if isinstance(value, list):
+        return [native(item) for item in value]
+    if isinstance(value, str) and sys.getfilesystemencoding() == "ascii":
+        return os.fsdecode(value.encode("utf-8", "surrogateescape"))
+    return value
+
+
 def serve(requests: IO[bytes], answers: IO[bytes]) -> None:
     operations: Dict[str, Any] = {"run": run, "walk": walk, "read": read, "write": write}
     answers.write(b"\n" + READY + b"\n")  # after whatever the login scripts printed
     answers.flush()
     for line in requests:
-        request = json.loads(line)
+        request = {key: native(value) for key, value in json.loads(line).items()}
         body = blocks(requests, request.pop("size"))
         try:
             head, content, size = operations[request.pop("do")](body, **request)

@@ -41,6 +41,17 @@ def test_commands_and_files_pass_a_program_that_prints_a_lot(tmp_path):
             os.kill(pid, 0)
 
 
+def test_text_survives_a_python_whose_file_names_are_ascii(tmp_path):
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\nLC_ALL=C exec {sys.executable} -X utf8=0 "$@"'  # as 3.6 always is
+    )
+    python.chmod(0o755)
+    connection = through("{}", str(python))
+    assert connection.run(["echo", "é"]).stdout.decode() == "é\n"
+    (store := connection.files(str(tmp_path / "ü"))).write("é", b"x")
+    assert store.sizes() == {"é": 1}
+
+
 def test_a_program_that_fails_is_quoted():
     with pytest.raises(UnreachableError, match="cannot reach pod: pod not found") as raised:
         through("echo pod not found >&2; exit 1").run(["true"])
