@@ -77,7 +77,7 @@ class SshProvider(RemoteProvider):
             except Error as error:
                 return error
 
-        endpoints = [self._resolve(host) for host in self._hosts]
+        endpoints = in_parallel(self._resolve, self._hosts)
         places = [(each.address, each.port, each.jump) for each in endpoints]
         findings = [
             Finding(str(host), "failure", f"it is {self._hosts[first]} again", "list it once")

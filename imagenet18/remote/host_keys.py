@@ -4,14 +4,12 @@ import base64
 import hmac
 import re
 import sys
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from imagenet18.remote import prompts
 from imagenet18.remote.connection import RefusedError
 from imagenet18.remote.endpoint import Endpoint
-
-_asking = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,11 @@ class KnownKey:
     kind: str
     key: str  # base64
     place: str
-    revoked: bool
+    marker: str
+
+    @property
+    def revoked(self) -> bool:
+        return self.marker == "@revoked"
 
 
 def listed_name(endpoint: Endpoint) -> str:
@@ -28,15 +30,15 @@ def listed_name(endpoint: Endpoint) -> str:
 
 
 def known_keys(endpoint: Endpoint) -> list[KnownKey]:
-    name, found = listed_name(endpoint), []
-    for path in map(Path, endpoint.known_hosts):
-        lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
-        for number, line in enumerate(lines, 1):
-            revoked = line.lstrip().startswith("@revoked")
-            words = line.split()[revoked:]
-            if len(words) >= 3 and words[0][0] not in "#@" and _matches(words[0], name):
-                found.append(KnownKey(words[1], words[2], f"{path}, line {number}", revoked))
-    return found
+    return [entry for entry in _entries(endpoint) if entry.marker in ("", "@revoked")]
+
+
+def only_openssh_can_verify(endpoint: Endpoint, key: str) -> bool:
+    """Whether a key that is not listed may be vouched for, by a certificate or a look-up."""
+    if not endpoint.openssh or any(entry.key == key for entry in known_keys(endpoint)):
+        return False
+    has_authority = any(entry.marker == "@cert-authority" for entry in _entries(endpoint))
+    return has_authority or endpoint.openssh.finds_host_keys
 
 
 def verify(endpoint: Endpoint, kind: str, key: str, fingerprint: str) -> None:
@@ -47,17 +49,10 @@ def verify(endpoint: Endpoint, kind: str, key: str, fingerprint: str) -> None:
     if any(entry.key == key for entry in trusted):
         return
     if trusted:
-        raise RefusedError(
-            f"the host key of {endpoint} has changed: {fingerprint} is not the key at "
-            f"{trusted[0].place}. Someone may be listening in",
-            "if you know that the host was reinstalled, remove that line",
-        )
-    with _asking:
+        raise changed(endpoint, fingerprint, trusted[0].place)
+    with prompts.one_at_a_time:
         if not _accepted(endpoint, fingerprint):
-            raise RefusedError(
-                f"the host key of {endpoint} is unknown: {kind} {fingerprint}",
-                "log in once with ssh and check it, or give --known-hosts FILE",
-            )
+            raise unknown(endpoint, f"{kind} {fingerprint}")
         path = Path(endpoint.known_hosts[0])
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         unfinished = path.is_file() and path.read_bytes()[-1:] not in (b"", b"\n")
@@ -65,6 +60,32 @@ def verify(endpoint: Endpoint, kind: str, key: str, fingerprint: str) -> None:
             if unfinished:
                 file.write("\n")
             file.write(f"{listed_name(endpoint)} {kind} {key}\n")
+
+
+def changed(endpoint: Endpoint, shown: str, place: str) -> RefusedError:
+    return RefusedError(
+        f"the host key of {endpoint} has changed: {shown} is not the key at {place}. "
+        "Someone may be listening in",
+        "if you know that the host was reinstalled, remove that line",
+    )
+
+
+def unknown(endpoint: Endpoint, detail: str) -> RefusedError:
+    return RefusedError(
+        f"the host key of {endpoint} is unknown: {detail}",
+        "log in once with ssh and check it, or give --known-hosts FILE",
+    )
+
+
+def _entries(endpoint: Endpoint) -> list[KnownKey]:
+    name, found = listed_name(endpoint), []
+    for path in map(Path, endpoint.known_hosts):
+        lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
+        for number, words in enumerate(map(str.split, lines), 1):
+            marker = words.pop(0) if words and words[0][0] == "@" else ""
+            if len(words) >= 3 and words[0][0] != "#" and _matches(words[0], name):
+                found.append(KnownKey(words[1], words[2], f"{path}, line {number}", marker))
+    return found
 
 
 def _accepted(endpoint: Endpoint, fingerprint: str) -> bool:

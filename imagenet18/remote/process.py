@@ -81,11 +81,11 @@ class ProcessStream(Stream):
                 raise BrokenError
 
 
-def last_lines(errors: IO[bytes]) -> str:
+def last_lines(errors: IO[bytes], count: int = 10) -> str:
     """Returns the end of what a program wrote to a file."""
     size = os.fstat(errors.fileno()).st_size
     text = os.pread(errors.fileno(), 4000, max(0, size - 4000)).decode(errors="replace")
-    return "\n".join(text.strip().splitlines()[-10:])
+    return "\n".join(text.strip().splitlines()[-count:])
 
 
 def _end(process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""A connection over SSH."""
+"""A connection over SSH: paramiko's channels, or sessions of the system's ssh."""
 
 import threading
 
@@ -7,6 +7,8 @@ import paramiko
 from imagenet18.errors import UnreachableError
 from imagenet18.remote import transport as ssh_transport
 from imagenet18.remote.endpoint import Endpoint
+from imagenet18.remote.openssh import Master
+from imagenet18.remote.process import ProcessStream
 from imagenet18.remote.rpc_client import BrokenError, RpcConnection, Stream
 
 _PACKET = 32_000
@@ -16,21 +18,23 @@ class SshConnection(RpcConnection):
     def __init__(self, endpoint: Endpoint, python: str) -> None:
         super().__init__(str(endpoint), python)
         self.endpoint = endpoint
-        self._transport: paramiko.Transport | None = None
+        self._login: ssh_transport.Login | None = None
 
     def close(self) -> None:
         super().close()
         with self._lock:
-            if self._transport:
-                self._transport.close()
+            if self._login:
+                self._login.close()
 
     def _open(self, shell_line: str) -> Stream:
-        if not (self._transport and self._transport.is_active()):
-            self._transport = ssh_transport.connect(self.endpoint)
+        if not (self._login and self._login.is_active()):
+            self._login = ssh_transport.connect(self.endpoint)
+        if isinstance(self._login, Master):
+            return ProcessStream(self.name, self._login.command(shell_line))
         try:
-            return _ChannelStream(self._transport, shell_line)
+            return _ChannelStream(self._login, shell_line)
         except ssh_transport.ERRORS as error:
-            self._transport.close()
+            self._login.close()
             raise UnreachableError(f"{self.endpoint} opened no session: {error}") from error
 
 

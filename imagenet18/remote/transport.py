@@ -1,9 +1,10 @@
-"""Opens an authenticated SSH connection, directly or through jump hosts. Every wait is bounded."""
+"""Logs in with paramiko, or with the system's ssh where paramiko cannot. Every wait is bounded."""
 
 import io
 import logging
 import os
 import random
+import shlex
 import socket
 import threading
 import time
@@ -14,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import paramiko
+from paramiko.ssh_exception import IncompatiblePeer
 
 from imagenet18.debug import log
 from imagenet18.errors import UnreachableError
-from imagenet18.remote import host_keys
+from imagenet18.remote import host_keys, key_files, openssh
 from imagenet18.remote.connection import RefusedError
 from imagenet18.remote.endpoint import Endpoint
 
@@ -29,7 +31,9 @@ _WINDOW = 32 << 20  # the default 2 MiB allows only 40 MB/s at a round trip of 5
 # Its thread logs each failure with a traceback, and we report them ourselves.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
-_gateways: dict[Endpoint, paramiko.Transport] = {}
+Login = paramiko.Transport | openssh.Master
+
+_gateways: dict[Endpoint, Login] = {}
 _gateway_locks: defaultdict[Endpoint, threading.Lock] = defaultdict(threading.Lock)
 _through_gateways = threading.Semaphore(8)  # sshd starts to drop connections at ten
 
@@ -50,31 +54,52 @@ class BufferedChannel:
         return getattr(self._channel, name)
 
 
-def connect(endpoint: Endpoint) -> paramiko.Transport:
+class _NeedsOpenSshError(Exception):
+    def __init__(self, prompts: bool = False) -> None:
+        self.prompts = prompts  # the host is known to want more than a key
+
+
+def connect(endpoint: Endpoint) -> Login:
+    if openssh.is_preferred(endpoint):
+        return openssh.log_in(endpoint)
+    try:
+        return _connect_with_paramiko(endpoint)
+    except _NeedsOpenSshError as error:
+        return openssh.log_in(endpoint, error.prompts)
+
+
+def _connect_with_paramiko(endpoint: Endpoint) -> paramiko.Transport:
     attempt = 0
     while True:
         attempt += 1
+        stream = None
         try:
             gateway = _gateway(endpoint.jump) if endpoint.jump else None
             with _through_gateways if gateway else nullcontext():
-                return _handshake(endpoint, _open_stream(endpoint, gateway))
+                stream = _open_stream(endpoint, gateway)
+                return _handshake(endpoint, stream)
         except ERRORS as error:
+            if isinstance(error, IncompatiblePeer) and endpoint.openssh:
+                raise _NeedsOpenSshError from error
             dropped = isinstance(error, ConnectionResetError | EOFError) or "banner" in str(error)
-            if not dropped or attempt == _HANDSHAKE_TRIES:
+            said = stream.complaint() if isinstance(stream, openssh.Relay) else ""
+            if said or not dropped or attempt == _HANDSHAKE_TRIES:
                 reason = getattr(error, "strerror", None) or str(error) or "the connection closed"
-                raise UnreachableError(f"cannot reach {endpoint}: {reason}") from error
+                raise UnreachableError(f"cannot reach {endpoint}: {said or reason}") from error
         time.sleep(attempt * random.uniform(0.2, 0.6))
 
 
-def _gateway(endpoint: Endpoint) -> paramiko.Transport:
+def _gateway(endpoint: Endpoint) -> Login:
     with _gateway_locks[endpoint]:
         if endpoint not in _gateways or not _gateways[endpoint].is_active():
             _gateways[endpoint] = connect(endpoint)
         return _gateways[endpoint]
 
 
-def _open_stream(endpoint: Endpoint, gateway: paramiko.Transport | None) -> Any:
+def _open_stream(endpoint: Endpoint, gateway: Login | None) -> Any:
     target = (endpoint.address, endpoint.port)
+    if isinstance(gateway, openssh.Master):
+        return openssh.Relay(gateway.endpoint, endpoint)
     if gateway:
         try:
             channel = gateway.open_channel("direct-tcpip", target, ("", 0), timeout=STEP_SECONDS)
@@ -85,7 +110,7 @@ def _open_stream(endpoint: Endpoint, gateway: paramiko.Transport | None) -> Any:
             _close_if_silent(gateway)  # more often it is the host behind it that does not answer
             raise
     if endpoint.proxy_command:
-        return paramiko.ProxyCommand(endpoint.proxy_command)
+        return paramiko.ProxyCommand(shlex.join(["sh", "-c", f"exec {endpoint.proxy_command}"]))
     connection = socket.create_connection(target, timeout=STEP_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
@@ -113,6 +138,8 @@ def _handshake(endpoint: Endpoint, stream: Any) -> paramiko.Transport:
     try:
         transport.start_client(timeout=2 * STEP_SECONDS)
         key = transport.get_remote_server_key()
+        if host_keys.only_openssh_can_verify(endpoint, key.get_base64()):
+            raise _NeedsOpenSshError
         host_keys.verify(endpoint, key.get_name(), key.get_base64(), key.fingerprint)
         _log_in(transport, endpoint)
     except BaseException:
@@ -123,17 +150,26 @@ def _handshake(endpoint: Endpoint, stream: Any) -> paramiko.Transport:
 
 
 def _log_in(transport: paramiko.Transport, endpoint: Endpoint) -> None:
+    other_methods: list[str] = []
     for key in _keys(endpoint):
-        with suppress(paramiko.AuthenticationException):
-            transport.auth_publickey(endpoint.user, key)
+        try:
+            other_methods = transport.auth_publickey(endpoint.user, key)  # a second factor
+        except paramiko.BadAuthenticationType as error:
+            other_methods = error.allowed_types
+        except paramiko.AuthenticationException:
+            pass
         if transport.is_authenticated():
             return
-        if not transport.is_active():
+        if other_methods or not transport.is_active():
             break
-    raise RefusedError(
-        f"{endpoint} accepted none of the keys offered",
-        "give --ssh-key FILE; a key with a passphrase must be in your ssh agent",
-    )
+    if endpoint.openssh:
+        raise _NeedsOpenSshError(
+            prompts=bool({"keyboard-interactive", "password"} & {*other_methods})
+        )
+    if other_methods:
+        problem = f"{endpoint} asks for {' or '.join(other_methods)}, which takes OpenSSH's client"
+        raise RefusedError(problem, "install it")
+    raise key_files.none_accepted(endpoint, key_files.problems(endpoint, for_paramiko=True))
 
 
 def _keys(endpoint: Endpoint) -> Iterator[paramiko.PKey]:
@@ -144,7 +180,7 @@ def _keys(endpoint: Endpoint) -> Iterator[paramiko.PKey]:
             named += Path(f"{str(file).removesuffix('.pub')}.pub").read_text(errors="replace")
         try:
             key = paramiko.PKey.from_path(file)
-        except Exception as error:  # absent, or under a passphrase
+        except Exception as error:  # absent, under a passphrase, or of a kind that it lacks
             log.debug("key %s is not used: %s", file, error)
             continue
         yield key

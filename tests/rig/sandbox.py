@@ -85,8 +85,11 @@ class Sandbox:
         home=None,
         show=(),
         disk_bytes=None,
+        settings=(),
     ):
-        """`boot` holds commands to run first, and `show` paths of this machine to leave visible."""
+        """`boot` holds commands to run first, `show` paths of this machine to leave visible, and
+        `settings` lines that win over the rest of sshd's config.
+        """
         self.folder, self.address, self.port = folder, address, port
         self.home = home or folder / "home"
         for path in (
@@ -96,7 +99,7 @@ class Sandbox:
             path.mkdir(parents=True, exist_ok=True)
         shims = self._write_shims()
         self._write_python()
-        self._write_etc(host_keys, authorized, env or {})
+        self._write_etc(host_keys, authorized, env or {}, settings)
         private = {"etc": "/etc", "opt": "/opt", "run": "/run", "tmp": "/tmp", "var": "/var/lib"}
         mounts = [("--bind", folder / name, place) for name, place in private.items()]
         mounts.append(("--bind", self.home, "/home"))
@@ -156,6 +159,10 @@ class Sandbox:
         path = self.folder / "run/rig/strangers"
         return path.read_text() if path.exists() else ""
 
+    @property
+    def logins(self):
+        return (self.folder / "console.log").read_text().count("Accepted ")
+
     def processes(self, containing):
         found = []
         for process in Path("/proc").glob("[0-9]*"):
@@ -199,7 +206,7 @@ class Sandbox:
         (prefix / "pyvenv.cfg").write_text(f"home = {python.parent}\n")
         (packages / "image.pth").write_text(f"{GUARD}\n{sysconfig.get_path('purelib')}\n")
 
-    def _write_etc(self, host_keys, authorized, env):
+    def _write_etc(self, host_keys, authorized, env, settings):
         etc = self.folder / "etc"
         (etc / "passwd").write_text(f"{LOGIN}:x:1000:1000::/home/{LOGIN}:/bin/sh\n")
         (etc / "group").write_text(f"{LOGIN}:x:1000:\n")
@@ -218,6 +225,7 @@ class Sandbox:
             "OMP_WAIT_POLICY": "passive",  # all the hosts share this machine's cores
         }
         lines = [
+            *settings,
             f"ListenAddress {self.address}:{self.port}",
             *(f"HostKey /etc/ssh/key{number}" for number in range(len(host_keys))),
             "AuthorizedKeysFile /etc/ssh/authorized\nStrictModes no\nUsePAM no\nPidFile none",

@@ -31,17 +31,17 @@ def make_keys(folder: Path) -> Keys:
 
 def endpoint(folder: Path, address: str, jump: str | None) -> Endpoint:
     """Takes the route from the user's ssh config, and the login and the keys from the run."""
-    route = resolve(Host(address), jump=jump)
+    route = resolve(Host(address, LOGIN), jump=jump)
     return replace(
         route,
         port=22 if route.port == resolve(Host("*")).port else route.port,
-        user=LOGIN,
         key_files=(str(folder / KEY_FILE),),
         known_hosts=(str(folder / PIN_FILE),),
         key_alias=_HOST_KEY_ALIAS,
         agent="none",
         identities_only=True,
         on_unknown_key="refuse",
+        openssh=None,
     )
 
 
