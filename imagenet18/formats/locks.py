@@ -1,17 +1,21 @@
 """File locks. A process shows that it is alive by locking a file that holds its id.
 
 Unlike a bare process id, a lock cannot outlive its owner or be reused by another process. These
-are POSIX record locks, which a forked child does not inherit.
+are POSIX record locks, which a forked child does not inherit. Where a file system has no locks,
+as Lustre often has not, a file on this computer's own disk is locked instead.
 """
 
+import errno
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from imagenet18.formats.files import replacing
 
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _held: dict[Path, int] = {}
 
 
@@ -19,8 +23,13 @@ def hold(path: Path) -> None:
     """Locks `path` until `release`, or until this process ends."""
     with replacing(path) as tmp:  # so that nobody sees the file before it is locked
         descriptor = os.open(tmp, os.O_RDWR | os.O_CREAT, 0o644)
-        fcntl.lockf(descriptor, fcntl.LOCK_EX)
         os.write(descriptor, str(os.getpid()).encode())
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            os.close(descriptor)
+            hold(local := _local_file(path, error))
+            descriptor = _held.pop(local)
     _held[path] = descriptor
 
 
@@ -39,6 +48,8 @@ def holder(path: Path) -> int | None:
                 fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 return int(file.read())
+            except OSError as error:
+                return holder(_local_file(path, error))
     except (FileNotFoundError, NotADirectoryError):
         pass
     return None
@@ -47,6 +58,20 @@ def holder(path: Path) -> int | None:
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Holds a mutex that works across processes and threads."""
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with path.open("ab") as file, ExitStack() as stack:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            stack.enter_context(exclusive(_local_file(path, error)))
         yield
+
+
+def _local_file(path: Path, error: OSError) -> Path:
+    """Returns the file to lock in place of `path`, or raises `error` if that would not help."""
+    folder = Path(f"/tmp/imagenet18-locks-{os.getuid()}")  # $TMPDIR may be shared, or per login
+    if error.errno not in _UNSUPPORTED or path.parent == folder:
+        raise error
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
