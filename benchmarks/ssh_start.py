@@ -19,7 +19,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import ROOT, imagenet18
-from imagenet18.formats.record import Attempt, Node
+from imagenet18.formats.attempts import Attempt
+from imagenet18.formats.record import Node
 from imagenet18.parallel import in_parallel
 from imagenet18.providers import get_provider, load_options
 from imagenet18.providers.base import Job

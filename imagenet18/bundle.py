@@ -1,6 +1,7 @@
 """Packs our code and schedules into the archive that every node gets."""
 
 import io
+from functools import cache
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -15,6 +16,7 @@ def module_names(package: str) -> list[str]:
     return sorted(path.stem for path in (ROOT / "training" / package).glob("[!_]*.py"))
 
 
+@cache
 def archive() -> bytes:
     """Returns a tar.gz that depends only on the files' names and contents."""
     import gzip

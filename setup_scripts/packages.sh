@@ -10,7 +10,7 @@ shift 3
 mkdir -p "$store"
 ln -sfn "$store" packages
 
-missing=$(PYTHONPATH=$store "$python" -c '
+missing=$(PYTHONPATH=$store${PYTHONPATH:+:$PYTHONPATH} "$python" -c '
 import importlib.util, sys
 for module, package in (word.split("=", 1) for word in sys.argv[1:]):
     if not importlib.util.find_spec(module):

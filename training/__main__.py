@@ -30,6 +30,7 @@ def main() -> int:
     stop, heartbeat = threading.Event(), HeartbeatWriter()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher may block it
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     if folder := os.environ.get(WORKERS_FOLDER_VARIABLE):

@@ -129,7 +129,7 @@ def _download_files(job: NodeJob, data: DataSpec, source: str) -> None:
 
 def _link_cache(data: DataSpec, content_id: str) -> Path:
     Path(data.cache, content_id).mkdir(parents=True, exist_ok=True)
-    with replacing(Path(DATA_LINK)) as tmp:
+    with replacing(Path(data.link)) as tmp:
         tmp.symlink_to(Path(data.cache, content_id))
     return Path(DATA_LINK)
 

@@ -6,7 +6,9 @@ import shutil
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from imagenet18.errors import Error
 from imagenet18.formats import outputs
@@ -18,7 +20,6 @@ from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 from imagenet18.store.output_files import move_obstacle, place, stamp_of
 
-_RESTORED = Path("restored.json")  # the attempt, this node's files, and its copies of others'
 _SCAN_SECONDS = 1
 _SMALL_BYTES = 8 << 20
 _GONE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
@@ -85,7 +86,7 @@ def scan(job: NodeJob) -> int:
     """Updates the manifest. Returns the last attempt in which this node wrote a file."""
     with _scanning, suppress(OSError):
         if _is_restored(job):
-            restored = json.loads(_RESTORED.read_bytes())
+            restored = _restored(job)
             before, manifest = _own_manifest(job), {}
             for path, stamp in _stamps(job).items():
                 if path in before and before[path].stamp == stamp:
@@ -99,16 +100,25 @@ def scan(job: NodeJob) -> int:
     return 0
 
 
+def scan_all(job: NodeJob) -> None:
+    """Updates every manifest in a shared folder, since a lost node's lags behind its files."""
+    for node in _stored_manifests(FolderStore(Path(job.results))):
+        other = replace(job, node=node)
+        scan(replace(other, attempt=_restored(other).get("attempt", 0)))
+
+
 def _restore(job: NodeJob) -> None:
     """Fills the folder with the newest version of every node's files."""
     incoming, folder = Path(job.results, outputs.INCOMING), _folder(job)
     folder.mkdir(parents=True, exist_ok=True)
     store = open_store(job.upload_to or str(incoming), region=job.region)
+    if job.shares_results:
+        store, incoming = FolderStore(Path(job.results)), Path(f"{incoming}-{job.node}")
     manifests = _stored_manifests(store)
     if _latest(own := _own_manifest(job)) >= _latest(manifests.get(job.node, {})):
         manifests[job.node] = own  # the store's copy may be older than this disk's
     winners = outputs.merge(manifests, prefer=job.node)
-    earlier = json.loads(_RESTORED.read_bytes())["copies"] if _RESTORED.exists() else {}
+    earlier = _restored(job).get("copies", {})
     for path in earlier.keys() - winners.keys():  # the node that wrote it has deleted it
         if Stamp(*earlier[path]) == stamp_of(folder, path):
             (folder / path).unlink()
@@ -127,13 +137,23 @@ def _restore(job: NodeJob) -> None:
         "since": {path: entry.since for path, entry in mine.items()},
         "copies": {path: stamps[path] for path in (winners.keys() & stamps.keys()) - mine.keys()},
     }
-    atomic_write(_RESTORED, json.dumps(restored).encode())
+    atomic_write(_restored_file(job), json.dumps(restored).encode())
     shutil.rmtree(incoming, ignore_errors=True)
 
 
 def _is_restored(job: NodeJob) -> bool:
     """Whether this attempt's restore has finished. Until then, the folder may lack files."""
-    return _RESTORED.exists() and json.loads(_RESTORED.read_bytes())["attempt"] == job.attempt
+    return _restored(job).get("attempt") == job.attempt
+
+
+def _restored(job: NodeJob) -> dict[str, Any]:
+    """Returns the last restore's attempt, this node's files, and its copies of others'."""
+    return json.loads(path.read_bytes()) if (path := _restored_file(job)).exists() else {}
+
+
+def _restored_file(job: NodeJob) -> Path:
+    shared = Path(job.results, f".restored-{job.node}.json")  # the next attempt has other nodes
+    return shared if job.shares_results else Path("restored.json")
 
 
 def _stored_manifests(store: Store) -> dict[int, Manifest]:

@@ -33,7 +33,7 @@ def install(lines: list[str], workdir: str, wheels: str, secrets: dict[str, str]
             argv += ["--disable-pip-version-check", "-r", f"{tmp}/requirements.txt"]
             argv += ["--no-index", "--find-links", str(Path(wheels).resolve())] if wheels else []
             # Nothing of the system is changed, so its marker against pip does not apply.
-            env = os.environ | secrets | {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PYTHONPATH": ""}
+            env = os.environ | secrets | {"PIP_BREAK_SYSTEM_PACKAGES": "1"}
             done = subprocess.run(argv, cwd=CODE_FOLDER, env=env, capture_output=True)
             if done.returncode:
                 sys.exit(redact(done.stderr, secrets.values()).decode(errors="replace"))

@@ -28,12 +28,12 @@ _KILL_GROUP_AT_EOF = "trap '' TERM; read -r _; kill -KILL 0"
 _ORDERLY_STOPS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def install(folder: Path) -> dict[str, str]:
-    """Writes the program for PYTHON_EXEC, and returns that variable for the script's folder."""
-    code = f"import sys; sys.path[0] = '..'; from {__name__} import main; main()"
+def install(path: Path) -> dict[str, str]:
+    """Writes the program for PYTHON_EXEC, and returns that variable."""
+    code = f"import sys; sys.path[0] = {str(Path.cwd())!r}; from {__name__} import main; main()"
     program = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n'
-    atomic_write(folder / "python", os.fsencode(program), mode=0o777)
-    return {"PYTHON_EXEC": f"../{folder}/python"}
+    atomic_write(path, os.fsencode(program), mode=0o777)
+    return {"PYTHON_EXEC": str(path.absolute())}
 
 
 def main() -> None:
@@ -41,6 +41,7 @@ def main() -> None:
     del os.environ["PYTHON_EXEC"]
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher may block it
     die_with_parent()
     locks.hold(folder / f"{rank}.lock")
     die_if_gone(int(os.environ.pop(LAUNCHER_PID_VARIABLE)))

@@ -13,27 +13,29 @@ from pathlib import Path
 from imagenet18.agent import lease, outputs, spot
 from imagenet18.agent.downloader import DataDownloader
 from imagenet18.agent.peers import Peers
+from imagenet18.agent.steps import SetupSteps
 from imagenet18.agent.uploader import ResultUploader
 from imagenet18.agent.workers import Workers
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import NodeJob, save_seconds, state_name, stop_margin, stop_name
+from imagenet18.formats.job import TIME_LIMIT_FILE, NodeJob, save_seconds, state_name, stop_margin
 from imagenet18.formats.states import Failure, NodeStatus, State
+from imagenet18.text import duration
 
-JOIN_SECONDS = 120
 _TICK_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1
 
 
 class Supervisor:
-    def __init__(self, job: NodeJob, peers: Peers) -> None:
+    def __init__(self, job: NodeJob, peers: Peers, steps: SetupSteps | None = None) -> None:
         self._job = job
         self._peers = peers
+        self._steps = steps
         # Removed at the end, so that even a full disk has room for the outcome.
         self._reserve = Path(job.results, f".reserve-{job.node}")
         self._uploader: ResultUploader | None = None
         self._downloader: DataDownloader | None = None
         self._workers: Workers | None = None
-        self._signalled = threading.Event()
+        self.signalled = threading.Event()
         self._spot_notice = spot.watch_for_notice() if job.spot_notices else threading.Event()
         self._started = time.monotonic()
         self._stopping_since: float | None = None
@@ -43,14 +45,14 @@ class Supervisor:
 
     def run(self) -> NodeStatus:
         job = self._job
-        signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())
+        signal.signal(signal.SIGTERM, lambda *_: self.signalled.set())
         try:
             outcome = self._with_cause(self._watch())
         except Exception as error:
             outcome = _failed(f"the agent failed: {error}")
             with suppress(OSError):
                 traceback.print_exc()
-        if outcome.state == State.FAILED:
+        if outcome.state == State.FAILED or (outcome.failure and outcome.failure.non_retryable):
             self._peers.broadcast("failed")
         self._peers.close()
         if self._workers:
@@ -75,15 +77,16 @@ class Supervisor:
         self._uploader = ResultUploader(job, job.upload_to) if job.upload_to else None
         self._downloader = DataDownloader(job.data) if job.data else None
         tracker = outputs.OutputTracker(job) if job.script else None
-        inputs = [each for each in (self._downloader, tracker) if each]
+        inputs = [each for each in (self._downloader, tracker, self._steps) if each]
         self._reserve.write_bytes(bytes(1 << 16))
         # Our own workers come first, since a peer's failure may be a result of theirs.
         checks = (self._check_workers, self._check_peers, self._check_stop, self._start_workers)
         while True:
             self._peers.ready = all(each.ready for each in inputs)
             self._peers.exchange(_TICK_SECONDS)
-            if problem := next(filter(None, (each.problem() for each in inputs)), None):
-                return _failed(problem)
+            for each in inputs:
+                if problem := each.problem():
+                    return _failed(problem, non_retryable=each is self._steps)
             if outcome := next(filter(None, (check() for check in checks)), None):
                 return outcome
             if time.monotonic() - last_heartbeat > _HEARTBEAT_SECONDS:
@@ -116,7 +119,7 @@ class Supervisor:
         return None
 
     def _check_stop(self) -> NodeStatus | None:
-        evicted = self._signalled.is_set() or self._spot_notice.is_set() or self._is_out_of_time()
+        evicted = self.signalled.is_set() or self._spot_notice.is_set() or self._is_out_of_time()
         if evicted or self._stop_was_requested():
             self._peers.broadcast("stop")
         if "stop" not in self._peers.heard:
@@ -137,20 +140,24 @@ class Supervisor:
             return None
         if "go" in self._peers.heard:
             self._workers = Workers(job)
-        elif self._peers.absent and time.monotonic() - self._started > JOIN_SECONDS:
+        elif self._peers.absent and time.monotonic() - self._started > job.join_seconds:
+            absent = f"node {', '.join(map(str, self._peers.absent))}"
+            if job.first_attempt and job.node == 0:
+                return NodeStatus(State.LOST, time.time(), did_not_start(absent, job.join_seconds))
             return _failed(
-                f"no word from node {', '.join(map(str, self._peers.absent))} within "
-                f"{JOIN_SECONDS} s\nFix: let the nodes reach each other, and {job.master_addr} on "
+                f"no word from {absent} within {job.join_seconds:.0f} s\n"
+                f"Fix: let the nodes reach each other, and {job.master_addr} on "
                 f"ports {job.master_port} and {job.agent_port}; or give another --master-addr",
                 non_retryable=True,
             )
         return None
 
     def _is_out_of_time(self) -> bool:
-        return time.time() >= self._stop_at
+        notified = self._job.first_attempt and Path(self._job.results, TIME_LIMIT_FILE).exists()
+        return bool(notified) or time.time() >= self._stop_at
 
     def _stop_was_requested(self) -> bool:
-        on_disk = Path(self._job.results, stop_name(self._job.attempt)).exists()
+        on_disk = Path(self._job.results, self._job.stop_file).exists()
         return on_disk or bool(self._uploader and self._uploader.stop_requested)
 
     def _with_cause(self, outcome: NodeStatus) -> NodeStatus:
@@ -159,18 +166,27 @@ class Supervisor:
             return outcome
         if self._spot_notice.is_set():
             return NodeStatus.lost("EC2 took this spot instance back", outcome.time)
+        scheduled = self._job.first_attempt
         if self._is_out_of_time():
-            notes = ["it reached the limit set by --max-cost or --max-hours", outcome.note]
+            limit = "its time limit" if scheduled else "the limit set by --max-cost or --max-hours"
+            notes = [f"it reached {limit}", outcome.note]
             return replace(outcome, note="; ".join(filter(None, notes)))
-        if self._signalled.is_set():
-            return NodeStatus.lost("its agent got SIGTERM, as in a shutdown", outcome.time)
+        if self.signalled.is_set():
+            cause = "a preemption or an eviction" if scheduled else "a shutdown"
+            return NodeStatus.lost(f"its agent got SIGTERM, as in {cause}", outcome.time)
         return outcome
 
 
 def write_status(job: NodeJob, status: NodeStatus) -> None:
-    stamped = replace(status, run_id=job.run_id, attempt=job.attempt)
+    stamped = replace(status, run_id=job.run_id, attempt=job.attempt, host=job.host)
     with suppress(OSError):  # a full disk is for the workers to report
         atomic_write(Path(job.results, state_name(job.node)), stamped.encode())
+
+
+def did_not_start(nodes: str, seconds: float) -> Failure:
+    """Explains why a node has stopped waiting for the rest of a scheduled job."""
+    why = f"{nodes} did not start within {duration(seconds)}, so the rest gave up their places"
+    return Failure(why, time.time(), non_retryable=True)
 
 
 def _failed(message: str, *, secondary: bool = False, non_retryable: bool = False) -> NodeStatus:

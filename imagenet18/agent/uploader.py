@@ -11,7 +11,7 @@ from pathlib import Path
 from imagenet18.agent import lease
 from imagenet18.agent.outputs import OutputUploader
 from imagenet18.errors import Error
-from imagenet18.formats.job import NodeJob, belongs_to, inherited_names, state_name, stop_name
+from imagenet18.formats.job import NodeJob, belongs_to, inherited_names, state_name
 from imagenet18.formats.states import NodeState, NodeStatus
 from imagenet18.store import open_store
 
@@ -87,7 +87,7 @@ class ResultUploader:
     def _sync(self) -> None:
         self._send_text()
         self._send_status()
-        self.stop_requested |= self._store.has(stop_name(self._job.attempt))
+        self.stop_requested |= self._store.has(self._job.stop_file)
 
     def _send_status(self) -> None:
         name = state_name(self._job.node)

@@ -15,6 +15,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from imagenet18.agent import rank as script_rank
@@ -62,8 +63,10 @@ class Workers:
         for leftover in FOLDER.iterdir():
             leftover.unlink()
         env = _QUIET | os.environ | redaction.environment(job.secrets)
-        env |= script_rank.install(FOLDER) if job.script else {}
-        env[names.WORKERS_FOLDER_VARIABLE] = f"../{FOLDER}" if job.script else str(FOLDER)
+        if job.script:  # a cluster's temporary folders may forbid programs
+            folder = Path(job.results) if job.shares_results else FOLDER
+            env |= script_rank.install(folder / f".python-{job.node}")
+        env[names.WORKERS_FOLDER_VARIABLE] = str(FOLDER.absolute() if job.script else FOLDER)
         task = Path(job.results, names.task_name(job.node))
         self._launcher = subprocess.Popen(
             ["sh", "-c", f'export {names.LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', task],
@@ -71,7 +74,7 @@ class Workers:
             stdout=subprocess.PIPE if job.secrets else None,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=partial(_before_launcher, job) if sys.platform == "linux" else None,
         )
         self._redactor = None
         if job.secrets:
@@ -173,6 +176,13 @@ class Workers:
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, self._log.stat().st_size - 65536))
             return log.read().decode(errors="replace")
+
+
+def _before_launcher(job: NodeJob) -> None:
+    die_with_parent()
+    if job.first_attempt:
+        # Slurm signals every process, and torch's launcher would kill workers that are saving.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def watchdog_abort(log: str, rank: int, time: float) -> Failure | None:

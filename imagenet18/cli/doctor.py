@@ -7,17 +7,18 @@ from imagenet18.cli.options import Json, with_options
 from imagenet18.errors import UsageError
 from imagenet18.plan.options import Options, Scope
 from imagenet18.providers import providers_with
-from imagenet18.providers.base import Cloud
+from imagenet18.providers.base import Cloud, HasRole
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import examine
-from imagenet18.text import print_json
-from imagenet18.views.plan import print_findings
+from imagenet18.text import print_json, say
+from imagenet18.views.plan import as_yaml, print_findings
 
 
 @with_options(Scope.LAUNCH)
 def doctor(
     options: Options,
     policy: Annotated[bool, Option("--iam-policy", help="Print the policy that you need.")] = False,
+    role: Annotated[bool, Option("--rbac-role", help="The same for Kubernetes.")] = False,
     json: Json = False,
 ) -> None:
     """Check that a launch with these options could go ahead. Costs nothing.
@@ -27,6 +28,10 @@ def doctor(
     """
     if policy:
         print_json(providers_with(Cloud, options)[0].permissions())
+        return
+    if role:
+        document = providers_with(HasRole, options)[0].role()
+        print_json(document) if json else say(as_yaml(document))
         return
     _, _, findings = examine(options, Planner(options))
     failures = sum(finding.level == "failure" for finding in findings)

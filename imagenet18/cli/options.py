@@ -145,7 +145,9 @@ def with_options(scope: Scope) -> Callable[[Command], Command]:
     extra = {name: (annotation_of(name), None if d == () else d) for name, d in defaults.items()}
     if scope > Scope.FIND:
         choices: Any = Literal[tuple(PROVIDERS)]
-        about = f"Where the nodes are. Left out, {next(iter(PROVIDERS))}; with --hosts, ssh."
+        about = (
+            f"Where the nodes are. Left out, as other options imply, else {next(iter(PROVIDERS))}."
+        )
         extra = {"provider": (Annotated[choices | None, Option(help=about)], None)} | extra
         extra["trainer_flags"] = Flags, None
     return _adding(extra, gather)

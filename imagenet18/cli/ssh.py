@@ -35,5 +35,5 @@ def ssh(
     action = words[0] if len(words) == 1 else shlex.join(words) or 'exec "${SHELL:-sh}" -l'
     argv = found.provider.shell_command(found, found.record.nodes[node], action, tty=not words)
     if not shutil.which(argv[0]):
-        raise UsageError("there is no ssh on this computer", "install OpenSSH's client")
+        raise UsageError(f"there is no {argv[0]} on this computer", "install it")
     os.execvp(argv[0], argv)

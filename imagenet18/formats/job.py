@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import asdict, dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from imagenet18.formats import events
 from imagenet18.formats.files import decode, encode, known_fields
@@ -10,16 +10,21 @@ from imagenet18.formats.files import decode, encode, known_fields
 VERSION = 1
 MASTER_PLACEHOLDER = "<MASTER_ADDR>"
 DEFAULT_PORT = 29500
+JOIN_SECONDS = 120
 
 # Set by the agent: the folder for each worker's lock, heartbeat and outcome.
 WORKERS_FOLDER_VARIABLE = "IMAGENET18_WORKERS"
 LAUNCHER_PID_VARIABLE = "IMAGENET18_LAUNCHER_PID"
+# Set by a scheduler's job: the cores that a node was granted, which its affinity may not show.
+CORES_VARIABLE = "IMAGENET18_CORES"
 
 # In a node's folder.
 JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
 DATA_LINK = "data"  # leads to the cache of this run's data
 CODE_FOLDER = "code"
+CODE_FILE = "code.tar.gz"  # the same as an archive; also in the run's folder and store
 INITIAL_WEIGHTS = "initial.pt"  # for --pretrained or --resume; also in the run's folder and store
+CACHE_LINK = "cache"  # under a scheduler: leads to what outlives the run
 PIP_LINK = "pip"  # leads to what `--pip` installed
 
 # In a node's results.
@@ -27,6 +32,7 @@ RESUME_FILES = ("last.pt", "previous.pt")  # the newest checkpoint, then the one
 BEST_FIRST = ("best.pt", "last.pt", "final.pt")
 HISTORY_FILES = (events.FILE, events.TEXT_FILE)
 REPLICA_FOLDER = "spare"  # on node 1: a copy of node 0's results, in case that node is lost
+TIME_LIMIT_FILE = ".time-limit"  # the scheduler has given notice of the job's time limit
 
 # How gloo, NCCL and the rendezvous store say that another rank has gone.
 SECONDARY_ERROR = re.compile(
@@ -93,6 +99,7 @@ class DataSpec:
     cache: str
     name: str  # in DATA_LINK
     variants: list[str] | None  # the schedule's, in order of need; None to copy every file
+    link: str = DATA_LINK  # elsewhere, if other nodes read this node's copy
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,11 @@ class NodeJob:
     protected: list[str] = field(default_factory=list)  # globs that `results` must not hold yet
     check: list[str] = field(default_factory=list)  # a command that tests this node
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # never written to a file
+    join_seconds: float = JOIN_SECONDS  # how long to wait for the other nodes
+    # Under a scheduler.
+    first_attempt: int = 0  # the one that was submitted
+    host: str = ""
+    shares_results: bool = False  # all nodes have the one folder
     # The hooks, each off unless it is given.
     upload_to: str | None = None
     region: str | None = None
@@ -127,6 +139,10 @@ class NodeJob:
     @property
     def agent_port(self) -> int:
         return self.master_port + 1
+
+    @property
+    def stop_file(self) -> str:
+        return stop_name(self.first_attempt or self.attempt)
 
     def with_master(self, address: str, port: int) -> Self:
         """Returns the job with another rendezvous, in its command too."""
@@ -140,7 +156,11 @@ class NodeJob:
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        content = known_fields(cls, decode(raw, VERSION, "the job"))
+        return cls.of(decode(raw, VERSION, "the job"))
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> Self:
+        content = known_fields(cls, stored)
         for key, kind in (("lease", LeaseConfig), ("data", DataSpec)):
             content[key] = content.get(key) and kind(**content[key])
         return cls(**content)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, TypeAdapter, ValidationError
 
 from imagenet18.errors import Error
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.files import decode, encode, known_fields, stored_fields
 from imagenet18.formats.states import FINAL, State
 
@@ -44,25 +45,6 @@ class Speed:
     machines: Annotated[int, Field(gt=0)]
     world: Annotated[int, Field(gt=0)]
     images_per_second: Annotated[float, Field(gt=0)]
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """One start of a run: its launch, a restart or a resume."""
-
-    started: float
-    machines: int
-    hourly_usd: float | None = None
-    deadline: float | None = None
-    ended: float | None = None
-    paid_until: float | None = None  # later than `ended` where machines were kept
-    state: State | None = None
-    error: str | None = None
-    step: int = 0  # where it failed
-    non_retryable: bool = False
-
-    def paid_seconds(self, now: float) -> float:
-        return max(0, min(now, self.paid_until or now, self.deadline or now) - self.started)
 
 
 @dataclass(frozen=True)

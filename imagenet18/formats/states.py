@@ -71,6 +71,7 @@ class NodeStatus:
     attempt: int = 1
     note: str = ""  # why it is queued, or why it stopped
     unsaved: bool = False  # its results could not be uploaded, and will go when the node does
+    host: str = ""  # where a scheduler has put it
 
     @classmethod
     def lost(cls, why: str, time: float) -> Self:

@@ -6,6 +6,7 @@ docs/architecture.md has the diagram.
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import Handle, Node, RunRecord, Speed
 from imagenet18.formats.states import STARTING, State
 
@@ -27,6 +28,19 @@ class NodeProgressed(NamedTuple):
 
 class Started(NamedTuple):
     """The job needs nothing more from this computer."""
+
+
+class Placed(NamedTuple):
+    """The scheduler has put the nodes on these hosts."""
+
+    hosts: list[str]
+
+
+class Restarted(NamedTuple):
+    """A scheduled job has restarted itself. These are its attempts, from number `first` on."""
+
+    first: int
+    attempts: list[Attempt]
 
 
 class Ended(NamedTuple):
@@ -71,7 +85,7 @@ class Replaced(NamedTuple):
 
 
 Change = Queued | Allocated | NodeProgressed | Started | Ended | Cancelled | Replaced
-RunEvent = Change | HandleChanged | Held | Released | Fetched
+RunEvent = Change | Placed | Restarted | HandleChanged | Held | Released | Fetched
 
 
 def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
@@ -90,6 +104,11 @@ def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
             return replace(record, node_states=states)
         case Started() if waiting:
             return replace(record, state=State.RUNNING, reason=None, node_states=[], fetched=False)
+        case Placed(hosts) if not record.final:
+            nodes = [replace(n, host=host) for n, host in zip(record.nodes, hosts, strict=False)]
+            return replace(record, nodes=nodes)
+        case Restarted(first, attempts) if not record.final:
+            return _catch_up(record, attempts[record.attempt - first :])
         case Ended() if not record.final:
             return _end(record, event)
         case Cancelled() if not record.final:
@@ -113,6 +132,14 @@ def _is_later(new: RunRecord, old: RunRecord) -> bool:
     if new.attempt != old.attempt:
         return new.attempt > old.attempt
     return new.updated > old.updated and (new.final or not old.final)
+
+
+def _catch_up(record: RunRecord, attempts: list[Attempt]) -> RunRecord:
+    """Ends the record's last attempt as the first of `attempts` did, and adds the others."""
+    if len(attempts) < 2:
+        return record
+    ours = replace(attempts[0], started=record.attempts[-1].started)  # with its time in the queue
+    return replace(record, attempts=[*record.attempts[:-1], ours, *attempts[1:]])
 
 
 def _end(record: RunRecord, event: Ended) -> RunRecord:

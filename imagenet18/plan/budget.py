@@ -1,9 +1,10 @@
 """Works out how long a fleet may run, and so the most that it can cost."""
 
+import math
 from dataclasses import dataclass
 
 from imagenet18.errors import UsageError
-from imagenet18.plan.fleet import Billing
+from imagenet18.plan.fleet import Billing, Fleet
 from imagenet18.plan.options import Options, seconds_in
 
 _BILLING_MINIMUM_SECONDS = 60
@@ -26,6 +27,20 @@ class Budget:
     seconds: float
     usd: float | None
     reason: str
+
+
+def job_time_limit(options: Options, fleet: Fleet, slowest: float | None) -> Budget | None:
+    """Returns the limit of each job that a scheduler runs, if one is given or can be estimated."""
+    if options.max_hours is not None:
+        if (seconds := options.max_hours * 3600) < 1:
+            raise UsageError("--max-hours allows no time at all", "give more, or leave it out")
+        return Budget(seconds, None, "--max-hours")
+    if slowest is None:
+        return None
+    seconds = math.ceil((_FACTOR * slowest + _SLACK_SECONDS) / 60) * 60
+    if fleet.longest_seconds and fleet.longest_seconds < seconds:
+        return Budget(fleet.longest_seconds, None, "the scheduler's maximum")
+    return Budget(seconds, None, "the default")
 
 
 def make_budget(

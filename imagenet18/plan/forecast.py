@@ -57,7 +57,8 @@ def forecast(
         on_gpu=fleet.on_gpu,
     )
     found = estimate(scenario)
-    if not fleet.hardware and found.basis.kind != "measured":
+    needs_a_time_limit = fleet.scheduled and fleet.on_gpu
+    if not (fleet.hardware or needs_a_time_limit or found.basis.kind == "measured"):
         return None
     seconds = dict(zip((epoch.number for epoch in epochs), found.epochs, strict=True))
     parts = [

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import UsageError
-from imagenet18.paths import absolute, located
+from imagenet18.paths import ON_NODE, absolute, located
 from imagenet18.plan import script_options
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
@@ -122,7 +122,7 @@ class Options:
         (),
         "A table of files and their classes.",
         "FILE",
-        anchor=lambda paths: list(map(absolute, paths)),
+        anchor=lambda paths: [p if p.startswith(ON_NODE) else absolute(p) for p in paths],
         **SIZING,
     )
     label_column: str | None = option(
@@ -187,7 +187,11 @@ class Options:
         None, "The most to pay for all attempts together.", "USD", min=0, max=1e7, **CHANGEABLE
     )
     max_hours: float | None = option(
-        None, "The most time for all attempts together.", min=0, max=1e4, **CHANGEABLE
+        None,
+        "The most time for all attempts; under a scheduler, for each job.",
+        min=0,
+        max=1e4,
+        **CHANGEABLE,
     )
     keep: str = option("0", "Keep rented machines this long at the end.", "TIME", check=seconds_in)
     trainer_flags: tuple[str, ...] = ()  # the words after `--`; with a script, its arguments

@@ -1,9 +1,9 @@
 """The plan: everything that a launch will do, decided before it does any of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from imagenet18.formats.record import Speed
-from imagenet18.plan.budget import Budget, Spent, make_budget
+from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast
 from imagenet18.plan.options import Options, seconds_in
@@ -65,7 +65,10 @@ def make_plan(
         measured = past.speeds.get(hardware_key(fleet, training), ())
         expected = forecast(fleet, training, workload.data.path, past.epoch, measured)
     slowest = expected.seconds * expected.slowest if expected else None
-    budget = make_budget(options, fleet.billing, slowest, past.spent)
+    if fleet.scheduled:
+        budget = job_time_limit(options, fleet, slowest)
+    else:
+        budget = make_budget(options, fleet.billing, slowest, past.spent)
     notes = [*fleet.notes, *_unused_limits(options, fleet, budget)]
     if options.rings == "recipe" and fleet.machines > 1:
         striped = "; --rings striped works on any" if training else ""
@@ -76,7 +79,9 @@ def make_plan(
     if training and expected and not training.settings.bench:
         if expected.seconds_to_target and not training.settings.extra_epochs:
             notes.append(_MAY_MISS)
-        notes += _budget_notes(budget, expected) if budget else []
+        if budget:
+            jobs = 1 + options.max_restarts * fleet.scheduled
+            notes += _budget_notes(replace(budget, seconds=jobs * budget.seconds), expected)
     attempt = past.attempts + 1
     return Plan(
         run, past.run_id, attempt, options, fleet, workload, training, expected, budget, (*notes,)

@@ -44,6 +44,12 @@ def script_notes(options: Options, fleet: Fleet, budget: Budget | None) -> list[
         f"Before a stop, a deadline or a spot notice, the script gets SIGTERM and up to "
         f"{seconds:.0f} s to save. It sends no heartbeats, so there is no stall timeout."
     ]
+    if fleet.scheduled:
+        notes = [
+            f"Before a stop, a time limit or a preemption, the script gets SIGTERM and up to "
+            f"{seconds:.0f} s to save, if the scheduler allows that. It sends no heartbeats, "
+            "so there is no stall timeout."
+        ]
     given = [name for name in _FOR_THE_TRAINER if getattr(options, name) != getattr(Options, name)]
     if given:
         notes.append(f"Only the built-in trainer uses {', '.join(map(flag, given))}.")

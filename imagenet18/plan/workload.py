@@ -20,6 +20,7 @@ class Data(NamedTuple):
     path: str  # as the nodes see it, from their folder
     source: str | None = None  # a path here or a URL, which is copied to `path`
     variants: list[str] | None = None  # the schedule's, in order of need; None for a script's data
+    unpacked: str | None = None  # a path on the nodes, which the job links or packs to `path`
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ def place_data(options: Options, fleet: Fleet) -> Data | None:
     """Decides where the nodes find `--data`."""
     if not (data := options.data or (None if options.script else fleet.default_data)):
         return None
+    on_nodes = data.startswith(ON_NODE) or not (fleet.data_cache or is_url(data))
+    if fleet.scheduled and on_nodes and not (options.script or data in GENERATED_DATA):
+        return Data(f"{DATA_LINK}/dataset", unpacked=data.removeprefix(ON_NODE))
     if data in GENERATED_DATA or (fleet.data_cache and data.startswith(ON_NODE)):
         return Data(data.removeprefix(ON_NODE))
     if fleet.data_cache:

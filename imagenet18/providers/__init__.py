@@ -14,9 +14,12 @@ if TYPE_CHECKING:
 PROVIDERS = {
     "aws": "aws.provider:AwsProvider",
     "ssh": "ssh:SshProvider",
+    "slurm": "slurm.provider:SlurmProvider",
+    "kubernetes": "kubernetes.provider:KubernetesProvider",
     "local": "local:LocalProvider",
 }
-_IMPLIED_BY = {"hosts": "ssh"}  # options that choose the provider, if it is left out
+# Options that choose the provider, if it is left out.
+_IMPLIED_BY = {"hosts": "ssh", "login": "slurm", "partition": "slurm", "image": "kubernetes"}
 FALLBACK = "local"  # for a damaged record, which may still have processes on this computer
 
 

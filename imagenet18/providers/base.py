@@ -56,15 +56,16 @@ class Job:
     followed: bool
     secrets: dict[str, str] = field(repr=False)
 
-    def node_jobs(self, record: RunRecord) -> list[NodeJob]:
+    def node_jobs(self, run_id: str, deadline: float | None) -> list[NodeJob]:
         """Returns each agent's job, for the provider to add its hooks to."""
         plan, workload = self.plan, self.plan.workload
         data = None
         if workload.data and (source := workload.data.source) and plan.fleet.data_cache:
             name, url = workload.data.path.rpartition("/")[2], source if is_url(source) else None
             data = DataSpec(url, plan.fleet.data_cache, name, workload.data.variants)
+        comes_later = (data and data.source) or (workload.data and workload.data.unpacked)
         shared = NodeJob(
-            run_id=record.id,
+            run_id=run_id,
             node=0,
             machines=plan.fleet.machines,
             results=workload.logdir,
@@ -73,7 +74,7 @@ class Job:
             attempt=plan.attempt,
             script=workload.script,
             stall_seconds=None if workload.script else seconds_in(plan.options.stall_timeout),
-            deadline=record.attempts[-1].deadline,
+            deadline=deadline,
             followed=self.followed and plan.options.max_restarts > 0,
             secrets=self.secrets,
             data=data,
@@ -86,7 +87,7 @@ class Job:
                 argv=argv,
                 needs_weights=bool(workload.weights) and rank == 0,
                 protected=list(workload.protected) if rank == 0 else [],
-                check=self._check(rank, env, argv[0], has_data=not (data and data.source)),
+                check=self._check(rank, env, argv[0], has_data=not comes_later),
             )
             for rank, env, argv in node_commands(plan)
         ]
@@ -96,7 +97,7 @@ class Job:
         # A remote node's GPUs are tried first, so that a broken one is named before any start.
         gpus = (
             fleet.gpus_per_machine
-            if fleet.on_gpu and fleet.data_cache and not workload.script
+            if fleet.on_gpu and (fleet.data_cache or fleet.scheduled) and not workload.script
             else 0
         )
         trainer = None if workload.script else workload.argv[2:]
@@ -138,6 +139,10 @@ class Provider(ABC):
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
         """Asks the workers to save and stop, or else ends them at once."""
 
+    def claim(self, plan: Plan, record: RunRecord) -> Handle | None:
+        """Returns a new attempt's handle. Raises if another computer has begun that attempt."""
+        return None
+
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
         """Gives back all that costs money. Without `wait`, only if the job has ended by itself."""
         return True
@@ -175,13 +180,16 @@ class Discoverable(Protocol):
 
     def find_runs(self, known: set[str], log: Log) -> Search: ...
 
-    def claim(self, plan: Plan, record: RunRecord) -> Handle:
-        """Returns a new attempt's handle. Raises if another computer has begun that attempt."""
-
 
 @runtime_checkable
 class HasShell(Protocol):
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]: ...
+
+
+@runtime_checkable
+class HasRole(Protocol):
+    def role(self) -> dict[str, Any]:
+        """Returns the RBAC role that a user needs."""
 
 
 @runtime_checkable

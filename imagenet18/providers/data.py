@@ -145,14 +145,17 @@ class DataUploader:
         self._stores = [connect(n).files(f"{n.folder}/{self._folder}") for n in one_per_disk]
         in_parallel(send, self._stores)
 
+    def finish(self) -> None:
+        """Sends the later phases' data, for a job that has not started."""
+        in_parallel(self._send_later, self._stores)
+
     def send_the_rest(self) -> None:
         """Sends the later phases' data beside the training, which no failure here may end."""
 
         def send(store: Store) -> None:
             for spent in poll(10 * _RETRY_SECONDS):
                 with ignoring(*([UnreachableError] if spent < _RETRY_SECONDS else [])):
-                    _send(self._content.later, store, self._log)
-                    store.remove([self._marker])
+                    self._send_later(store)
                     return
 
         lacking = "The run goes on, and will end when it needs the data that is not sent yet"
@@ -163,6 +166,10 @@ class DataUploader:
         except KeyboardInterrupt:
             self._log(f"{lacking}; `resume` then sends it.")
             raise
+
+    def _send_later(self, store: Store) -> None:
+        _send(self._content.later, store, self._log)
+        store.remove([self._marker])
 
 
 def _send(files: dict[str, _File], store: Store, log: Log) -> None:

@@ -18,11 +18,13 @@ from imagenet18.formats.job import CODE_FOLDER, DEFAULT_PORT, INITIAL_WEIGHTS, N
 from imagenet18.formats.record import Node
 from imagenet18.formats.transitions import NodeProgressed
 from imagenet18.parallel import in_parallel
+from imagenet18.paths import ON_NODE
+from imagenet18.plan.fleet import Finding
 from imagenet18.providers.base import Job, Log, RunContext
 from imagenet18.providers.data import DataUploader
 from imagenet18.remote.connection import Connection, Result
 from imagenet18.remote.tools import read_answer
-from imagenet18.store import is_url
+from imagenet18.store import is_url, store_module
 
 _SLOW_SECONDS = 1800  # as to install packages, or to list a million files on a network disk
 _RENEW_LEASE = 'echo $(($(date +%s) + 600)) 1<>"$1"'
@@ -59,12 +61,15 @@ class Deployment:
         job: Job,
         run: RunContext,
         connect: Callable[[Node], Connection],
-        add_hooks: Callable[[NodeJob, RunContext], NodeJob],
+        add_hooks: Callable[[NodeJob, RunContext], NodeJob] = lambda job, _: job,
+        nodes: list[Node] | None = None,
+        enter: Callable[[list[str]], list[str]] = lambda argv: ["env", "PYTHONPATH=", *argv],
     ) -> None:
+        """`enter` wraps a set-up command, so that it sees the workers' own environment."""
         self.job, self.run, self.connect = job, run, connect
-        self.nodes = run.record.nodes
+        self.nodes = nodes or run.record.nodes
         self.one_per_disk = self.nodes  # hosts may share a file system
-        self._add_hooks = add_hooks
+        self._add_hooks, self._enter = add_hooks, enter
 
     @contextmanager
     def renewing_leases(self) -> Iterator[None]:
@@ -128,7 +133,41 @@ class Deployment:
             arguments = {"lines": lines, "wheels": wheels, "secrets": self.job.secrets}
             module = ["-m", "imagenet18.agent.pip_install"]
             stdin = json.dumps(arguments).encode()
-            self.run_setup("--pip", lambda node: [node.python, *module, node.workdir], stdin)
+            self.run_setup(
+                "--pip", lambda node: self._enter([node.python, *module, node.workdir]), stdin
+            )
+
+    def install_packages(self, wheelhouse: str | None) -> None:
+        """Installs what the nodes' Python lacks, and `--pip`."""
+        plan, wheels = self.job.plan, self.send_wheels(wheelhouse)
+        packages = list(plan.workload.packages)
+        for url in (plan.data_source, self.run.record.handle.get("output")):
+            packages += store_module(url).PACKAGES if url and is_url(url) else []
+
+        def command(node: Node) -> list[str]:
+            script = ["sh", "setup_scripts/packages.sh", node.python, node.workdir, wheels]
+            return self._enter([*script, *dict.fromkeys(packages)])
+
+        try:
+            self.run_setup("packages.sh", command)
+        except Error as error:
+            error.fix = error.fix or "with no way out to a package index, give --wheelhouse"
+            raise
+        self.install_requirements(wheels)
+
+    def send_wheels(self, wheelhouse: str | None) -> str:
+        """Uploads a wheelhouse from this computer, and returns its path from a node's folder."""
+        first = self.nodes[0]
+        path = wheelhouse_path(wheelhouse, posixpath.relpath(first.workdir, first.folder))
+
+        def send(node: Node) -> None:
+            store = self.connect(node).files(posixpath.normpath(f"{node.folder}/{path}"))
+            for name in wheels.keys() - store.sizes().keys():
+                store.put(wheels[name], name)
+
+        if wheels := {wheel.name: wheel for wheel in _local_wheels(wheelhouse)}:
+            in_parallel(send, self.one_per_disk)
+        return path
 
     def send_data(self, log: Log) -> DataUploader | None:
         """Sends the data that the workers need first, if it is on this computer."""
@@ -198,10 +237,31 @@ class Deployment:
         in_parallel(lambda node: start(node, port), self.nodes[1:])
 
     def _node_jobs(self) -> list[NodeJob]:
+        jobs = self.job.node_jobs(self.run.record.id, self.run.record.attempts[-1].deadline)
         return [
             self._add_hooks(replace(job, results=relative_results(node)), self.run)
-            for job, node in zip(self.job.node_jobs(self.run.record), self.nodes, strict=True)
+            for job, node in zip(jobs, self.nodes, strict=True)
         ]
+
+
+def wheelhouse_path(wheelhouse: str | None, workdir: str) -> str:
+    """Returns where the nodes find `--wheelhouse`. An upload is named by its content's hash."""
+    if not (wheels := _local_wheels(wheelhouse)):
+        return (wheelhouse or "").removeprefix(ON_NODE)
+    digest = hashlib.sha256()
+    for wheel in wheels:
+        digest.update(wheel.name.encode() + wheel.read_bytes())
+    return f"{workdir}/wheels/{digest.hexdigest()[:16]}"
+
+
+def check_wheelhouse(wheelhouse: str | None) -> list[Finding]:
+    if wheelhouse and wheelhouse.startswith("/") and not _local_wheels(wheelhouse):
+        return [Finding("wheelhouse", "failure", f"{wheelhouse} holds no .whl files")]
+    return []
+
+
+def _local_wheels(wheelhouse: str | None) -> list[Path]:
+    return sorted(Path(wheelhouse).glob("*.whl")) if wheelhouse and wheelhouse[0] == "/" else []
 
 
 def relative_results(node: Node) -> str:
@@ -210,4 +270,4 @@ def relative_results(node: Node) -> str:
 
 
 def _name(node: Node) -> str:
-    return f"node {node.rank} ({node.host})"
+    return f"node {node.rank} ({node.host})" if node.rank >= 0 else node.host

@@ -1,27 +1,23 @@
 """The base of the providers whose nodes are reached over SSH: ssh and aws."""
 
-import hashlib
 import json
 import posixpath
 import shlex
 from abc import abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imagenet18 import bundle
-from imagenet18.errors import Error, UsageError
+from imagenet18.errors import UsageError
 from imagenet18.formats.record import Node
-from imagenet18.parallel import in_parallel
-from imagenet18.paths import ON_NODE, located
+from imagenet18.paths import located
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.options import Options, option
 from imagenet18.providers.base import Job, RunContext
-from imagenet18.providers.deploy import Deployment
+from imagenet18.providers.deploy import Deployment, check_wheelhouse
 from imagenet18.providers.nodes import NodeProvider
 from imagenet18.remote.endpoint import Endpoint, openssh_command
 from imagenet18.remote.network import HostInfo
-from imagenet18.store import is_url, store_module
 
 if TYPE_CHECKING:
     from imagenet18.remote.ssh import SshConnection
@@ -80,42 +76,10 @@ class RemoteProvider(NodeProvider):
         return info
 
     def check_wheelhouse(self) -> list[Finding]:
-        wheels = self.options.wheelhouse or ""
-        if wheels.startswith("/") and not any(Path(wheels).glob("*.whl")):
-            return [Finding("wheelhouse", "failure", f"{wheels} holds no .whl files")]
-        return []
+        return check_wheelhouse(self.options.wheelhouse)
 
     def set_up(self, deployment: Deployment) -> None:
-        plan, wheels = deployment.job.plan, self._send_wheels(deployment)
-        packages = list(plan.workload.packages)
-        for url in (plan.data_source, deployment.run.record.handle.get("output")):
-            packages += store_module(url).PACKAGES if url and is_url(url) else []
-        script, lacking = ["sh", "setup_scripts/packages.sh"], dict.fromkeys(packages)
-        try:
-            deployment.run_setup(
-                "packages.sh", lambda node: [*script, node.python, node.workdir, wheels, *lacking]
-            )
-        except Error as error:
-            error.fix = error.fix or "with no way out to a package index, give --wheelhouse"
-            raise
-        deployment.install_requirements(wheels)
-
-    def _send_wheels(self, deployment: Deployment) -> str:
-        """Returns the wheelhouse's path from a node's folder. Its name is its content's hash."""
-        if not (given := self.options.wheelhouse or "").startswith("/"):
-            return given.removeprefix(ON_NODE)
-        wheels, digest = sorted(Path(given).glob("*.whl")), hashlib.sha256()
-        for wheel in wheels:
-            digest.update(wheel.name.encode() + wheel.read_bytes())
-        folder = f"../../../wheels/{digest.hexdigest()[:16]}"
-
-        def send(node: Node) -> None:
-            store = deployment.connect(node).files(posixpath.normpath(f"{node.folder}/{folder}"))
-            for wheel in {wheel.name for wheel in wheels} - store.sizes().keys():
-                store.put(Path(given, wheel), wheel)
-
-        in_parallel(send, deployment.one_per_disk)
-        return folder
+        deployment.install_packages(self.options.wheelhouse)
 
 
 def lay_out(

@@ -30,7 +30,7 @@ class Survey:
 
 def local_source(fleet: Fleet, data: Data) -> Path | None:
     """Returns where the data is, if that is on this computer."""
-    source = data.source if fleet.data_cache else data.path
+    source = data.source if fleet.data_cache else data.unpacked or data.path
     here = source and source not in GENERATED_DATA and not is_url(source)
     return Path(source) if source and here and Path(source).exists() else None
 
@@ -40,7 +40,7 @@ def read_manifest(source: Path) -> Manifest | None:
     return Manifest.decode(path.read_bytes(), source) if path.is_file() else None
 
 
-def packing_arguments(options: Options, source: Path, data: Data) -> dict[str, Any]:
+def packing_arguments(options: Options, source: Path | str, data: Data) -> dict[str, Any]:
     resolutions = pack.resolutions_for(data.variants or [])
     recipe = {"source": str(source), "resolutions": resolutions, "max_side": options.max_side}
     return recipe | options.reading()

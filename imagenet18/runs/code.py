@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from imagenet18.errors import Error
+from imagenet18.formats.job import CODE_FILE
 from imagenet18.plan.workload import Code
-from imagenet18.runs.run import CODE_FILE, Run
+from imagenet18.runs.run import Run
 from imagenet18.text import amount
 
 

@@ -1,6 +1,5 @@
 """Follows a run to its end, restarts it after a crash, and plans a resume."""
 
-import re
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError, UsageError
 from imagenet18.formats import locks
-from imagenet18.formats.record import Attempt
+from imagenet18.formats.attempts import Observation, why_not_restart
 from imagenet18.formats.states import CRASHED, RESUMABLE, NodeState, State
 from imagenet18.formats.transitions import Fetched
 from imagenet18.plan.options import seconds_in
@@ -16,7 +15,6 @@ from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Log, ReusesMachines, User
 from imagenet18.recipe.settings import parse_flags, target_of
 from imagenet18.runs.fetch import fetch, read_progress, upload_rescued
-from imagenet18.runs.observe import Observation
 from imagenet18.runs.planning import ResumePlanner, changed_options
 from imagenet18.runs.preflight import clear_for_launch
 from imagenet18.runs.run import Run
@@ -48,7 +46,8 @@ def run_with_restarts(run: Run, plan: Plan, watch: Callable[[], None], log: Log)
     locks.hold(run.follow_lock)  # tells other commands that a crashed run will be restarted
     try:
         watch()
-        _restart_until_done(run, watch, log)
+        if not plan.fleet.scheduled:  # such a job restarts itself
+            _restart_until_done(run, watch, log)
     finally:
         locks.release(run.follow_lock)
     finalize(run, log, keep=seconds_in(run.options.keep) > 0 and not restarts_are_forbidden(run))
@@ -86,21 +85,6 @@ def _restart_until_done(run: Run, watch: Callable[[], None], log: Log) -> None:
 def pause_before(restart: int, last_one_began: bool) -> int:
     """Backs off from 1 s. A host that is rebooting, or a region with no capacity, needs longer."""
     return min(int(4 ** (restart - 1)) if last_one_began else 999, _LONGEST_PAUSE_SECONDS)
-
-
-def why_not_restart(attempts: list[Attempt]) -> str | None:
-    def signature(attempt: Attempt) -> tuple[object, ...]:
-        # Without the error's numbers, since addresses, ids and timings differ from try to try.
-        return attempt.state, attempt.step, re.sub(r"\d", "", attempt.error or "")
-
-    *earlier, last = attempts
-    if last.state not in CRASHED:
-        return f"it has {last.state}"
-    if last.non_retryable:
-        return "the same would happen again"
-    if last.state == State.FAILED and signature(last) in map(signature, earlier):
-        return "the same error, with no progress since the last time, is a bug"
-    return None
 
 
 def _hold_or_release(run: Run, log: Log) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from imagenet18.debug import ignoring
 from imagenet18.errors import UnreachableError
 from imagenet18.formats import events, locks
+from imagenet18.formats.attempts import Observation
 from imagenet18.formats.event_types import Event, decode_events
 from imagenet18.formats.job import log_name
-from imagenet18.formats.states import CRASHED
+from imagenet18.formats.states import CRASHED, State
 from imagenet18.parallel import in_parallel
-from imagenet18.runs.observe import Observation, observe
+from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run
 from imagenet18.store.lines import LineReader, offset_of_last
 
@@ -38,7 +39,7 @@ def follow_run(run: Run, through_restarts: bool = False) -> Iterator[Update]:
             reader = LineReader(log_name(0) if is_script else events.FILE)
         lines: list[bytes] = []
         with ignoring(UnreachableError):
-            lines += reader.new_lines(run.results(0))
+            lines += [] if seen.state == State.QUEUED else reader.new_lines(run.results(0))
         if is_script:
             yield seen, [], list(map(_as_shown, lines + (reader.rest() if seen.final else [])))
         else:

@@ -28,8 +28,6 @@ from imagenet18.store import open_store
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 
-CODE_FILE = "code.tar.gz"
-
 
 class Run:
     def __init__(self, folder: Path, record: RunRecord) -> None:

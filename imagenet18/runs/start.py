@@ -11,18 +11,19 @@ from dataclasses import asdict, replace
 from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import locks
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import INITIAL_WEIGHTS
-from imagenet18.formats.record import Attempt, RunRecord
+from imagenet18.formats.job import CODE_FILE, INITIAL_WEIGHTS
+from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
 from imagenet18.formats.transitions import Ended, Replaced
 from imagenet18.paths import runs_folder
 from imagenet18.plan.plan import Plan, hardware_key
 from imagenet18.plan.script_options import read_secrets
-from imagenet18.providers.base import Discoverable, Job, Log, Provider
+from imagenet18.providers.base import Job, Log, Provider
 from imagenet18.runs import registry
 from imagenet18.runs.observe import observe_afresh
-from imagenet18.runs.run import CODE_FILE, Run
+from imagenet18.runs.run import Run
 from imagenet18.runs.stop import release
 from imagenet18.store.folder import FolderStore
 from imagenet18.text import amount
@@ -77,8 +78,7 @@ def _claim(run: Run, plan: Plan) -> RunRecord | None:
         if plan.attempt == 1 and run.folder.exists():
             raise UsageError(f"another launch has just taken {plan.run}", "launch again")
         previous, record = run.record, _next_attempt(run.record, plan, time.time())
-        if isinstance(run.provider, Discoverable):
-            handle = run.provider.claim(plan, previous)
+        if handle := run.provider.claim(plan, previous):
             options = record.options | {"region": handle.region}
             record = replace(record, handle=asdict(handle), options=options)
         locks.hold(run.launch_lock)
@@ -96,7 +96,7 @@ def _next_attempt(record: RunRecord, plan: Plan, now: float) -> RunRecord:
         replace(each, paid_until=min(now, each.paid_until or now)) for each in record.attempts
     ]
     hourly = fleet.billing.hourly_usd if fleet.billing else None
-    deadline = now + plan.budget.seconds if plan.budget else None
+    deadline = now + plan.budget.seconds if plan.budget and not fleet.scheduled else None
     return replace(
         record,
         state=State.PROVISIONING,

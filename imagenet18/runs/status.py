@@ -24,7 +24,7 @@ def status_of(run: Run) -> dict[str, Any]:
     if seen.final and not run.record.released:
         _clean_up(run)
     record, now, restarting = run.record, time.time(), run.is_being_restarted()
-    hosts = {node.rank: node.host for node in record.nodes}
+    hosts = {node.rank: node.host or None for node in record.nodes}
     step, epoch = progress.get("step", {}), progress.get("epoch", {})
     resumable = seen.state in RESUMABLE and record.has_workload and not restarting
     metric, target = target_of(epoch)

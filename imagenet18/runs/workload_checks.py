@@ -40,7 +40,7 @@ def check_inputs(plan: Plan) -> list[Finding]:
     except UsageError as error:
         return [Finding("dataset", "failure", error.problem, error.fix)]
     unused = [name for name in plan.options.reading() if name != "skip_bad"]
-    if unused and not (found and found.fingerprint):
+    if unused and not (found.fingerprint if found else data.unpacked):
         problem = f"{flag(unused[0])} is for a dataset on this computer that is not yet packed"
         fix = "leave it out; or give it to `imagenet18 data prepare`, and the pack to --data"
         return [Finding("dataset", "failure", problem, fix)]

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.event_types import Event, Start, Step, Unvalidated, Validated, select
-from imagenet18.formats.record import Attempt, RunRecord
+from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
 
 

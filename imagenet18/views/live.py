@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import pairwise
 
 from rich.live import Live
 
@@ -37,11 +38,17 @@ class Screen:
 
     def watch(self, updates: Iterable[Update]) -> None:
         self._board = board = Board(self._record())
-        count = 0
+        count, attempt = 0, self._record().attempt
         for seen, events, output in updates:
+            if attempt != (record := self._record()).attempt:
+                for ended, new in pairwise(record.attempts[attempt - 1 :]):
+                    if new.restart:  # the controller announces its own
+                        limit = record.options["max_restarts"]
+                        self.log(f"{ended.error}\nRestart {new.restart} of {limit}")
+                count, attempt = 0, record.attempt
             board.state, board.node_states = seen.state, seen.node_states
             if seen.state == State.QUEUED:
-                self._log_once(0, f"Queued: {seen.error}")
+                self._log_once(attempt, f"Queued: {seen.error}")
             for event in events:
                 board.add(event)
                 self._log_once(event["time"], board.line(event))

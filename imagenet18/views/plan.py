@@ -9,7 +9,7 @@ from imagenet18.plan.commands import master_address, node_commands
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.workload import DATA_PLACEHOLDER
-from imagenet18.text import duration, plural, say, shell_command
+from imagenet18.text import amount, duration, plural, say, shell_command
 from imagenet18.views.estimate import estimate_document, headline
 from imagenet18.views.schedule import print_phases
 
@@ -66,6 +66,10 @@ def print_summary(plan: Plan) -> None:
         most = f", having cost at most ${budget.usd:,.2f}" if budget.usd else ""
         what = "the machines end" if plan.fleet.billing else "it is stopped"
         lines["Limit"] = f"{what} after {duration(budget.seconds)} ({budget.reason}){most}"
+        if plan.fleet.scheduled:
+            times = plural(options.max_restarts, "time")
+            again = f"; it then continues, up to {times}" if options.max_restarts else ""
+            lines["Limit"] = f"{duration(budget.seconds)} for the job ({budget.reason}){again}"
     say("".join(f"{label:<10}{text}\n" for label, text in lines.items() if text))
     if training:
         print_phases(training.epochs, plan.fleet.train_images, training.settings.no_crop)
@@ -84,12 +88,16 @@ def print_dry_run(plan: Plan, submission: dict[str, Any]) -> None:
         for name, value in request["parameters"].items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             say(f"  {name}: {text}")
+    if script := submission.get("script"):
+        say(f"\n# The job's script\n{script}")
+    for manifest in submission.get("manifests", []):
+        say(f"---\n{as_yaml(_without_binary_data(manifest))}")
     for node in node_commands(plan):
         say(f"\n# task-{node.rank}.cmd\n{shell_command(node.env, node.argv)}")
     say()
     if master_address(plan) == MASTER_PLACEHOLDER:
         say(f"{MASTER_PLACEHOLDER} will be node 0's address; --master-addr fills it in.")
-    if not plan.fleet.nodes[0].interface:
+    if not (plan.fleet.nodes[0].interface or plan.fleet.scheduled):
         say("A launch adds each node's network interface; --interface fills it in.")
     if DATA_PLACEHOLDER in plan.workload.argv:
         say(f"{DATA_PLACEHOLDER} stands for the dataset; a launch needs --data.")
@@ -103,14 +111,45 @@ def print_findings(findings: list[Finding]) -> None:
             say(f"{'':<8} Fix: {finding.fix}")
 
 
+def as_yaml(document: dict[str, Any]) -> str:
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
+            return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    return yaml.dump(document, Dumper=Dumper, sort_keys=False, width=1000).rstrip("\n")
+
+
+def _without_binary_data(manifest: dict[str, Any]) -> dict[str, Any]:
+    archives = manifest.get("binaryData", {})
+    shown = {
+        name: f"<{amount(len(text))} of base64, as in --json>" for name, text in archives.items()
+    }
+    return manifest | {"binaryData": shown} if archives else manifest
+
+
 def _steps(plan: Plan) -> list[str]:
     how = "packed, the first phase's images first" if plan.training else "as it is"
-    return [
-        *plan.fleet.setup,
-        "upload one archive to each node: imagenet18/, training/, schedules/, setup_scripts/",
-        *(["upload your code to each node's code/"] if plan.workload.code else []),
+    data, scheduled = plan.workload.data, plan.fleet.scheduled
+    nodes = "the cluster" if scheduled else "each node"
+    uploads = [
+        f"upload one archive to {nodes}: imagenet18/, training/, schedules/, setup_scripts/",
+        *([f"upload your code to {nodes}'s code/"] if plan.workload.code else []),
         *([f"send the weights to node 0, as {INITIAL_WEIGHTS}"] if plan.workload.weights else []),
-        *([f"copy {plan.data_source} to each node, {how}"] if plan.data_source else []),
+        *([f"copy {plan.data_source} to {nodes}, {how}"] if plan.data_source else []),
+    ]
+    unpacked = data.unpacked if data else None
+    return [
+        *([*uploads, *plan.fleet.setup] if scheduled else [*plan.fleet.setup, *uploads]),
+        *(
+            [f"read {unpacked} in place; or if it needs packing, pack it in the job"]
+            if unpacked
+            else []
+        ),
         "check each node's packages"
         + (", its GPUs and every phase's data" if plan.training else ""),
         "start an agent on each node, which saves its command as task-<i>.cmd and runs it",

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from imagenet18.agent.workers import watchdog_abort
+from imagenet18.formats.attempts import conclude
 from imagenet18.formats.states import Failure, NodeStatus, root_cause
-from imagenet18.runs.observe import conclude
 
 PREFIX = "[E1226 05:00:00.000 ProcessGroupNCCL.cpp:1895] [PG ID 0 PG GUID 0(default_pg) Rank 1]"
 ENDED = f"{PREFIX} Process group watchdog thread terminated with exception:"

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imagenet18.formats import transitions as t
-from imagenet18.formats.record import Attempt, Handle, Node, RunRecord
+from imagenet18.formats.attempts import Attempt
+from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.states import FINAL, State
 from tests.support.cli import ROOT
 

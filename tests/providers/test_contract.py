@@ -77,6 +77,33 @@ def aws_fleet(cloud):
 
 
 @pytest.fixture
+def slurm_fleet(cli, slurm):
+    work = cli.folder / "imagenet18-work"
+    return Fleet(
+        ["--provider", "slurm"],
+        lambda: slurm.kill_node(cli.json("status")["nodes"][1]["host"]),
+        lambda: [path.read_bytes() for path in work.rglob("*") if is_plain_file(path)],
+        lambda: slurm.run("squeue", "-h").split(),
+    )
+
+
+@pytest.fixture
+def kubernetes_fleet(cli, kubernetes):
+    def kill_node():
+        pod = cli.json("status")["nodes"][1]["host"]
+        kubernetes.kubectl("delete", "pod", pod, "--force", "--grace-period=0")
+
+    def stored():
+        objects = kubernetes.kubectl("get", "jobs,pods,configmaps", "-o", "json").encode()
+        return [
+            objects,
+            *(p.read_bytes() for p in kubernetes.volume.rglob("*") if is_plain_file(p)),
+        ]
+
+    return Fleet([*kubernetes.options, "--no-gpu"], kill_node, stored, kubernetes.leftovers)
+
+
+@pytest.fixture
 def queue_fleet(cli):
     """A provider that the product lacks, added as one file and one line."""
     for folder in ("imagenet18", "training", "schedules", "setup_scripts"):

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from imagenet18.agent import peers
+from imagenet18.formats.attempts import conclude
 from imagenet18.formats.states import Failure, NodeStatus
-from imagenet18.runs.observe import conclude
 from tests.rig.sandbox import free_port
 from tests.support import script
 from tests.support.cli import read_events, wait_for

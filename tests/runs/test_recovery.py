@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from imagenet18.formats.record import Attempt
-from imagenet18.runs.controller import pause_before, why_not_restart
+from imagenet18.formats.attempts import Attempt, why_not_restart
+from imagenet18.runs.controller import pause_before
 from tests.support import script
 from tests.support.cli import read_events, wait_for
 

@@ -19,8 +19,9 @@ from rich.console import Console
 from safetensors.torch import load_file
 from torchvision import transforms
 
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.event_types import Validated, read_events, select
-from imagenet18.formats.record import Attempt, RunRecord
+from imagenet18.formats.record import RunRecord
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.text import clean
 from imagenet18.views.board import Board

@@ -1,7 +1,5 @@
 """The device interface, and its implementation on a CPU."""
 
-import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE
+from training.cores import usable_cores
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
@@ -27,9 +26,7 @@ class Device:
     def __init__(self, target: torch.device) -> None:
         self.target = target
         # For all of the node's ranks, so it is read before any is bound to a NUMA node.
-        self.cores = (
-            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        )
+        self.cores = usable_cores()
         self.normalise_with(MEAN, STD)
 
     def normalise_with(self, mean: Sequence[float], std: Sequence[float]) -> None:

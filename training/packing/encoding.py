@@ -2,7 +2,6 @@
 
 import io
 import multiprocessing
-import os
 import signal
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from PIL import Image, ImageOps
 
 from imagenet18.formats.pack import FULL
 from imagenet18.pdeathsig import die_with_parent
+from training.cores import usable_cores
 from training.data import pictures, tiles
 from training.data.packed import ORIGINAL, RAW, TILED
 from training.data.trees import Tree
@@ -54,7 +54,7 @@ _tree: Tree  # a worker's, inherited when it is forked
 @contextmanager
 def workers(tree: Tree) -> Iterator[ProcessPoolExecutor]:
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(_cores(), context, _start_worker, (tree,))
+    pool = ProcessPoolExecutor(usable_cores(), context, _start_worker, (tree,))
     try:
         pool.submit(int).result()  # forks them now, from this thread, before any other exists
         yield pool
@@ -72,7 +72,7 @@ def encode_all(
     pending: deque[Future[list[Encoded]]] = deque()
     while task := list(islice(loaded, _TASK_IMAGES)):
         pending.append(pool.submit(_encode_task, task, split, recipe))
-        if len(pending) > 2 * _cores():
+        if len(pending) > 2 * usable_cores():
             yield from pending.popleft().result()
     while pending:
         yield from pending.popleft().result()
@@ -125,7 +125,3 @@ def _start_worker(tree: Tree) -> None:
     _tree = tree
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,7 +15,7 @@ from imagenet18.errors import Error
 from imagenet18.pdeathsig import die_with_parent
 from training.extras import importing, needing
 
-_NEED_NO_TORCH = ("forecast", "prepare", "check", "bench_loader")
+_NEED_NO_TORCH = ("forecast", "prepare", "link_or_pack", "check", "bench_loader")
 
 
 def main(tool: str) -> int:

@@ -1,0 +1,106 @@
+"""Fills a scheduled node's working folder, which is on its own disk since it holds locks."""
+
+import json
+import os
+import sys
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+from imagenet18 import bundle
+from imagenet18.agent import redaction
+from imagenet18.agent.steps import Step, run_step
+from imagenet18.errors import Error
+from imagenet18.formats import job as names
+from imagenet18.formats.batch import BatchJob
+from imagenet18.store import open_store
+from imagenet18.store.s3 import PACKAGES as S3_PACKAGES
+
+_PACKAGES_LINK = "packages"
+_UPLOADS = (names.CODE_FOLDER, names.INITIAL_WEIGHTS, _PACKAGES_LINK, names.PIP_LINK)
+
+
+def fill_folder(batch: BatchJob, origin: Path, rank: int) -> tuple[BatchJob, list[Step]]:
+    """Returns the job as this node runs it, and the steps that must come before its workers.
+
+    `origin` is the folder that the agent was started in.
+    """
+    job, shared = batch.job, origin / batch.folder if batch.folder else None
+    inherited = os.environ.get("PYTHONPATH")  # a module or an image may bring torch this way
+    _set_environment(batch)
+    for folder in bundle.FOLDERS:
+        Path(folder.name).symlink_to(folder)
+    for name, text in batch.files.items():
+        Path(name).write_text(text, "utf-8")
+    if shared:
+        _link_to(shared, job.results)
+    Path(job.results).mkdir(exist_ok=True)
+    secrets = {name: os.environ.get(name, "") for name in batch.secrets}
+    if unset := [name for name, value in secrets.items() if not value]:
+        raise Error(f"--secret {unset[0]} did not reach the job", "let it export its variables")
+    job = replace(job, secrets=secrets, shares_results=bool(shared))
+    if inherited:
+        path = os.pathsep.join([job.env["PYTHONPATH"], inherited])
+        check = [f"{w}:{inherited}" if w.startswith("PYTHONPATH=") else w for w in job.check]
+        job = replace(job, env=job.env | {"PYTHONPATH": path}, check=check)
+    if shared and (data := job.data):  # node 0 downloads for all
+        link, source = str(shared / names.DATA_LINK), None if rank else data.source
+        job = replace(
+            job, data=replace(data, cache=str(shared / data.cache), link=link, source=source)
+        )
+    batch = replace(batch, job=job)
+    steps = _install_steps(batch)
+    _unpack_code(batch, [origin, *filter(None, [shared])])
+    steps.append(Step("its check", job.check, json.dumps(redaction.environment(secrets)).encode()))
+    if batch.pack and not (shared and rank):
+        steps.append(Step("packing", batch.pack, logged=True))
+    return batch, steps
+
+
+def _set_environment(batch: BatchJob) -> None:
+    """Gives the agent `--env` too, for proxies, package indexes and S3 endpoints."""
+    os.environ.update({name: v for name, v in batch.env.items() if name != "PYTHONPATH"})
+    cores = int(os.environ.get(names.CORES_VARIABLE) or len(os.sched_getaffinity(0)))
+    threads = 1 if batch.on_gpu else max(1, cores // batch.processes)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+
+
+def _link_to(shared: Path, results: str) -> None:
+    for name in (results, names.CACHE_LINK):
+        (shared / name).mkdir(parents=True, exist_ok=True)
+    uploaded = [name for name in _UPLOADS if (shared / name).exists()]
+    for name in (results, names.CACHE_LINK, names.DATA_LINK, *uploaded):
+        Path(name).symlink_to(shared / name)
+
+
+def _install_steps(batch: BatchJob) -> list[Step]:
+    """Lists what the launcher has not installed. boto3 is installed at once, to reach the store."""
+    steps, here, job = [], str(Path.cwd()), batch.job
+    script = ["sh", "setup_scripts/packages.sh", sys.executable, here, batch.wheels]
+    if not Path(_PACKAGES_LINK).exists():
+        steps.append(Step("installing packages", [*script, *batch.packages]))
+        if job.upload_to or (job.data and job.data.source):
+            run_step(Step("installing boto3", [*script, *S3_PACKAGES]), [*job.secrets.values()])
+    sys.path.append(f"{here}/{_PACKAGES_LINK}")
+    if batch.pip and not Path(names.PIP_LINK).exists():
+        arguments = {"lines": batch.pip, "wheels": batch.wheels, "secrets": job.secrets}
+        argv = [sys.executable, "-m", "imagenet18.agent.pip_install", here]
+        steps.append(Step("--pip", argv, json.dumps(arguments).encode()))
+    return steps
+
+
+def _unpack_code(batch: BatchJob, folders: list[Path]) -> None:
+    """Unpacks the user's code from the first place that has it, unless it is there already."""
+    if Path(names.CODE_FOLDER).exists() or not batch.has_code:
+        return
+    archive = next((f / names.CODE_FILE for f in folders if (f / names.CODE_FILE).exists()), None)
+    if not archive and batch.job.upload_to:
+        store = open_store(batch.job.upload_to, region=batch.job.region)
+        store.download(names.CODE_FILE, archive := Path(names.CODE_FILE))
+    if not archive:
+        raise Error(
+            f"{folders[-1]} has no {names.CODE_FOLDER}/", "copy --code there, or use `launch`"
+        )
+    with tarfile.open(archive) as tar:
+        tar.extraction_filter = lambda member, _: member  # the launcher's own archive
+        tar.extractall(names.CODE_FOLDER)

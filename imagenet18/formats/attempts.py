@@ -1,0 +1,121 @@
+"""An attempt's outcome, as derived from its nodes' statuses, and whether it is worth a restart.
+
+The launcher and a scheduled job's agents both decide with these functions, so they agree.
+"""
+
+import re
+import time
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from imagenet18.formats.states import (
+    CRASHED,
+    FINAL,
+    Failure,
+    NodeState,
+    NodeStatus,
+    State,
+    root_cause,
+)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of a run: its launch, a restart or a resume."""
+
+    started: float
+    machines: int
+    hourly_usd: float | None = None
+    deadline: float | None = None
+    ended: float | None = None
+    paid_until: float | None = None  # later than `ended` where machines were kept
+    state: State | None = None
+    error: str | None = None
+    step: int = 0  # where it failed
+    non_retryable: bool = False
+    restart: int = 0  # how often a scheduled job had restarted itself, with this attempt
+
+    def paid_seconds(self, now: float) -> float:
+        return max(0, min(now, self.paid_until or now, self.deadline or now) - self.started)
+
+
+class Observation(NamedTuple):
+    state: State
+    node_states: list[str]
+    error: str | None = None  # or why it is queued
+    failure: Failure | None = None
+    heartbeat: float | None = None  # the oldest of the live nodes'
+
+    @property
+    def final(self) -> bool:
+        return self.state in FINAL
+
+
+def conclude(statuses: list[NodeStatus]) -> Observation:
+    """Derives the run's state from its nodes'. Of several failures, it names the root cause."""
+    if not statuses:
+        return Observation(State.LOST, [], "the launch was killed before training began")
+    if any(status.failure for status in statuses):
+        # A node is lost once its peers, too, have lost contact with it.
+        silent = NodeStatus.lost("it answers neither its peers nor this computer", time.time())
+        statuses = [silent if each.state == NodeState.UNREACHABLE else each for each in statuses]
+    states: list[str] = [status.state for status in statuses]
+    note = next((status.note for status in statuses if status.note), None)
+    if set(states) == {State.QUEUED}:
+        return Observation(State.QUEUED, states, note)
+    if live := [status.time for status in statuses if not status.final]:
+        return Observation(State.RUNNING, states, heartbeat=min(live))
+    if not (failures := {n: status.failure for n, status in enumerate(statuses) if status.failure}):
+        return Observation(
+            State.STOPPED if State.STOPPED in states else State.SUCCEEDED, states, note
+        )
+    cause, tied = root_cause(list(failures.values()))
+    node = next(node for node, failure in failures.items() if failure is cause)
+    error = cause.message
+    if cause.doing:
+        behind = (
+            "no one rank is behind: each"
+            if tied or cause.rank is None
+            else "this rank is behind: it"
+        )
+        error += f", and {behind} is {cause.doing}"
+    tied |= len(failures) > 1 and all(
+        each is cause for each in failures.values()
+    )  # the whole job's
+    who = f"node {node}" if cause.rank is None else f"rank {cause.rank}, on node {node}"
+    cause = replace(cause, step=max(failure.step for failure in failures.values()))
+    return Observation(State(states[node]), states, error if tied else f"{who}: {error}", cause)
+
+
+def with_outcome(attempt: Attempt, statuses: list[NodeStatus]) -> Attempt:
+    """Returns the attempt as it ended. Every status must be final."""
+    seen = conclude(statuses)
+    return replace(
+        attempt,
+        ended=max(attempt.started, *(status.time for status in statuses)),
+        state=seen.state,
+        error=seen.error,
+        step=seen.failure.step if seen.failure else 0,
+        non_retryable=bool(seen.failure and seen.failure.non_retryable),
+    )
+
+
+def why_not_restart(attempts: list[Attempt]) -> str | None:
+    def signature(attempt: Attempt) -> tuple[object, ...]:
+        # Without the error's numbers, since addresses, ids and timings differ from try to try.
+        return attempt.state, attempt.step, re.sub(r"\d", "", attempt.error or "")
+
+    *earlier, last = attempts
+    if last.state not in CRASHED:
+        return f"it has {last.state}"
+    if last.non_retryable:
+        return "the same would happen again"
+    if last.state == State.FAILED and signature(last) in map(signature, earlier):
+        return "the same error, with no progress since the last time, is a bug"
+    return None
+
+
+def job_restarts(attempts: list[Attempt], max_restarts: int) -> bool:
+    """Whether a scheduled job that nobody asked to stop goes on after the last of its attempts."""
+    met_its_time_limit = attempts[-1].state == State.STOPPED
+    return len(attempts) <= max_restarts and (met_its_time_limit or not why_not_restart(attempts))

@@ -1,0 +1,265 @@
+"""Runs a job as a Kubernetes Job, with its results on a volume or in S3."""
+
+import json
+import secrets
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from imagenet18.errors import UnreachableError, UsageError
+from imagenet18.formats.job import CACHE_LINK, CODE_FILE, log_name
+from imagenet18.formats.record import Node, RunRecord
+from imagenet18.formats.transitions import HandleChanged, Queued
+from imagenet18.plan.fleet import Finding, Fleet, Spec
+from imagenet18.plan.options import Options, seconds_in
+from imagenet18.plan.plan import Plan
+from imagenet18.polling import poll
+from imagenet18.providers import data
+from imagenet18.providers.base import Job, Log, RunContext, User
+from imagenet18.providers.deploy import Deployment
+from imagenet18.providers.kubernetes import checks, manifests, states
+from imagenet18.providers.kubernetes.kubectl import Kubectl
+from imagenet18.providers.kubernetes.manifests import ID_LABEL, WORKDIR, uses_volume
+from imagenet18.providers.kubernetes.options import KubernetesHandle, KubernetesOptions
+from imagenet18.providers.kubernetes.volume import VolumeConnection
+from imagenet18.providers.scheduler import JobState, SchedulerProvider
+from imagenet18.store import is_url, open_store
+from imagenet18.store.base import Store
+from imagenet18.store.folder import FolderStore
+from imagenet18.text import warn
+
+_DELETE_SECONDS = 90
+
+
+class KubernetesProvider(SchedulerProvider):
+    options: KubernetesOptions
+    options_type = KubernetesOptions
+    longest_pause = 10
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._python = options.python or "python3"
+        self._connection: VolumeConnection | None = None
+
+    def plan(self, spec: Spec) -> Fleet:
+        options = self.options
+        timeout = f"if only some pods start, they give up after {options.start_timeout}"
+        return self.fleet(
+            spec,
+            "on Kubernetes" + (f" at {options.context}" if options.context else ""),
+            self._python,
+            setup=(
+                "create a ConfigMap, a headless Service and an Indexed Job, with kubectl",
+                "install any missing Python packages in each pod",
+                timeout,
+            ),
+            data_cache=f"{WORKDIR if uses_volume(options) else CACHE_LINK}/data",
+            ephemeral=True,
+            notes=()
+            if options.volume or options.output
+            else (f"To keep the results, {checks.NEEDS_STORAGE}.",),
+        )
+
+    def dry_run(self, plan: Plan) -> dict[str, Any]:
+        run_id = plan.run_id or secrets.token_hex(6)
+        objects = manifests.manifests(
+            plan, self.options, run_id, dict.fromkeys(self.options.secret, "")
+        )
+        return {"manifests": objects}
+
+    def check(self, plan: Plan) -> tuple[list[Finding], checks.Cluster | None]:
+        return checks.run_checks(plan, self.options)
+
+    def role(self) -> dict[str, Any]:
+        return manifests.role(self.options)
+
+    def stage(self, plan: Plan, user: User) -> str | None:
+        output = self.options.output
+        root = f"{output.rstrip('/')}/data" if output else str(data.packs_folder())
+        return data.stage(plan, user, root, profile=self.options.profile)
+
+    def claim(self, plan: Plan, record: RunRecord) -> KubernetesHandle:
+        cluster: checks.Cluster = plan.fleet.resolved
+        earlier = KubernetesHandle.of(record)
+        return KubernetesHandle(
+            region=self.options.region if self.options.output else None,
+            output=manifests.output_url(self.options, record.id),
+            first_attempt=plan.attempt,
+            context=cluster.context,
+            namespace=cluster.namespace,
+            job=manifests.job_name(plan.run, record.id, plan.attempt),
+            exclusive=cluster.exclusive,
+            has_files=earlier.has_files or earlier.active,
+        )
+
+    def submit(self, job: Job, run: RunContext, log: Log) -> None:
+        plan, kubectl, name = job.plan, _kubectl(run), KubernetesHandle.of(run.record).job
+        folder = manifests.run_folder(run.record.id)
+        shared = self.allocate(job, run, WORKDIR, folder, "the volume")
+        if job.previous and (earlier := KubernetesHandle.of(job.previous)).active:
+            self._delete(run, earlier.job, f"job-name={earlier.job}")
+        if uses_volume(self.options):
+            self._upload(job, run, shared, log)
+        elif job.previous:
+            self.seed(run, self.results(run, 0))
+        objects = manifests.manifests(plan, self.options, run.record.id, job.secrets)
+        _save(run, required=True, active=True)
+        if (made := kubectl.attempt("create", objects=objects)).status:
+            raise UsageError(f"Kubernetes refused the job: {made.message}")
+        (created,) = kubectl.get("job", name)
+        owner = {key: created[key] for key in ("apiVersion", "kind")} | {
+            "name": name,
+            "uid": created["metadata"]["uid"],
+        }
+        patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
+        kubectl.run("patch", *(f"{each['kind']}/{name}" for each in objects[:-1]), "-p", patch)
+        log(f"Created job/{name}")
+        run.apply(Queued("it has just been submitted"))
+
+    def job_state(self, run: RunContext) -> JobState:
+        handle, kubectl, snapshot = KubernetesHandle.of(run.record), _kubectl(run), self._look(run)
+        refusals = f"--field-selector=involvedObject.name={handle.job},reason=FailedCreate"
+        state = states.job_state(
+            snapshot, kubectl.get("events", refusals) if snapshot.lacks_pods else []
+        )
+        if self._connection and snapshot.running_pod():
+            self._connection.delete_own_pod()
+        if snapshot.broken_for(time.time()) > seconds_in(self.options.start_timeout):
+            self.end_job(run)  # no agent runs there to give its GPUs up
+            return JobState("ended", f"{state.reason}, so the Job was deleted")
+        return state
+
+    def results_are_at_hand(self, run: RunContext) -> bool:
+        return not uses_volume(self.options)
+
+    def results(self, run: RunContext, rank: int) -> Store:
+        handle = KubernetesHandle.of(run.record)
+        if handle.output:
+            return open_store(handle.output, self.options.profile, handle.region)
+        if not (run.record.nodes and self._has_files(run)):
+            return FolderStore(run.folder)
+        return self._volume(run).files(run.record.nodes[0].results)
+
+    def end_job(self, run: RunContext) -> None:
+        self._has_files(run)  # which only the Job can tell
+        job = KubernetesHandle.of(run.record).job
+        self._delete(run, job, f"job-name={job}")
+        _save(run, active=False)
+
+    def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
+        if not wait and self.job_state(run).phase != "ended":
+            return False
+        if self._connection:
+            self._connection.delete_own_pod()
+        self._has_files(run)
+        self._delete(run, KubernetesHandle.of(run.record).job, f"{ID_LABEL}={run.record.id}")
+        _save(run, active=False)
+        return True
+
+    def remove(self, run: RunContext) -> None:
+        if uses_volume(self.options) and run.record.nodes and self._has_files(run):
+            folder = manifests.run_folder(run.record.id)
+            self._volume(run).run(["rm", "-rf", "--", folder], timeout=600)
+            _save(run, has_files=False)
+
+    def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
+        if not (pod := self._look(run).running_pod(node.rank)):
+            raise UsageError(f"{run.record.run}'s pod {node.rank} is not running")
+        # The agent's folder has a random name, and is the working folder of process 1.
+        return _kubectl(run).shell(pod, f"cd -P /proc/1/cwd; {action}", tty)
+
+    @staticmethod
+    def load(record: RunRecord, folder: Path) -> RunRecord:
+        """Pins the context and the namespace, so that a resume checks the launch's cluster."""
+        handle = KubernetesHandle.of(record)
+        options = record.options | {"context": handle.context, "namespace": handle.namespace}
+        return data.with_moved_pack(replace(record, options=options))
+
+    def _look(self, run: RunContext) -> states.Snapshot:
+        handle = KubernetesHandle.of(run.record)
+        found = _kubectl(run).get("jobs,pods", "-l", f"{ID_LABEL}={run.record.id}")
+        job = next((each for each in found if each["metadata"]["name"] == handle.job), None)
+        pods = [
+            each
+            for each in found
+            if each["kind"] == "Pod" and each["metadata"]["labels"].get("job-name") == handle.job
+        ]
+        pods.sort(key=lambda pod: pod["metadata"]["creationTimestamp"])
+        return states.Snapshot(job, pods)
+
+    def _has_files(self, run: RunContext) -> bool:
+        """False if the volume has nothing of the run, so that no pod need be started to look."""
+        handle = KubernetesHandle.of(run.record)
+        if handle.active and not handle.has_files and self._look(run).has_run:
+            _save(run, has_files=True)
+        return KubernetesHandle.of(run.record).has_files
+
+    def _volume(self, run: RunContext) -> VolumeConnection:
+        def training_pod() -> str | None:
+            snapshot = self._look(run)
+            waits = not snapshot.running_pod() and states.job_state(snapshot, []).phase == "waiting"
+            if waits and KubernetesHandle.of(run.record).exclusive:
+                raise UnreachableError(
+                    "the volume can be on one node only, and is kept free for the waiting pod"
+                )
+            return snapshot.running_pod()
+
+        def transfer_pod(name: str) -> manifests.Manifest:
+            return manifests.transfer_pod(self.options, self._python, name, run.record.id)
+
+        if not self._connection:
+            self._connection = VolumeConnection(
+                _kubectl(run), self._python, training_pod, transfer_pod
+            )
+        return self._connection
+
+    def _upload(self, job: Job, run: RunContext, node: Node, log: Log) -> None:
+        """Sends what the ConfigMap cannot hold. With nothing to send, it starts no pod."""
+        plan, volume = job.plan, self._volume(run)
+        code = None if manifests.code_fits(plan) else plan.workload.code
+        has_wheels = (self.options.wheelhouse or "").startswith("/")
+        has_data = plan.data_source and not is_url(plan.data_source)
+        has_past = job.previous and (run.folder / log_name(0)).exists()
+        if not (
+            code
+            or has_wheels
+            or has_data
+            or plan.workload.weights
+            or has_past
+            or self._has_files(run)
+        ):
+            return
+        log("Uploading to the volume")
+        if (made := volume.run(["mkdir", "-p", node.results])).status:
+            raise UsageError(
+                f"cannot write to the volume: {made.message}",
+                "set a securityContext with --pod-overlay",
+            )
+        _save(run, has_files=True)
+        deployment = Deployment(job, run, lambda _: volume, nodes=[node])
+        deployment.send_wheels(self.options.wheelhouse)
+        if code:
+            volume.files(node.folder).write(CODE_FILE, code.archive)
+        self.send_inputs(deployment, log)
+        volume.delete_own_pod()
+
+    def _delete(self, run: RunContext, job: str, pods: str) -> None:
+        """Deletes a Job with what it owns, and waits until the pods with these labels are gone."""
+        kubectl = _kubectl(run)
+        kinds = ["job", "service", "configmap", *(["secret"] if self.options.secret else [])]
+        kubectl.delete(*(f"{kind}/{job}" for kind in kinds))
+        for _ in poll(_DELETE_SECONDS):
+            if not kubectl.get("pods", "-l", pods):
+                return
+            kubectl.delete("pods", "-l", pods, "--grace-period=1")
+        warn(f"Warning: pods with {pods} are still ending, perhaps on a node that does not answer")
+
+
+def _kubectl(run: RunContext) -> Kubectl:
+    handle = KubernetesHandle.of(run.record)
+    return Kubectl(handle.context, handle.namespace)
+
+
+def _save(run: RunContext, required: bool = False, **changes: Any) -> None:
+    run.apply(HandleChanged(replace(KubernetesHandle.of(run.record), **changes)), required)

@@ -1,0 +1,136 @@
+"""Reads a Job's state from its conditions, its pods and its events. A stuck Job has not failed."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from imagenet18.formats.batch import RESTART_STATUS
+from imagenet18.providers.kubernetes.overlay import CONTAINER
+from imagenet18.providers.scheduler import JobState
+
+Object = dict[str, Any]
+
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_BROKEN = (*_NO_IMAGE, "CreateContainerConfigError", "CreateContainerError")
+
+
+class Snapshot(NamedTuple):
+    job: Object | None
+    pods: list[Object]  # the Job's, oldest first
+
+    def running_pod(self, rank: int | None = None) -> str | None:
+        """Returns the name of a pod whose container runs; by preference, one that is staying."""
+        running = [p for p in self.pods if "running" in _state(p) and rank in (None, _rank(p))]
+        running.sort(key=lambda pod: ("deletionTimestamp" in pod["metadata"], _rank(pod)))
+        return running[0]["metadata"]["name"] if running else None
+
+    @property
+    def has_run(self) -> bool:
+        """False only if it is certain that no container has started."""
+        status = self.job.get("status", {}) if self.job else {}
+        counted = status.get("failed") or status.get("succeeded") or status.get("terminating")
+        started = any(_state(pod).keys() & {"running", "terminated"} for pod in self.pods)
+        return not self.job or bool(counted) or started
+
+    @property
+    def lacks_pods(self) -> bool:
+        """Whether the Job should have made more pods, so that its events may say why not."""
+        spec = self.job["spec"] if self.job else {}
+        present = {_rank(pod) for pod in self.pods if pod["status"]["phase"] != "Failed"}
+        return bool(spec) and not spec.get("suspend") and len(present) < spec["completions"]
+
+    def broken_for(self, now: float) -> float:
+        """Returns how long a pod has held its place with a container that cannot start."""
+        broken = [
+            pod for pod in self.pods if _state(pod).get("waiting", {}).get("reason") in _BROKEN
+        ]
+        since = (datetime.fromisoformat(pod["status"]["startTime"]).timestamp() for pod in broken)
+        return now - min(since, default=now)
+
+
+def job_state(snapshot: Snapshot, events: list[Object]) -> JobState:
+    if not (job := snapshot.job):
+        running = snapshot.running_pod()
+        return JobState("running") if running else JobState("ended", "its Job no longer exists")
+    conditions = {
+        c["type"]: c for c in job.get("status", {}).get("conditions", []) if c["status"] == "True"
+    }
+    if ending := conditions.get("Failed") or conditions.get("Complete"):
+        why = _last_failure(snapshot.pods) or ending.get("message") or ending["type"]
+        return JobState("ended", f"its Job ended: {why}")
+    if conditions.keys() & {"FailureTarget", "SuccessCriteriaMet"}:  # its pods are ending
+        return JobState("running")
+    if job["spec"].get("suspend"):
+        queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+        return JobState(
+            "waiting",
+            f"Kueue has not admitted it from {queue}" if queue else "its Job is suspended",
+        )
+    newest = {_rank(pod): pod for pod in snapshot.pods}
+    ranks = range(job["spec"]["completions"])
+    reasons = [(n, why) for n in ranks if (why := _why_waiting(newest.get(n), events))]
+    if not reasons:
+        return JobState("running")
+    rank, why = reasons[0]
+    started = len(ranks) - len(reasons)
+    return JobState(
+        "waiting",
+        f"pod {rank} {why}" + (f"; {started} of {len(ranks)} have started" if started else ""),
+    )
+
+
+def why_pending(pod: Object) -> str:
+    """Says why a pod's container has not started, after the pod's name."""
+    for condition in pod["status"].get("conditions", []):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return f"cannot be scheduled: {condition.get('message', condition.get('reason'))}"
+    waiting = _state(pod).get("waiting", {})
+    if waiting.get("reason") in _NO_IMAGE:
+        image = next(c["image"] for c in pod["spec"]["containers"] if c["name"] == CONTAINER)
+        return f"cannot get the image {image}: {waiting.get('message', waiting['reason'])}"
+    if waiting.get("reason") in _BROKEN:
+        return f"cannot start: {waiting.get('message', waiting['reason'])}"
+    return "is starting" if pod["spec"].get("nodeName") else "waits for a node"
+
+
+def has_given_up(pod: Object) -> bool:
+    """Whether a pod has ended, or is not likely to start."""
+    ended = pod["status"]["phase"] in ("Failed", "Succeeded")
+    return ended or _state(pod).get("waiting", {}).get("reason") in _BROKEN
+
+
+def why_ended(pod: Object) -> str:
+    ended = _state(pod).get("terminated", {})
+    if ended.get("reason") == "OOMKilled":
+        return (
+            "ran out of memory (OOMKilled)\nFix: raise the limit in --pod-overlay; /dev/shm counts"
+        )
+    said = (ended.get("message") or pod["status"].get("message") or "").strip()
+    how = f"exited with status {ended['exitCode']}" if ended else "failed"
+    return f"{how}: {said}" if said else how
+
+
+def _why_waiting(pod: Object | None, events: list[Object]) -> str | None:
+    if pod and pod["status"]["phase"] in ("Running", "Succeeded"):
+        return None
+    if pod and pod["status"]["phase"] != "Failed":
+        return why_pending(pod)
+    if refusal := max(events, key=lambda event: event.get("lastTimestamp") or "", default=None):
+        return f"cannot be created: {refusal['message'].removeprefix('Error creating: ')}"
+    return "is being replaced" if pod else "is being created"
+
+
+def _last_failure(pods: list[Object]) -> str | None:
+    """Prefers a pod that ended the Job to those that were ended with it."""
+    failed = [pod for pod in pods if pod["status"]["phase"] == "Failed"]
+    failed.sort(key=lambda pod: _state(pod).get("terminated", {}).get("exitCode") != RESTART_STATUS)
+    return f"pod {_rank(failed[-1])} {why_ended(failed[-1])}" if failed else None
+
+
+def _rank(pod: Object) -> int:
+    return int(pod["metadata"]["annotations"][_INDEX])
+
+
+def _state(pod: Object) -> Object:
+    statuses = pod["status"].get("containerStatuses", [])
+    return next((each["state"] for each in statuses if each["name"] == CONTAINER), {})

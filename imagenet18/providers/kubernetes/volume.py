@@ -1,0 +1,93 @@
+"""Reaches the volume with `kubectl exec`: in a running training pod, or else in a transfer pod."""
+
+import atexit
+import secrets
+from collections.abc import Callable
+from typing import IO, Any
+
+from imagenet18.debug import ignoring
+from imagenet18.errors import Error, UnreachableError
+from imagenet18.polling import poll
+from imagenet18.providers.kubernetes import states
+from imagenet18.providers.kubernetes.kubectl import Kubectl
+from imagenet18.providers.kubernetes.manifests import Manifest
+from imagenet18.remote.process import ProcessStream
+from imagenet18.remote.rpc_client import RpcConnection, Stream
+from imagenet18.text import warn
+
+_START_SECONDS = 900  # an image with torch is many gigabytes
+_UNSCHEDULED_SECONDS = 120
+_NOTICE_SECONDS = 15
+
+
+class VolumeConnection(RpcConnection):
+    """`training_pod` names a running pod of the Job. `transfer_pod` builds the other kind."""
+
+    def __init__(
+        self,
+        kubectl: Kubectl,
+        python: str,
+        training_pod: Callable[[], str | None],
+        transfer_pod: Callable[[str], Manifest],
+    ) -> None:
+        super().__init__("the volume", python)
+        self._kubectl, self._training_pod, self._transfer_pod = kubectl, training_pod, transfer_pod
+        self._own_pod: str | None = None
+        self._used_training_pod = False
+        atexit.register(self._clean_up)
+
+    def ask(
+        self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float = 0
+    ) -> dict[str, Any]:
+        """Tries again if a training pod was used, since one may end at any moment."""
+        for _ in poll(_NOTICE_SECONDS):
+            try:
+                return super().ask(request, body, answer, timeout)
+            except UnreachableError:
+                if not self._used_training_pod:
+                    raise
+        return super().ask(request, body, answer, timeout)
+
+    def delete_own_pod(self) -> None:
+        """Frees the volume and the quota that it holds, for the training pods."""
+        if pod := self._own_pod:
+            self.close()
+            self._own_pod = None
+            self._kubectl.delete("pod", pod)
+
+    def _open(self, shell_line: str) -> Stream:
+        self._used_training_pod = False
+        if not (pod := self._own_pod):
+            self._used_training_pod = bool(pod := self._training_pod())
+        return ProcessStream(
+            self.name, self._kubectl.shell(pod or self._start_own_pod(), shell_line)
+        )
+
+    def _start_own_pod(self) -> str:
+        name, told = f"imagenet18-transfer-{secrets.token_hex(4)}", False
+        self._own_pod, why = name, "did not start"
+        try:
+            if (made := self._kubectl.attempt("create", objects=[self._transfer_pod(name)])).status:
+                raise UnreachableError(f"no pod could be made to reach the volume: {made.message}")
+            for spent in poll(_START_SECONDS, longest_pause=2):
+                if not (found := self._kubectl.get("pod", name)):
+                    break
+                if (phase := (pod := found[0])["status"]["phase"]) == "Running":
+                    return name
+                why = states.why_pending(pod) if phase == "Pending" else states.why_ended(pod)
+                unplaced = spent > _UNSCHEDULED_SECONDS and not pod["spec"].get("nodeName")
+                if states.has_given_up(pod) or unplaced:
+                    break
+                if spent > _NOTICE_SECONDS and not told:
+                    warn(f"Waiting for {name}, which reaches the volume: it {why}")
+                    told = True
+            raise UnreachableError(f"the pod that reaches the volume {why}")
+        except BaseException:
+            self._own_pod = None
+            with ignoring(Error):
+                self._kubectl.delete("pod", name)
+            raise
+
+    def _clean_up(self) -> None:
+        with ignoring(Error):  # it ends by itself, and `down` deletes it
+            self.delete_own_pod()

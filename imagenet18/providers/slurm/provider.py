@@ -1,0 +1,189 @@
+"""Runs a job with sbatch, from a login node or through one. It never logs in to a compute node."""
+
+import math
+import shlex
+import sys
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from imagenet18.errors import Error, UsageError
+from imagenet18.formats.job import CACHE_LINK
+from imagenet18.formats.record import Node, RunRecord
+from imagenet18.formats.transitions import Queued
+from imagenet18.plan.fleet import Finding, Fleet, Spec
+from imagenet18.plan.plan import Plan
+from imagenet18.polling import poll
+from imagenet18.providers import data
+from imagenet18.providers.base import Job, Log, RunContext, User
+from imagenet18.providers.deploy import Deployment
+from imagenet18.providers.scheduler import JobState, SchedulerProvider, first_attempt
+from imagenet18.providers.slurm import checks
+from imagenet18.providers.slurm.login import LoginNode, SlurmJob, last_job_id, with_slurm
+from imagenet18.providers.slurm.options import SlurmOptions, sbatch_flags
+from imagenet18.providers.slurm.script import batch_script, file_name, in_job_environment
+from imagenet18.remote.connection import LocalConnection
+from imagenet18.remote.endpoint import Endpoint, openssh_command, resolve
+from imagenet18.remote.hosts import parse_host
+from imagenet18.store.base import Store
+from imagenet18.store.folder import FolderStore
+
+_EXIT_SECONDS = 15  # for a job whose agents have ended to leave the queue by itself
+_KILL_SECONDS = 180
+
+
+class SlurmProvider(SchedulerProvider):
+    options: SlurmOptions
+    options_type = SlurmOptions
+    longest_pause = 60
+
+    def plan(self, spec: Spec) -> Fleet:
+        options = self.options
+        is_ours = options.is_plain and not options.login
+        partition = spec.resolved.partition if spec.resolved else None
+        where = f"in {options.partition or 'the default partition'} of Slurm"
+        return self.fleet(
+            spec,
+            where + (f" at {options.login}" if options.login else ""),
+            options.python or (sys.executable if is_ours else "python3"),
+            setup=(
+                f"install any missing Python packages under {options.workdir}, "
+                + ("in the job" if options.uses_pyxis else "from the login node"),
+                "submit the script with sbatch, from the run's folder there",
+            ),
+            data_cache=f"{CACHE_LINK}/data" if options.login else None,
+            longest_seconds=partition.seconds
+            if partition and partition.seconds < math.inf
+            else None,
+        )
+
+    def dry_run(self, plan: Plan) -> dict[str, Any]:
+        return {"script": batch_script(plan, self.options)}
+
+    def check(self, plan: Plan) -> tuple[list[Finding], checks.Site | None]:
+        try:
+            return checks.run_checks(self._login, plan, self.options)
+        except Error as error:
+            return [Finding("login", "failure", error.problem, error.fix)], None
+
+    def stage(self, plan: Plan, user: User) -> str | None:
+        return data.stage(plan, user, str(data.packs_folder())) if self.options.login else None
+
+    def submit(self, job: Job, run: RunContext, log: Log) -> None:
+        plan, workdir = job.plan, job.plan.fleet.resolved.workdir
+        folder = f"{workdir}/runs/{run.record.id}"
+        shared = self.allocate(job, run, workdir, folder, "the login node")
+        log("Uploading the code")
+        self._upload(job, run, shared, log)
+        name, files = file_name(plan.attempt), self._login.connection.files(folder)
+        files.write(f"{name}.sh", batch_script(plan, self.options).encode())
+        # The id is saved on the cluster, so it is not lost with this command or its connection.
+        # A request may also be repeated after a lost answer, and must not submit twice.
+        sbatch = f"[ -e {name}.ids ] || sbatch --parsable {name}.sh >{name}.ids"
+        line = f"cd {shlex.quote(folder)} || exit; {sbatch}"
+        result = self._login.shell(line, sbatch_flags(plan, self.options), secrets=job.secrets)
+        if result.status or not (job_id := last_job_id(files.read(f"{name}.ids"))):
+            raise UsageError(f"Slurm refused the job: {result.message}", checks.SITE_FIX)
+        log(f"Submitted job {job_id.number}")
+        run.apply(Queued("it has just been submitted"))
+
+    def job_state(self, run: RunContext) -> JobState:
+        job = self._job(run)
+        if job and job.is_active:
+            return JobState("waiting", job.explain()) if job.is_waiting else JobState("running")
+        if job and job.state == "CANCELLED":
+            return JobState("cancelled", job.explain())
+        why = job.explain() if job else "its job is no longer in Slurm's queue"
+        files = self._login.connection.files(run.record.nodes[0].folder)
+        outputs = [f for f in files.walk(deep=False) if f.name.startswith("slurm-")]
+        if newest := max(outputs, key=lambda file: file.modified, default=None):
+            tail = files.read(newest.name, max(0, newest.size - 2000)).decode(errors="replace")
+            why = "\n".join([why, *tail.strip().splitlines()[-8:]])
+        elif job and job.reason == "JobLaunchFailure":
+            why += " at its launch\nFix: give a --workdir that the compute nodes have too"
+        return JobState("ended", why)
+
+    def end_job(self, run: RunContext) -> None:
+        for _ in poll(_KILL_SECONDS):
+            if not ((job := self._job(run)) and job.is_active):
+                return
+            if job.state != "COMPLETING":  # it may come back from that, if it was requeued
+                self._login.shell(shlex.join(["scancel", *job.id.clusters, job.id.number]), {})
+        raise Error(f"{run.record.run}'s job is still in the queue", "look at it with squeue")
+
+    def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
+        """Lets the job end by itself first, so that Slurm does not record it as cancelled."""
+        for _ in poll(_EXIT_SECONDS):
+            if not ((job := self._job(run)) and job.is_active):
+                return True
+            if not wait:
+                return False
+        self.end_job(run)
+        return True
+
+    def results(self, run: RunContext, rank: int) -> Store:
+        if not run.record.nodes:
+            return FolderStore(run.folder)
+        return self._login.connection.files(run.record.nodes[0].results)
+
+    def remove(self, run: RunContext) -> None:
+        for node in run.record.nodes[:1]:
+            if node.folder.endswith(f"/runs/{run.record.id}"):  # whatever the record says
+                self._login.connection.run(["rm", "-rf", "--", node.folder], timeout=600)
+
+    def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
+        if not ((job := self._job(run)) and job.state == "RUNNING"):
+            raise UsageError(
+                f"{run.record.run} has no nodes now", f"its files are in {node.folder}"
+            )
+        step = ["--jobid", job.id.number, *job.id.clusters, "--overlap", "--nodes=1", "--ntasks=1"]
+        step += [f"--relative={node.rank}", f"--chdir={node.folder}", *(["--pty"] if tty else [])]
+        argv = ["srun", *step, "sh", "-c", action]
+        if not self.options.login:
+            return argv
+        remote = shlex.join(with_slurm(shlex.join(argv)))
+        return [*openssh_command(self._endpoint(self.options.login), terminal=tty), remote]
+
+    @staticmethod
+    def load(record: RunRecord, folder: Path) -> RunRecord:
+        return data.with_moved_pack(record)
+
+    @cached_property
+    def _login(self) -> LoginNode:
+        options = self.options
+        if not options.login:
+            return LoginNode(LocalConnection())
+        from imagenet18.remote.ssh import SshConnection
+
+        # Any Python serves the connection, and the job's may need its modules or its container.
+        python = options.python if options.python and options.is_plain else "python3"
+        return LoginNode(SshConnection(self._endpoint(options.login), python))
+
+    def _endpoint(self, login: str) -> Endpoint:
+        return resolve(parse_host(login, "--login"), jump=self.options.jump)
+
+    def _job(self, run: RunContext) -> SlurmJob | None:
+        """Returns the run's last job. One that could not be requeued has submitted another."""
+        if not run.record.nodes:
+            return None
+        files, job_id = self._login.connection.files(run.record.nodes[0].folder), None
+        name, job = file_name(first_attempt(run.record), ".ids"), None
+        while (newest := last_job_id(files.read(name))) and newest != job_id:
+            job_id, job = newest, self._login.find(newest, run.record.id)
+        return job
+
+    def _upload(self, job: Job, run: RunContext, node: Node, log: Log) -> None:
+        connection = self._login.connection
+        make = 'mkdir -p "$0/results" && chmod 700 "$0" && ln -sfn "$1" "$0/$2"'
+        if (
+            made := connection.run(["sh", "-c", make, node.folder, node.workdir, CACHE_LINK])
+        ).status:
+            raise UsageError(f"cannot make {node.folder}: {made.message}", "give another --workdir")
+        enter = partial(in_job_environment, self.options)
+        deployment = Deployment(job, run, lambda _: connection, nodes=[node], enter=enter)
+        deployment.upload_code()
+        if self.options.uses_pyxis:  # its image can be entered only in a job
+            deployment.send_wheels(self.options.wheelhouse)
+        else:
+            deployment.install_packages(self.options.wheelhouse)
+        self.send_inputs(deployment, log)
