@@ -22,9 +22,10 @@ EVENTS = st.one_of(
     st.builds(t.NodeProgressed, st.just("booting"), st.sampled_from([None, 0, 1])),
     st.sampled_from([t.Started(), t.Cancelled(), t.Fetched([], {}), t.HandleChanged(Handle("r"))]),
     st.tuples(st.sampled_from(FINAL), TIMES).map(lambda pair: t.Ended(*pair, "why")),
+    st.just(t.Placed(["n1"])),
     st.builds(t.Held, TIMES),
     st.builds(t.Released, st.booleans()),
-    st.sampled_from(["next attempt", "a stale copy"]),
+    st.sampled_from(["next attempt", "a stale copy", "restarted twice"]),
 )
 
 
@@ -50,6 +51,9 @@ def test_any_order_of_events_keeps_the_invariants(events):
             event = t.Replaced(later if old.final else old)
         elif event == "a stale copy":
             event = t.Replaced(history[len(history) // 2])
+        elif event == "restarted twice":
+            lost = Attempt(now, 2, hourly_usd=9, ended=now, state=State.LOST)
+            event = t.Restarted(old.attempt, [lost, lost, Attempt(now, 2, restart=2)])
         history.append(new := t.transition(old, event, now))
 
         assert new.state == old.state or (old.state, new.state) in EDGES

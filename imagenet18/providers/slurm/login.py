@@ -47,6 +47,9 @@ class JobId(NamedTuple):
     number: str
     cluster: str | None
 
+    def __str__(self) -> str:
+        return ";".join(filter(None, self))
+
     @property
     def clusters(self) -> list[str]:
         return [f"--clusters={self.cluster}"] if self.cluster else []

@@ -36,6 +36,7 @@ _SHORT = {
 _REPLACES = {"no-requeue": "requeue", "cpus-per-gpu": "cpus-per-task"} | dict.fromkeys(
     ("gpus", "gpus-per-node", "gpus-per-task"), "gres"
 )
+_MARGIN_SECONDS = 120  # before a partition's default time limit, which may be short
 _NOT_ONE_JOB = ("array", "wrap", "wait", "test-only", "chdir")
 
 
@@ -122,7 +123,7 @@ def sbatch_flags(plan: Plan, options: SlurmOptions) -> Flags:
         **{name: value for name, value in given.items() if value},
     }
     limit = _merged(ours, options.sbatch).get("time")
-    margin = stop_margin(seconds_of(limit) if limit else math.inf)
+    margin = stop_margin(seconds_of(limit)) if limit else _MARGIN_SECONDS
     # To the batch shell alone: the tasks' children have no handler, and NCCL may catch USR1.
     ours |= {"signal": f"B:USR2@{margin:.0f}", "requeue": None}
     flags = _merged(ours | {"output": "slurm-%j.out", "open-mode": "append"}, options.sbatch)

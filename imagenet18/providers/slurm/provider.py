@@ -3,6 +3,7 @@
 import math
 import shlex
 import sys
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,19 @@ from typing import Any
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.job import CACHE_LINK
 from imagenet18.formats.record import Node, RunRecord
-from imagenet18.formats.transitions import Queued
+from imagenet18.formats.transitions import HandleChanged, Queued
 from imagenet18.plan.fleet import Finding, Fleet, Spec
 from imagenet18.plan.plan import Plan
 from imagenet18.polling import poll
 from imagenet18.providers import data
 from imagenet18.providers.base import Job, Log, RunContext, User
 from imagenet18.providers.deploy import Deployment
-from imagenet18.providers.scheduler import JobState, SchedulerProvider, first_attempt
+from imagenet18.providers.scheduler import (
+    JobState,
+    SchedulerHandle,
+    SchedulerProvider,
+    first_attempt,
+)
 from imagenet18.providers.slurm import checks
 from imagenet18.providers.slurm.login import LoginNode, SlurmJob, last_job_id, with_slurm
 from imagenet18.providers.slurm.options import SlurmOptions, sbatch_flags
@@ -30,6 +36,11 @@ from imagenet18.store.folder import FolderStore
 
 _EXIT_SECONDS = 15  # for a job whose agents have ended to leave the queue by itself
 _KILL_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class SlurmHandle(SchedulerHandle):
+    job: str = ""  # as sbatch printed it, in case the run's folder is purged
 
 
 class SlurmProvider(SchedulerProvider):
@@ -84,6 +95,7 @@ class SlurmProvider(SchedulerProvider):
         result = self._login.shell(line, sbatch_flags(plan, self.options), secrets=job.secrets)
         if result.status or not (job_id := last_job_id(files.read(f"{name}.ids"))):
             raise UsageError(f"Slurm refused the job: {result.message}", checks.SITE_FIX)
+        run.apply(HandleChanged(SlurmHandle(first_attempt=plan.attempt, job=str(job_id))))
         log(f"Submitted job {job_id.number}")
         run.apply(Queued("it has just been submitted"))
 
@@ -168,7 +180,8 @@ class SlurmProvider(SchedulerProvider):
             return None
         files, job_id = self._login.connection.files(run.record.nodes[0].folder), None
         name, job = file_name(first_attempt(run.record), ".ids"), None
-        while (newest := last_job_id(files.read(name))) and newest != job_id:
+        recorded = run.record.handle.get("job", "").encode()
+        while (newest := last_job_id(files.read(name) or recorded)) and newest != job_id:
             job_id, job = newest, self._login.find(newest, run.record.id)
         return job
 

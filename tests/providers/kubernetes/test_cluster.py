@@ -1,0 +1,148 @@
+"""Runs on a real Kubernetes node."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support import scheduled
+from tests.support.cli import wait_for
+from tests.support.script import SCRIPT, saved
+
+pytestmark = pytest.mark.slow
+
+
+def pod(kubernetes, rank):
+    selector = ["-l", f"batch.kubernetes.io/job-completion-index={rank}"]
+    running = [*selector, "--field-selector=status.phase=Running"]
+    return kubernetes.kubectl("get", "pods", *running, "-o", "name").strip().removeprefix("pod/")
+
+
+def wait_for_reason(cli, text):
+    wait_for(lambda: text in (cli.json("status")["reason"] or ""), 60, pause=1)
+    assert cli.json("status")["state"] == "queued"
+
+
+def test_with_only_the_printed_role_a_run_outlives_an_eviction(cli, kubernetes, colours, tiny):
+    kubernetes.kubectl("create", "-f", "-", input=cli("doctor", "--rbac-role").stdout)
+    kubernetes.kubectl("create", "serviceaccount", "me")
+    account = f"--serviceaccount={kubernetes.namespace}:me"
+    kubernetes.kubectl("create", "rolebinding", "me", "--role=imagenet18", account)
+    cli.env |= {"KUBECONFIG": str(kubernetes.kubeconfig_for("me")), "TOKEN": "hunter2-3f9a7c1e"}
+    workdir = kubernetes.volume / "imagenet18-work"
+    slowly, throttle = scheduled.throttled(kubernetes.volume, "/volume")
+    training = ["--data", colours, "--schedule", tiny, "--epochs", scheduled.EPOCHS]
+    options = [*kubernetes.options, "--machines", 2, "--no-gpu", "--secret", "TOKEN", *slowly]
+    cli("launch", *options, *training, "--detach")
+
+    scheduled.wait_until_training(workdir, 1)
+    facts = "echo $IMAGENET18_CORES $TOKEN; df -m /dev/shm; ls job.json"
+    said = cli("ssh", "--node", 1, "--", facts).stdout.split()
+    assert (said[:2], "1024" in said) == (["1", "hunter2-3f9a7c1e"], True)
+    kubernetes.evict(pod(kubernetes, 1))
+    scheduled.wait_until_training(workdir, 2)
+    throttle.unlink()
+    kubernetes.kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=200s")
+
+    kubernetes.kubectl("delete", "job", "--all")  # as its time to live will, with all that it owns
+    wait_for(lambda: not kubernetes.leftovers(), 30, pause=0.5)
+    cli("down")
+    status = cli.json("status")
+    assert (status["state"], status["attempt"]) == ("succeeded", 2)
+    assert not list(workdir.glob("runs/*"))
+    wait_for(lambda: not kubernetes.leftovers(), 10, pause=0.5)
+    (pack,) = cli.home.glob("packs/*")
+    scheduled.assert_as_if_unbroken(cli, status, "--data", pack, *training[2:])
+
+
+def test_a_stuck_job_is_named_and_down_leaves_nothing_but_what_is_not_ours(cli, kubernetes):
+    kubernetes.kubectl("create", "configmap", "theirs")
+    launch = ["launch", *kubernetes.options, *SCRIPT, "--detach"]
+
+    def down():
+        cli("down", "--yes")
+        assert kubernetes.leftovers() == ["configmap/theirs"]
+
+    assert (
+        "GPUs for 0 of the 1 pods"
+        in cli(*launch, "--gpus-per-machine", 4, "--cores", 1, "--memory", "1Gi").stderr
+    )
+    wait_for_reason(
+        cli, "pod 0 cannot be scheduled: 0/1 nodes are available: 1 Insufficient nvidia"
+    )
+    down()
+
+    cli(*launch, "--no-gpu", "--image", "localhost/absent:1")
+    wait_for_reason(cli, "pod 0 cannot get the image localhost/absent:1")
+    down()
+
+    cli(*launch, "--queue", "night")
+    wait_for_reason(cli, "Kueue has not admitted it from night")
+    assert cli.json("stop")["state"] == "stopped"
+
+    kubernetes.kubectl("create", "quota", "small", "--hard=requests.nvidia.com/gpu=0")
+    wait_for(lambda: "used" in kubernetes.kubectl("get", "quota", "-o", "json"))
+    assert "exceeded quota: small" in cli(*launch).stderr
+    wait_for_reason(cli, "exceeded quota: small")
+    down()
+    assert 'persistentvolumeclaims "other" not found' in cli.error(*launch, "--volume", "other")
+
+
+def test_a_part_of_a_fleet_gives_up_its_gpus_with_nobody_following(cli, kubernetes):
+    options = ["--machines", 2, "--gpus-per-machine", 2, "--cores", 1, "--memory", "1Gi"]
+    cli("launch", *kubernetes.options, *SCRIPT, *options, "--start-timeout", "8s", "--detach")
+    kubernetes.kubectl("wait", "job", "--all", "--for=condition=Failed", "--timeout=100s")
+    assert not kubernetes.kubectl(
+        "get", "pods", "--field-selector=status.phase!=Failed", "-o", "name"
+    )
+    status = cli.json("status")
+    assert (status["state"], "did not start within 0:08" in status["error"]) == ("lost", True)
+
+
+def test_with_results_in_s3_a_run_continues_after_its_time_limit(cli, kubernetes):
+    endpoint = f"http://{kubernetes.node_address}:5000"
+    server = [sys.executable, "-m", "moto.server", "-H", kubernetes.node_address, "-p", "5000"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    keys = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-key-secret"}
+    cli.env |= keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}
+    (cli.folder / "set.csv").write_text("1,2")
+    with subprocess.Popen([*kubernetes.enter, *server], env=cli.env, **quiet) as moto:
+        try:
+            make = [
+                sys.executable,
+                "-c",
+                "import boto3; boto3.client('s3').create_bucket(Bucket='lab')",
+            ]
+            wait_for(
+                lambda: (
+                    not subprocess.run([*kubernetes.enter, *make], env=cli.env, **quiet).returncode
+                )
+            )
+            options = [*kubernetes.options, "--volume", "", "--output", "s3://lab/mine", "--no-gpu"]
+            options += [f"--secret={name}" for name in keys] + [
+                "--env",
+                f"AWS_ENDPOINT_URL={endpoint}",
+            ]
+            limits = ["--max-hours", 30 / 3600, "--max-restarts", 1]
+            status = cli.json(
+                "launch", *options, *limits, *SCRIPT, "--data", "set.csv", "--yes", status=1
+            )
+        finally:
+            moto.terminate()
+    assert (status["state"], status["attempt"]) == ("stopped", 2)
+    assert status["error"] == "it reached its time limit"
+    state = saved(status)
+    assert (state["found"], state["data"], state["saved"]) == (["0.json"], {"set.csv": "1,2"}, True)
+    assert not kubernetes.leftovers()
+
+
+def test_the_dry_runs_manifests_run_by_themselves(cli, kubernetes):
+    planned = cli.json(
+        "launch", *kubernetes.options, *SCRIPT, "--no-gpu", "--dry-run", "--", "once"
+    )
+    kubernetes.kubectl("create", "-f", "-", input=yaml.safe_dump_all(planned["manifests"]))
+    kubernetes.kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=100s")
+    (state,) = kubernetes.volume.glob("*/runs/*/results/output-0/ranks/0.json")
+    assert json.loads(state.read_text())["argv"] == ["once"]

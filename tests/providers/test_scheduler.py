@@ -1,0 +1,62 @@
+"""What Slurm and Kubernetes have in common, with no cluster."""
+
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from imagenet18.formats.attempts import Attempt, job_restarts
+from imagenet18.formats.batch import AttemptLog, BatchJob
+from imagenet18.formats.record import Node, RunRecord
+from imagenet18.formats.states import NodeStatus, State
+from imagenet18.plan.commands import node_commands
+from imagenet18.providers.scheduler import JobState, batch_job
+from tests.support.scheduled import planned
+from tests.support.script import CODE
+from training.cores import usable_cores
+
+
+@pytest.mark.parametrize("options", [{}, {"code": str(CODE), "script": "count.py"}])
+def test_each_node_derives_the_command_that_the_plan_shows(options):
+    _, plan = planned("slurm", machines=4, gpus_per_machine=8, **options)
+    batch = BatchJob.decode(batch_job(plan, "cache", 60).encode())
+    for rank, env, argv in node_commands(plan):
+        job = batch.node_job(rank, attempt=1)
+        assert (job.env, job.argv) == (env, argv)
+
+
+def test_a_job_restarts_after_bad_luck_or_a_time_limit_up_to_the_limit():
+    def attempts(*states):
+        return [Attempt(0, 1, state=State(state), error="why") for state in states]
+
+    assert job_restarts(attempts("lost", "stopped", "failed"), max_restarts=3)
+    assert not job_restarts(attempts("lost", "stopped", "lost", "stopped"), max_restarts=3)
+    assert not job_restarts(attempts("failed", "failed"), max_restarts=3)
+    assert not job_restarts(attempts("succeeded"), max_restarts=3)
+
+
+def test_the_scheduler_is_asked_less_and_less_often_and_never_while_nodes_are_alive(
+    tmp_path, monkeypatch
+):
+    provider, asked, clock = planned("slurm")[0], [], SimpleNamespace(now=0)
+    node = Node(0, "", "python", str(tmp_path), str(tmp_path), str(tmp_path))
+    record = replace(RunRecord.blank("a", "slurm", 0, ""), machines=1, nodes=[node])
+    run = SimpleNamespace(record=record, folder=tmp_path)
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
+    provider.job_state = lambda run: asked.append(clock.now) or JobState("waiting", "busy")
+    for clock.now in range(600):
+        assert provider.poll(run)[0].state == "queued"
+    assert (asked[:4], asked[-1] - asked[-2], len(asked)) == ([0, 2, 5, 10], 60, 17)
+
+    (tmp_path / AttemptLog.file_name(1)).write_bytes(AttemptLog([Attempt(0, 1)]).encode())
+    (tmp_path / "node-0.json").write_bytes(NodeStatus(State.RUNNING, time.time()).encode())
+    clock.now += 600
+    assert (provider.poll(run)[0].state, len(asked)) == ("running", 17)
+
+
+def test_only_the_granted_cores_count(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(96)))
+    assert usable_cores() == 96
+    monkeypatch.setenv("IMAGENET18_CORES", "12")
+    assert usable_cores() == 12
