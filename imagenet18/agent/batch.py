@@ -25,7 +25,13 @@ from imagenet18.agent.steps import SetupSteps, Step
 from imagenet18.agent.supervisor import Supervisor, did_not_start
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats.attempts import Attempt, job_restarts, with_outcome
-from imagenet18.formats.batch import FAILURE_STATUS, RESTART_STATUS, AttemptLog, BatchJob
+from imagenet18.formats.batch import (
+    FAILURE_STATUS,
+    INCOMPLETE_STATUS,
+    RESTART_STATUS,
+    AttemptLog,
+    BatchJob,
+)
 from imagenet18.formats.job import MASTER_PLACEHOLDER, NodeJob
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.store import open_store
@@ -96,7 +102,7 @@ class BatchAgent:
                     return job, None, log.attempts
                 earlier = master
             time.sleep(_PAUSE_SECONDS)
-        raise _Exit(FAILURE_STATUS, did_not_start("node 0", self._batch.start_seconds).message)
+        raise _Exit(INCOMPLETE_STATUS, did_not_start("node 0", self._batch.start_seconds).message)
 
     def _job(self, count: int, token: str, address: str, port: int) -> NodeJob:
         job = self._batch.node_job(self._rank, self._first + count - 1)

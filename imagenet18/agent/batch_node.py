@@ -1,5 +1,6 @@
 """Fills a scheduled node's working folder, which is on its own disk since it holds locks."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ from imagenet18.agent.steps import Step, run_step
 from imagenet18.errors import Error
 from imagenet18.formats import job as names
 from imagenet18.formats.batch import BatchJob
+from imagenet18.formats.job import NodeJob
 from imagenet18.store import open_store
 from imagenet18.store.s3 import PACKAGES as S3_PACKAGES
 
@@ -25,8 +27,9 @@ def fill_folder(batch: BatchJob, origin: Path, rank: int) -> tuple[BatchJob, lis
 
     `origin` is the folder that the agent was started in.
     """
-    job, shared = batch.job, origin / batch.folder if batch.folder else None
-    inherited = os.environ.get("PYTHONPATH")  # a module or an image may bring torch this way
+    shared = origin / batch.folder if batch.folder else None
+    batch = replace(batch, job=_for_this_node(batch, shared, rank))
+    job = batch.job
     _set_environment(batch)
     for folder in bundle.FOLDERS:
         Path(folder.name).symlink_to(folder)
@@ -35,31 +38,44 @@ def fill_folder(batch: BatchJob, origin: Path, rank: int) -> tuple[BatchJob, lis
     if shared:
         _link_to(shared, job.results)
     Path(job.results).mkdir(exist_ok=True)
-    secrets = {name: os.environ.get(name, "") for name in batch.secrets}
-    if unset := [name for name, value in secrets.items() if not value]:
-        raise Error(f"--secret {unset[0]} did not reach the job", "let it export its variables")
-    job = replace(job, secrets=secrets, shares_results=bool(shared))
-    if inherited:
-        path = os.pathsep.join([job.env["PYTHONPATH"], inherited])
-        check = [f"{w}:{inherited}" if w.startswith("PYTHONPATH=") else w for w in job.check]
-        job = replace(job, env=job.env | {"PYTHONPATH": path}, check=check)
-    if shared and (data := job.data):  # node 0 downloads for all
-        link, source = str(shared / names.DATA_LINK), None if rank else data.source
-        job = replace(
-            job, data=replace(data, cache=str(shared / data.cache), link=link, source=source)
-        )
-    batch = replace(batch, job=job)
     steps = _install_steps(batch)
     _unpack_code(batch, [origin, *filter(None, [shared])])
-    steps.append(Step("its check", job.check, json.dumps(redaction.environment(secrets)).encode()))
+    secrets = json.dumps(redaction.environment(job.secrets)).encode()
+    steps.append(Step("its check", job.check, secrets))
     if batch.pack and not (shared and rank):
         steps.append(Step("packing", batch.pack, logged=True))
     return batch, steps
 
 
+def _for_this_node(batch: BatchJob, shared: Path | None, rank: int) -> NodeJob:
+    secrets = {name: os.environ.get(name, "") for name in batch.secrets}
+    if unset := [name for name, value in secrets.items() if not value]:
+        raise Error(f"--secret {unset[0]} did not reach the job", "let it export its variables")
+    job = replace(batch.job, secrets=secrets, shares_results=bool(shared))
+    if inherited := os.environ.get("PYTHONPATH"):  # a module or an image may bring torch this way
+        path = f"{job.env['PYTHONPATH']}:{inherited}"
+        check = [f"{w}:{inherited}" if w.startswith("PYTHONPATH=") else w for w in job.check]
+        job = replace(job, env=job.env | {"PYTHONPATH": path}, check=check)
+    if shared and (data := job.data):  # node 0 downloads for all
+        link, source = str(shared / names.DATA_LINK), None if rank else data.source
+        data = replace(data, cache=str(shared / data.cache), link=link, source=source)
+        job = replace(job, data=data)
+    torch = importlib.util.find_spec("torch")  # if there is none, the check says so
+    is_legacy = job.argv[2] == "torch.distributed.launch"
+    if (
+        is_legacy
+        and torch
+        and not Path(str(torch.origin)).with_name("distributed").joinpath("launch.py").exists()
+    ):
+        job = replace(job, argv=[*job.argv[:2], "torch.distributed.run", *job.argv[4:]])
+    return job
+
+
 def _set_environment(batch: BatchJob) -> None:
-    """Gives the agent `--env` too, for proxies, package indexes and S3 endpoints."""
-    os.environ.update({name: v for name, v in batch.env.items() if name != "PYTHONPATH"})
+    """Gives the agent's own commands our packages, and `--env` for proxies and endpoints."""
+    paths = [Path(link).absolute() for link in (names.PIP_LINK, _PACKAGES_LINK)]
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    os.environ.update(batch.env | {"PYTHONPATH": ":".join([*map(str, paths), *inherited])})
     cores = int(os.environ.get(names.CORES_VARIABLE) or len(os.sched_getaffinity(0)))
     threads = 1 if batch.on_gpu else max(1, cores // batch.processes)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))

@@ -18,7 +18,12 @@ from typing import IO
 from imagenet18.agent.redaction import redact_text
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import LAUNCHER_PID_VARIABLE, SECONDARY_ERROR, WORKERS_FOLDER_VARIABLE
+from imagenet18.formats.job import (
+    LAUNCHER_PID_VARIABLE,
+    SECONDARY_ERROR,
+    WORKERS_FOLDER,
+    WORKERS_FOLDER_VARIABLE,
+)
 from imagenet18.formats.states import Failure, NodeStatus, State
 from imagenet18.pdeathsig import die_if_gone, die_with_parent
 from imagenet18.text import describe_exit
@@ -28,12 +33,15 @@ _KILL_GROUP_AT_EOF = "trap '' TERM; read -r _; kill -KILL 0"
 _ORDERLY_STOPS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def install(path: Path) -> dict[str, str]:
-    """Writes the program for PYTHON_EXEC, and returns that variable."""
-    code = f"import sys; sys.path[0] = {str(Path.cwd())!r}; from {__name__} import main; main()"
+def install(path: Path, root: Path) -> dict[str, str]:
+    """Writes the program for PYTHON_EXEC, and returns its variables.
+
+    `root` leads from the script's folder to the node's.
+    """
+    code = f"import sys; sys.path[0] = {str(root)!r}; from {__name__} import main; main()"
     program = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n'
     atomic_write(path, os.fsencode(program), mode=0o777)
-    return {"PYTHON_EXEC": str(path.absolute())}
+    return {"PYTHON_EXEC": str(root / path), WORKERS_FOLDER_VARIABLE: str(root / WORKERS_FOLDER)}
 
 
 def main() -> None:

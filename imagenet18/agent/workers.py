@@ -29,7 +29,7 @@ from imagenet18.formats.states import Failure, NodeStatus, State, root_cause
 from imagenet18.pdeathsig import die_with_parent
 from imagenet18.text import describe_exit, shell_command
 
-FOLDER = Path("workers")
+FOLDER = Path(names.WORKERS_FOLDER)
 # At start-up and at a change of phase, the stall timeout is multiplied, and has a floor.
 _WARM_UP_FACTOR, _LEAST_WARM_UP_SECONDS = 4, 120
 _PATH_VARIABLES = ("PYTHONPATH", "IMAGENET18_RESULTS", "IMAGENET18_DATA")
@@ -63,10 +63,11 @@ class Workers:
         for leftover in FOLDER.iterdir():
             leftover.unlink()
         env = _QUIET | os.environ | redaction.environment(job.secrets)
-        if job.script:  # a cluster's temporary folders may forbid programs
-            folder = Path(job.results) if job.shares_results else FOLDER
-            env |= script_rank.install(folder / f".python-{job.node}")
-        env[names.WORKERS_FOLDER_VARIABLE] = str(FOLDER.absolute() if job.script else FOLDER)
+        env[names.WORKERS_FOLDER_VARIABLE] = str(FOLDER)
+        if job.script and job.shares_results:  # its code may be a link, and /tmp may run nothing
+            env |= script_rank.install(Path(job.results, f".python-{job.node}"), Path.cwd())
+        elif job.script:  # by a relative path, since a local run's folder may be moved
+            env |= script_rank.install(FOLDER / "python", Path(".."))
         task = Path(job.results, names.task_name(job.node))
         self._launcher = subprocess.Popen(
             ["sh", "-c", f'export {names.LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', task],

@@ -10,8 +10,10 @@ from imagenet18.formats.job import NodeJob
 from imagenet18.formats.states import State
 
 VERSION = 1
-# How an agent asks its scheduler for a restart, and forbids one. srun reports the highest status.
-RESTART_STATUS, FAILURE_STATUS = 75, 78
+# An agent's exit statuses. Only the first asks for a restart, and srun reports the highest.
+RESTART_STATUS = 75
+INCOMPLETE_STATUS = 77  # node 0 did not start
+FAILURE_STATUS = 78
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ CORES_VARIABLE = "IMAGENET18_CORES"
 
 # In a node's folder.
 JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
+WORKERS_FOLDER = "workers"
 DATA_LINK = "data"  # leads to the cache of this run's data
 CODE_FOLDER = "code"
 CODE_FILE = "code.tar.gz"  # the same as an archive; also in the run's folder and store

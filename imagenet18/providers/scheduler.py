@@ -16,7 +16,7 @@ from imagenet18.formats import job as names
 from imagenet18.formats.attempts import conclude, job_restarts, with_outcome
 from imagenet18.formats.batch import BatchJob
 from imagenet18.formats.record import Handle, Node, RunRecord
-from imagenet18.formats.states import NodeState, NodeStatus, State
+from imagenet18.formats.states import Failure, NodeState, NodeStatus, State
 from imagenet18.formats.transitions import Allocated, Placed, Restarted
 from imagenet18.paths import ON_NODE
 from imagenet18.plan.fleet import Fleet, NodeConfig, Spec, short_hash
@@ -58,6 +58,7 @@ class JobState(NamedTuple):
 
     phase: Literal["waiting", "running", "ended", "cancelled"]
     reason: str = ""
+    at_fault: bool = False  # it ended through an error of its own, which another job would repeat
 
 
 class SchedulerProvider(Provider):
@@ -265,4 +266,5 @@ def _after_the_job(statuses: list[NodeStatus | None], state: JobState) -> list[N
     before = f"{conclude(ended).error}; then " if len(ended) == len(statuses) else ""
     # The end of the last attempt is known better from the heartbeats than from now.
     last = max((each.time for each in statuses if each), default=now)
-    return [NodeStatus.lost(before + state.reason, last)] * len(statuses)
+    outcome = State.FAILED if state.at_fault else State.LOST
+    return [NodeStatus(outcome, last, Failure(before + state.reason, last))] * len(statuses)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import UnreachableError
@@ -57,7 +58,9 @@ def log_lines(
 
     observe(run)  # which finds out where each log is best read
     readers = dict(zip(nodes, in_parallel(open_reader, nodes), strict=True))
-    for _ in observations(run, through_restarts=True) if follow else [None]:
+    for seen in chain([None], observations(run, through_restarts=True) if follow else []):
+        if seen and seen.state == State.QUEUED:
+            continue
         for node, reader in readers.items():
             with ignoring(*([UnreachableError] if follow else [])):
                 yield from ((node, _as_shown(line)) for line in reader.new_lines(run.results(node)))

@@ -58,7 +58,8 @@ def read_overlay(path: str) -> str:
 
 def merge(ours: Any, theirs: Any) -> Any:
     """Merges mappings by key and lists of mappings by name. A null removes a key."""
-    if isinstance(ours, dict) and isinstance(theirs, dict):
+    if isinstance(theirs, dict):
+        ours = ours if isinstance(ours, dict) else {}
         merged = ours | {key: merge(ours.get(key), value) for key, value in theirs.items()}
         return {key: value for key, value in merged.items() if value is not None}
     if theirs and _are_mappings(ours) and _are_mappings(theirs):

@@ -127,7 +127,7 @@ class KubernetesProvider(SchedulerProvider):
             self._connection.delete_own_pod()
         if snapshot.broken_for(time.time()) > seconds_in(self.options.start_timeout):
             self.end_job(run)  # no agent runs there to give its GPUs up
-            return JobState("ended", f"{state.reason}, so the Job was deleted")
+            return JobState("ended", f"{state.reason}, so the Job was deleted", at_fault=True)
         return state
 
     def results_are_at_hand(self, run: RunContext) -> bool:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from imagenet18.formats.batch import RESTART_STATUS
+from imagenet18.formats.batch import INCOMPLETE_STATUS, RESTART_STATUS
 from imagenet18.providers.kubernetes.overlay import CONTAINER
 from imagenet18.providers.scheduler import JobState
 
@@ -56,8 +56,7 @@ def job_state(snapshot: Snapshot, events: list[Object]) -> JobState:
         c["type"]: c for c in job.get("status", {}).get("conditions", []) if c["status"] == "True"
     }
     if ending := conditions.get("Failed") or conditions.get("Complete"):
-        why = _last_failure(snapshot.pods) or ending.get("message") or ending["type"]
-        return JobState("ended", f"its Job ended: {why}")
+        return _ending(snapshot.pods, ending.get("message") or ending["type"])
     if conditions.keys() & {"FailureTarget", "SuccessCriteriaMet"}:  # its pods are ending
         return JobState("running")
     if job["spec"].get("suspend"):
@@ -120,11 +119,18 @@ def _why_waiting(pod: Object | None, events: list[Object]) -> str | None:
     return "is being replaced" if pod else "is being created"
 
 
-def _last_failure(pods: list[Object]) -> str | None:
-    """Prefers a pod that ended the Job to those that were ended with it."""
+def _ending(pods: list[Object], message: str) -> JobState:
+    """Blames a pod that ended the Job before those that were ended with it."""
+
+    def exit_status(pod: Object) -> int | None:
+        status: int | None = _state(pod).get("terminated", {}).get("exitCode")
+        return status
+
     failed = [pod for pod in pods if pod["status"]["phase"] == "Failed"]
-    failed.sort(key=lambda pod: _state(pod).get("terminated", {}).get("exitCode") != RESTART_STATUS)
-    return f"pod {_rank(failed[-1])} {why_ended(failed[-1])}" if failed else None
+    if not (failed := sorted(failed, key=lambda pod: exit_status(pod) != RESTART_STATUS)):
+        return JobState("ended", f"its Job ended: {message}")
+    at_fault = exit_status(last := failed[-1]) not in (None, RESTART_STATUS, INCOMPLETE_STATUS)
+    return JobState("ended", f"its Job ended: pod {_rank(last)} {why_ended(last)}", at_fault)
 
 
 def _rank(pod: Object) -> int:

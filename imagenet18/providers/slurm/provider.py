@@ -113,7 +113,7 @@ class SlurmProvider(SchedulerProvider):
             why = "\n".join([why, *tail.strip().splitlines()[-8:]])
         elif job and job.reason == "JobLaunchFailure":
             why += " at its launch\nFix: give a --workdir that the compute nodes have too"
-        return JobState("ended", why)
+        return JobState("ended", why, bool(job and job.state in ("FAILED", "OUT_OF_MEMORY")))
 
     def end_job(self, run: RunContext) -> None:
         for _ in poll(_KILL_SECONDS):

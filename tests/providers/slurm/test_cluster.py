@@ -167,6 +167,7 @@ def test_a_job_that_cannot_work_is_refused_or_named_and_down_touches_only_its_ow
     slurm.run("scancel", blocker)
     said = cli.error(*LAUNCH, *SCRIPT, "--srun=--no-such-flag", status=1)
     assert "unrecognized option '--no-such-flag'" in said
+    assert "Nothing to do: imagenet-1 is failed" in cli("resume", "--when-needed").stdout
 
 
 def test_the_dry_runs_script_is_the_launchs_and_runs_by_itself(cli, slurm):
