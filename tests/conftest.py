@@ -1,6 +1,7 @@
 import os
 import runpy
 import signal
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -133,12 +134,13 @@ def kubernetes_cluster(tmp_path_factory):
     if reason := kubernetes.why_not():
         pytest.skip(reason)  # in CI too, since few machines still have cgroup v1
     cluster = kubernetes.Kubernetes(tmp_path_factory.mktemp("kubernetes"))
+    cluster.close = cache(cluster.close)  # only once
     yield cluster
     cluster.close()
 
 
 @pytest.fixture
-def kubernetes(cli, kubernetes_cluster):
+def kubernetes(cli, kubernetes_cluster, request):
     """A namespace and a volume of the test's own, in a cluster that `cli` is signed in to."""
     from tests.rig.kubernetes import Tenant
 
@@ -147,10 +149,17 @@ def kubernetes(cli, kubernetes_cluster):
     yield tenant
     cli.end_leftovers()  # first, or one might start more pods
     tenant.close()
+    if (
+        request.node
+        is [i for i in request.session.items if i.get_closest_marker("xdist_group")][-1]
+    ):
+        kubernetes_cluster.close()  # or it would idle beside all the tests that follow
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="try every AWS fault and every model")
+    parser.addoption(
+        "--thorough", action="store_true", help="every AWS fault, model and long variant"
+    )
 
 
 @pytest.hookimpl(wrapper=True)  # to mark before xdist reads the marks, and to sort last
@@ -168,6 +177,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.option.thorough:
+        pytest.skip("needs --thorough")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -13,11 +13,10 @@ def test_batches_shrink_only_on_a_small_gpu():
 
 
 @pytest.mark.slow
-def test_the_tiny_version_passes_on_a_cpu_and_writes_its_table(tmp_path, pytestconfig):
+@pytest.mark.thorough
+def test_the_tiny_version_passes_on_a_cpu_and_writes_its_table(tmp_path):
     script = Cli(tmp_path, [str(ROOT / "scripts/gpu-check")])
     script.env["PYTHON"] = sys.executable
-    if not pytestconfig.option.thorough:  # Inductor takes minutes on two cores
-        script.env["TORCHDYNAMO_DISABLE"] = "1"
     script("--out", "table.md", "--minutes", 9.5)
     table = (tmp_path / "table.md").read_text()
     assert "on a CPU, as a tiny version" in table

@@ -133,8 +133,9 @@ def assert_no_secret(cli, fleet, *printed):
 
 
 def each_provider(*names):
-    marks = {name: [] if name in ("local", "queue") else pytest.mark.slow for name in names}
-    params = [pytest.param(name, marks=marks[name]) for name in names]
+    # A scheduler that is added as one file has its own test below, and Slurm shares its code.
+    marks = {"local": [], "queue": [pytest.mark.slow, pytest.mark.thorough]}
+    params = [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
     return pytest.mark.parametrize("fleet", params, indirect=True)
 
 

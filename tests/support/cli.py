@@ -27,8 +27,8 @@ def wait_for(condition, seconds=180, pause=0.05):
         if found := condition():
             return found
         assert time.monotonic() < deadline, "the condition never held"
-        # Sleep at least as long as the check took, so that polling uses at most half a core.
-        time.sleep(max(pause, time.monotonic() - began))
+        # Sleep twice as long as the check took, so that polling uses at most a third of a core.
+        time.sleep(max(pause, 2 * (time.monotonic() - began)))
 
 
 def read_events(folder, kind):

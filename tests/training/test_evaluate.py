@@ -20,7 +20,14 @@ def pretrained(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "options"),
-    [("square_224", []), ("rect_288_batch_20", ["--size", 288, "--rect", "--batch", 20])],
+    [
+        ("square_224", []),
+        pytest.param(
+            "rect_288_batch_20",
+            ["--size", 288, "--rect", "--batch", 20],
+            marks=pytest.mark.thorough,
+        ),
+    ],
 )
 def test_a_public_model_scores_as_under_torchvision(cli, pretrained, row, options):
     golden = json.loads(shared("golden/eval.json").read_text())[row]
