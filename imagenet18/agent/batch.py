@@ -164,6 +164,9 @@ def main(rank: str, host: str, address: str, port: str) -> NoReturn:
     with tempfile.TemporaryDirectory(prefix="imagenet18-", ignore_cleanup_errors=True) as folder:
         try:
             signal.signal(signal.SIGTERM, _on_sigterm)
+            signal.pthread_sigmask(
+                signal.SIG_UNBLOCK, [signal.SIGTERM]
+            )  # a pod starts with it held
             batch = BatchJob.decode(sys.stdin.buffer.read())
             os.chdir(folder)
             batch, steps = fill_folder(batch, origin, int(rank))

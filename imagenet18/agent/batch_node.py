@@ -19,6 +19,7 @@ from imagenet18.store import open_store
 from imagenet18.store.s3 import PACKAGES as S3_PACKAGES
 
 _PACKAGES_LINK = "packages"
+_NO_INDEX = "with no way out to a package index, give --wheelhouse"
 _UPLOADS = (names.CODE_FOLDER, names.INITIAL_WEIGHTS, _PACKAGES_LINK, names.PIP_LINK)
 
 
@@ -60,13 +61,10 @@ def _for_this_node(batch: BatchJob, shared: Path | None, rank: int) -> NodeJob:
         link, source = str(shared / names.DATA_LINK), None if rank else data.source
         data = replace(data, cache=str(shared / data.cache), link=link, source=source)
         job = replace(job, data=data)
-    torch = importlib.util.find_spec("torch")  # if there is none, the check says so
-    is_legacy = job.argv[2] == "torch.distributed.launch"
-    if (
-        is_legacy
-        and torch
-        and not Path(str(torch.origin)).with_name("distributed").joinpath("launch.py").exists()
-    ):
+    if not (torch := importlib.util.find_spec("torch")):
+        raise Error(f"{sys.executable} has no torch", "give --python, or an image that has it")
+    has_launch_module = (Path(str(torch.origin)).parent / "distributed/launch.py").exists()
+    if job.argv[2] == "torch.distributed.launch" and not has_launch_module:
         job = replace(job, argv=[*job.argv[:2], "torch.distributed.run", *job.argv[4:]])
     return job
 
@@ -91,16 +89,20 @@ def _link_to(shared: Path, results: str) -> None:
 
 def _install_steps(batch: BatchJob) -> list[Step]:
     """Lists what the launcher has not installed. boto3 is installed at once, to reach the store."""
-    steps, here, job = [], str(Path.cwd()), batch.job
-    script = ["sh", "setup_scripts/packages.sh", sys.executable, here, batch.wheels]
+    steps, job = [], batch.job
+    (workdir := Path("installed").absolute()).mkdir()
+    script = ["sh", "setup_scripts/packages.sh", sys.executable, str(workdir), batch.wheels]
     if not Path(_PACKAGES_LINK).exists():
-        steps.append(Step("installing packages", [*script, *batch.packages]))
+        steps.append(Step("installing packages", [*script, *batch.packages], fix=_NO_INDEX))
         if job.upload_to or (job.data and job.data.source):
-            run_step(Step("installing boto3", [*script, *S3_PACKAGES]), [*job.secrets.values()])
-    sys.path.append(f"{here}/{_PACKAGES_LINK}")
+            run_step(
+                Step("installing boto3", [*script, *S3_PACKAGES], fix=_NO_INDEX),
+                [*job.secrets.values()],
+            )
+    sys.path.append(str(Path(_PACKAGES_LINK).absolute()))
     if batch.pip and not Path(names.PIP_LINK).exists():
         arguments = {"lines": batch.pip, "wheels": batch.wheels, "secrets": job.secrets}
-        argv = [sys.executable, "-m", "imagenet18.agent.pip_install", here]
+        argv = [sys.executable, "-m", "imagenet18.agent.pip_install", str(workdir)]
         steps.append(Step("--pip", argv, json.dumps(arguments).encode()))
     return steps
 

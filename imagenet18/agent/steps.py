@@ -18,6 +18,7 @@ class Step(NamedTuple):
     name: str
     argv: list[str]
     stdin: bytes = b""
+    fix: str = ""
     logged: bool = False  # its progress goes to the node's log, unredacted
 
 
@@ -56,4 +57,6 @@ def run_step(step: Step, secrets: list[str]) -> None:
         raise Error(answer["problem"], answer["fix"])
     said = redact(done.stderr or done.stdout, secrets).decode(errors="replace").strip()
     last = "\n".join(said.splitlines()[-10:])
-    raise Error(f"{step.name} {describe_exit(done.returncode)}" + (f": {last}" if last else ""))
+    raise Error(
+        f"{step.name} {describe_exit(done.returncode)}" + (f": {last}" if last else ""), step.fix
+    )

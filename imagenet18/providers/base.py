@@ -111,6 +111,7 @@ class Job:
 class Provider(ABC):
     options_type: ClassVar[type[Options]] = Options
     poll_seconds: ClassVar[float] = 1
+    results_outlive_nodes: ClassVar[bool] = False  # even with no artifact store
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.formats.record import Node
-from imagenet18.paths import located
+from imagenet18.paths import absolute, located
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.options import Options, option
 from imagenet18.providers.base import Job, RunContext
@@ -32,6 +32,16 @@ class RemoteOptions(Options):
     workdir: str = option("~/imagenet18-work", "The nodes' folder for all that we write.", "PATH")
     wheelhouse: str | None = option(
         None, "Wheels for the packages that a node lacks.", "FOLDER", anchor=located
+    )
+
+
+@dataclass(frozen=True)
+class LoginOptions(RemoteOptions):
+    """For hosts that the user logs in to with keys of their own."""
+
+    ssh_key: str | None = option(None, "The key to log in with.", "FILE", anchor=absolute)
+    known_hosts: str | None = option(
+        None, "In place of ~/.ssh/known_hosts.", "FILE", anchor=absolute
     )
 
 

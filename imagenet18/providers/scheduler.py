@@ -63,6 +63,7 @@ class JobState(NamedTuple):
 
 class SchedulerProvider(Provider):
     options: SchedulerOptions
+    results_outlive_nodes = True
     longest_pause: ClassVar[float]  # between two queries of the scheduler
 
     def __init__(self, options: Options) -> None:
@@ -124,13 +125,13 @@ class SchedulerProvider(Provider):
             return [NodeStatus(NodeState.UNREACHABLE, time.time())] * run.record.machines
 
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
-        if graceful:
-            with ignoring(OSError):  # a full disk must not keep the job going
-                _stop_file(run).touch()
         if graceful and self.job_state(run).phase == "running":
-            self.results(run, 0).write(_stop_file(run).name, b"stop\n")
+            self.results(run, 0).write(names.stop_name(first_attempt(run.record)), b"stop\n")
         else:
             self.end_job(run)
+        if graceful:
+            with ignoring(OSError):
+                _stop_file(run).touch()
         self._state = None
 
     def send_inputs(self, deployment: Deployment, log: Log) -> None:
@@ -172,7 +173,12 @@ class SchedulerProvider(Provider):
             state = self._state = JobState("cancelled")
         if state.phase == "waiting":
             return [NodeStatus(State.QUEUED, time.time(), note=state.reason)] * machines
-        statuses, is_over = self._read(run)
+        try:
+            statuses, is_over = self._read(run)
+        except UnreachableError:
+            if not state.at_fault:  # a fault that ended the job may keep its results shut too
+                raise
+            statuses, is_over = [None] * machines, False
         if is_over:
             return list(filter(None, statuses))
         if state.phase != "running":
@@ -246,7 +252,8 @@ def batch_job(plan: Plan, cache: str, start_seconds: float, **more: Any) -> Batc
 
 
 def _stop_file(run: RunContext) -> Path:
-    return run.folder / names.stop_name(first_attempt(run.record))
+    """Returns the file that exists once a request to stop has reached the job."""
+    return run.folder / f".stopping-{first_attempt(run.record)}"
 
 
 def _are_alive(statuses: list[NodeStatus | None]) -> bool:

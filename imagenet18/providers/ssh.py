@@ -13,7 +13,7 @@ from imagenet18.plan.options import CHANGEABLE, SIZING, option
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
 from imagenet18.providers.base import Job, Log, RunContext, User
-from imagenet18.providers.remote_nodes import REMOTE_ENV, RemoteOptions, RemoteProvider, lay_out
+from imagenet18.providers.remote_nodes import REMOTE_ENV, LoginOptions, RemoteProvider, lay_out
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE
 from imagenet18.remote.endpoint import Endpoint, resolve
 from imagenet18.remote.hosts import Host, parse_host, read_hosts
@@ -21,7 +21,7 @@ from imagenet18.remote.network import HostInfo, cluster_addresses, interface_of
 
 
 @dataclass(frozen=True)
-class SshOptions(RemoteOptions):
+class SshOptions(LoginOptions):
     hosts: str | None = option(
         None,
         "[user@]host[:port] a line.",
@@ -30,10 +30,6 @@ class SshOptions(RemoteOptions):
         resets="machines",
         **SIZING,
         **CHANGEABLE,
-    )
-    ssh_key: str | None = option(None, "The key to log in with.", "FILE", anchor=absolute)
-    known_hosts: str | None = option(
-        None, "In place of ~/.ssh/known_hosts.", "FILE", anchor=absolute
     )
 
 

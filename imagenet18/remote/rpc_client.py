@@ -1,5 +1,6 @@
 """Sends requests to `rpc_server` on a node, over any stream that can run a shell line there."""
 
+import errno
 import io
 import json
 import shlex
@@ -96,6 +97,8 @@ class RpcConnection(Connection):
                     session.stream.close()  # it is in the middle of a message
                     raise
             self._idle.append(session)
+        if head.get("errno") == errno.ESTALE:  # another NFS client has just replaced the file
+            raise UnreachableError(f"on {self.name}: {head['error']}")
         if "error" in head:
             raise Error(f"on {self.name}: {head['error']}")
         return head

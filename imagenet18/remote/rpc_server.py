@@ -96,7 +96,7 @@ def serve(requests: IO[bytes], answers: IO[bytes]) -> None:
         try:
             head, content, size = operations[request.pop("do")](body, **request)
         except (OSError, subprocess.TimeoutExpired) as error:
-            head = {"error": str(error)}
+            head = {"error": str(error), "errno": getattr(error, "errno", None)}
             content = io.BytesIO()
             size = 0
         for _ in body:

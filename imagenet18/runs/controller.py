@@ -107,7 +107,8 @@ def plan_next_attempt(
         options = options.changed(trainer_flags=flags)
     planner = ResumePlanner(run, options, flags, keep_deadline=not asked)
     upload_rescued(run)
-    if not run.handle.output and (asked or State.LOST in run.record.node_states):
+    on_nodes = not (run.handle.output or run.provider.results_outlive_nodes)
+    if on_nodes and (asked or State.LOST in run.record.node_states):
         _fetch_for_new_nodes(run, user, moving="hosts" in changes)
     run.provider, plan = clear_for_launch(options, planner, user)
     return plan

@@ -50,4 +50,7 @@ def find_model(
         if names_a_file(name) or not search:
             return Model(absolute(name))
     observe(run := registry.find_run(name, where))
-    return Model(str(weights_of(run, last)), run, run.options.data or run.record.data)
+    # With these, a job packed the data itself, and the source alone does not give its split.
+    packed_by_job = run.options.reading().keys() - {"skip_bad"}
+    data = None if packed_by_job else run.options.data or run.record.data
+    return Model(str(weights_of(run, last)), run, data)

@@ -1,7 +1,9 @@
 """A store in a folder of this computer."""
 
+import errno
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ from typing import IO
 
 from imagenet18.formats.files import replacing
 from imagenet18.store.base import FileInfo, MissingError, Store
+
+_STALE_RETRIES = 5
 
 
 @dataclass(frozen=True)
@@ -20,20 +24,30 @@ class FolderStore(Store):
         """Lists regular files. It follows links, except those that lead back to a parent."""
         here = self.path / folder
         for path in sorted(here.iterdir()) if here.is_dir() else []:
-            with suppress(FileNotFoundError):
+            try:
                 if path.is_file():
                     status = path.stat()
                     yield FileInfo(folder + path.name, status.st_size, status.st_mtime)
                 elif deep and not any(path.samefile(parent) for parent in path.parents):
                     yield from self.walk(deep, f"{folder}{path.name}/")
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
-        try:
-            with (self.path / name).open("rb") as file:
-                file.seek(offset)
-                return file.read(limit)
-        except (FileNotFoundError, NotADirectoryError):
-            return b""
+        """Tries again if another NFS client has just replaced the file."""
+        tries = 0
+        while True:
+            try:
+                with (self.path / name).open("rb") as file:
+                    file.seek(offset)
+                    return file.read(limit)
+            except (FileNotFoundError, NotADirectoryError):
+                return b""
+            except OSError as error:
+                if error.errno != errno.ESTALE or (tries := tries + 1) > _STALE_RETRIES:
+                    raise
+                time.sleep(0.1)
 
     def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
         if not (self.path / name).is_file():

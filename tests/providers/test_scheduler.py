@@ -1,7 +1,9 @@
 """What Slurm and Kubernetes have in common, with no cluster."""
 
+import errno
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,11 @@ from imagenet18.formats.batch import AttemptLog, BatchJob
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.plan.commands import node_commands
+from imagenet18.providers import load_options
 from imagenet18.providers.scheduler import JobState, batch_job
+from imagenet18.runs import models
+from imagenet18.store.folder import FolderStore
+from imagenet18.store.statuses import read_statuses
 from tests.support.scheduled import planned
 from tests.support.script import CODE
 from training.cores import usable_cores
@@ -60,3 +66,27 @@ def test_only_the_granted_cores_count(monkeypatch):
     assert usable_cores() == 96
     monkeypatch.setenv("IMAGENET18_CORES", "12")
     assert usable_cores() == 12
+
+
+def test_a_status_that_another_nfs_client_has_just_replaced_is_read_again(tmp_path, monkeypatch):
+    (tmp_path / "node-0.json").write_bytes(NodeStatus(State.RUNNING, 7).encode())
+    errors, real = [OSError(errno.ESTALE, "Stale file handle")] * 2, Path.open
+
+    def stale_at_first(*arguments):
+        if errors:
+            raise errors.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(Path, "open", stale_at_first)
+    assert read_statuses(FolderStore(tmp_path), 1, attempt=1)[0].time == 7
+
+
+def test_a_run_whose_job_split_the_data_is_not_scored_on_all_of_it(monkeypatch):
+    for split, expected in (({}, "/photos"), ({"val_fraction": 0.2}, None)):
+        options = load_options({"provider": "slurm", "data": "/photos", **split})
+        monkeypatch.setattr(models, "weights_of", lambda *_: "best.pt")
+        monkeypatch.setattr(models, "observe", id)
+        monkeypatch.setattr(
+            models.registry, "find_run", lambda *_, o=options: SimpleNamespace(options=o)
+        )
+        assert models.find_model(None).data == expected

@@ -1,7 +1,6 @@
 """A user's own code on local nodes. tests/providers/test_contract.py covers every provider."""
 
 import shutil
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from tests.support.cli import wait_for
 from tests.support.datasets import write_files
 from tests.support.script import local, saved, wait_until_counting
+from tests.support.wheels import make_wheel
 
 
 @pytest.mark.slow
@@ -96,16 +96,8 @@ def build(classes):
 
 @pytest.mark.slow
 def test_pip_installs_what_is_missing_and_leaves_the_nodes_python_alone(cli):
-    (cli.folder / "wheels").mkdir()
-    for name, needs in (("upper", "Requires-Dist: lower\nRequires-Dist: torch\n"), ("lower", "")):
-        with zipfile.ZipFile(cli.folder / f"wheels/{name}-1-py3-none-any.whl", "w") as wheel:
-            wheel.writestr(f"{name}.py", "")
-            about = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n{needs}"
-            wheel.writestr(f"{name}-1.dist-info/METADATA", about)
-            wheel.writestr(
-                f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n"
-            )
-            wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+    make_wheel(cli.folder / "wheels", "upper", "lower", "torch")
+    make_wheel(cli.folder / "wheels", "lower")
     requirements = f"--no-index\n--find-links {cli.folder}/wheels\nupper"
     write_files(cli.folder, {"s.py": "import upper, lower", "r.txt": requirements})
     status = cli.json("launch", "--provider", "local", "--script", "s.py", "--pip", "-r r.txt")

@@ -9,7 +9,13 @@ from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.deploy import check_wheelhouse
 from imagenet18.providers.kubernetes.kubectl import Kubectl
-from imagenet18.providers.kubernetes.manifests import GPU, Manifest, manifests, uses_volume
+from imagenet18.providers.kubernetes.manifests import (
+    GPU,
+    Manifest,
+    manifests,
+    transfer_pod,
+    uses_volume,
+)
 from imagenet18.providers.kubernetes.options import KubernetesOptions
 from imagenet18.store import open_store
 
@@ -38,10 +44,14 @@ def run_checks(plan: Plan, options: KubernetesOptions) -> tuple[list[Finding], C
         options.context or kubectl.attempt("config", "current-context").stdout.decode().strip()
     )
     template = objects[-1]["spec"]["template"]
+    transfer = transfer_pod(options, plan.fleet.nodes[0].python, "", "0" * 12)
     volume, exclusive = _check_volume(kubectl, plan, options)
     return [
         Finding("job", "ok", f"{context or 'the cluster'} would take it, in {namespace}"),
-        *_check_pod(kubectl, template),
+        *(
+            _check_pod(kubectl, template)
+            or (_check_pod(kubectl, transfer) if uses_volume(options) else [])
+        ),
         *_check_nodes(kubectl, plan, template),
         *volume,
         *_check_output(options),

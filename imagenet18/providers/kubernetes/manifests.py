@@ -29,8 +29,11 @@ GRACE_SECONDS = 150  # for the workers to save, and for the upload
 _CONFIG = "/imagenet18-config"
 _CONFIG_MAP_BYTES = 1_000_000  # a little under the API's limit
 _KILLED = [137, 143]
-# The image needs only Python: this unpacks our code, and becomes the agent.
+# The image needs only Python: this unpacks our code, and becomes the agent. Process 1 drops a
+# SIGTERM that it has no handler for, so that is held until the agent has one.
 _START = f"""\
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 import glob, os, sys, tarfile
 if sys.version_info < (3, 11):
     sys.exit("%s is older than Python 3.11" % sys.executable)
@@ -153,7 +156,7 @@ def manifests(
 
 def transfer_pod(options: KubernetesOptions, python: str, name: str, run_id: str) -> Manifest:
     """Returns a pod with no GPU, through which to reach the volume while no training pod runs."""
-    pod = _base_template(options, run_id)
+    pod = _base_template(options, run_id, on_gpu_nodes=True)  # the overlay may select them
     pod["spec"]["containers"][0]["command"] = [_literal(python), "-c", _IDLE]
     pod = _overlaid(pod, options)
     pod["spec"] |= {"activeDeadlineSeconds": 86_400, "terminationGracePeriodSeconds": 1}
@@ -221,35 +224,35 @@ def _template(plan: Plan, options: KubernetesOptions, name: str, run_id: str) ->
         "containers": [container],
         "volumes": [
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shm}},
-            {"name": "imagenet18", "emptyDir": {}},
             {"name": "imagenet18-config", "configMap": {"name": name}},
         ],
     }
-    if gpus:
-        spec["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
     if plan.budget:  # from a pod's own start, for one that hangs or cannot pull its image
         most = plan.budget.seconds + seconds_in(options.start_timeout) + GRACE_SECONDS
         spec["activeDeadlineSeconds"] = math.ceil(most)
-    return _overlaid(merge(_base_template(options, run_id), {"spec": spec}), options)
+    return _overlaid(merge(_base_template(options, run_id, fleet.on_gpu), {"spec": spec}), options)
 
 
-def _base_template(options: KubernetesOptions, run_id: str) -> Manifest:
+def _base_template(options: KubernetesOptions, run_id: str, on_gpu_nodes: bool) -> Manifest:
     container: Manifest = {
         "name": CONTAINER,
         "image": options.image,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    spec = {
+    spec: Manifest = {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "containers": [container],
+        "volumes": [{"name": name, "emptyDir": {}} for name in ("shm", "imagenet18")],
     }
+    if on_gpu_nodes:
+        spec["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
     if options.volume:
-        container["volumeMounts"] = [{"name": "volume", "mountPath": VOLUME}]
-        spec["volumes"] = [
-            {"name": "volume", "persistentVolumeClaim": {"claimName": options.volume}}
-        ]
+        access = {} if uses_volume(options) else {"readOnly": True}
+        container["volumeMounts"] = [{"name": "volume", "mountPath": VOLUME, **access}]
+        claim = {"claimName": options.volume, **access}
+        spec["volumes"].append({"name": "volume", "persistentVolumeClaim": claim})
     # Istio's sidecar can hang the rendezvous, and would keep the pod from ending.
     labels = {ID_LABEL: run_id, "sidecar.istio.io/inject": "false"}
     return {"metadata": {"labels": labels}, "spec": spec}

@@ -74,6 +74,7 @@ class KubernetesHandle(SchedulerHandle):
     exclusive: bool = False  # the volume can be mounted on one node at a time
     active: bool = False  # the Job may exist
     has_files: bool = False  # the run is known to have written to the volume
+    image: str | None = None  # the last one that is known to start, for the transfer pod
 
     @classmethod
     def of(cls, record: RunRecord) -> Self:

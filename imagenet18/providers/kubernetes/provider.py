@@ -10,6 +10,7 @@ from typing import Any
 from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.formats.job import CACHE_LINK, CODE_FILE, log_name
 from imagenet18.formats.record import Node, RunRecord
+from imagenet18.formats.states import STARTING
 from imagenet18.formats.transitions import HandleChanged, Queued
 from imagenet18.plan.fleet import Finding, Fleet, Spec
 from imagenet18.plan.options import Options, seconds_in
@@ -91,6 +92,7 @@ class KubernetesProvider(SchedulerProvider):
             job=manifests.job_name(plan.run, record.id, plan.attempt),
             exclusive=cluster.exclusive,
             has_files=earlier.has_files or earlier.active,
+            image=earlier.image,
         )
 
     def submit(self, job: Job, run: RunContext, log: Log) -> None:
@@ -108,10 +110,8 @@ class KubernetesProvider(SchedulerProvider):
         if (made := kubectl.attempt("create", objects=objects)).status:
             raise UsageError(f"Kubernetes refused the job: {made.message}")
         (created,) = kubectl.get("job", name)
-        owner = {key: created[key] for key in ("apiVersion", "kind")} | {
-            "name": name,
-            "uid": created["metadata"]["uid"],
-        }
+        uid = created["metadata"]["uid"]
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
         patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
         kubectl.run("patch", *(f"{each['kind']}/{name}" for each in objects[:-1]), "-p", patch)
         log(f"Created job/{name}")
@@ -160,8 +160,11 @@ class KubernetesProvider(SchedulerProvider):
     def remove(self, run: RunContext) -> None:
         if uses_volume(self.options) and run.record.nodes and self._has_files(run):
             folder = manifests.run_folder(run.record.id)
-            self._volume(run).run(["rm", "-rf", "--", folder], timeout=600)
-            _save(run, has_files=False)
+            try:
+                self._volume(run).run(["rm", "-rf", "--", folder], timeout=600)
+                _save(run, has_files=False)
+            except UnreachableError as error:
+                warn(f"Warning: {folder} is left on the volume: {error.problem}")
 
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
         if not (pod := self._look(run).running_pod(node.rank)):
@@ -192,7 +195,7 @@ class KubernetesProvider(SchedulerProvider):
         """False if the volume has nothing of the run, so that no pod need be started to look."""
         handle = KubernetesHandle.of(run.record)
         if handle.active and not handle.has_files and self._look(run).has_run:
-            _save(run, has_files=True)
+            _save(run, has_files=True, image=self.options.image)
         return KubernetesHandle.of(run.record).has_files
 
     def _volume(self, run: RunContext) -> VolumeConnection:
@@ -206,7 +209,9 @@ class KubernetesProvider(SchedulerProvider):
             return snapshot.running_pod()
 
         def transfer_pod(name: str) -> manifests.Manifest:
-            return manifests.transfer_pod(self.options, self._python, name, run.record.id)
+            known = None if run.record.state in STARTING else KubernetesHandle.of(run.record).image
+            options = replace(self.options, image=known or self.options.image)
+            return manifests.transfer_pod(options, self._python, name, run.record.id)
 
         if not self._connection:
             self._connection = VolumeConnection(
@@ -236,7 +241,7 @@ class KubernetesProvider(SchedulerProvider):
                 f"cannot write to the volume: {made.message}",
                 "set a securityContext with --pod-overlay",
             )
-        _save(run, has_files=True)
+        _save(run, has_files=True, image=self.options.image)
         deployment = Deployment(job, run, lambda _: volume, nodes=[node])
         deployment.send_wheels(self.options.wheelhouse)
         if code:

@@ -28,9 +28,13 @@ class Snapshot(NamedTuple):
     def has_run(self) -> bool:
         """False only if it is certain that no container has started."""
         status = self.job.get("status", {}) if self.job else {}
-        counted = status.get("failed") or status.get("succeeded") or status.get("terminating")
-        started = any(_state(pod).keys() & {"running", "terminated"} for pod in self.pods)
-        return not self.job or bool(counted) or started
+        counted = sum(status.get(key, 0) for key in ("failed", "succeeded", "terminating"))
+        started = any(
+            "running" in state
+            or state.get("terminated", {}).get("reason") not in (None, "StartError")
+            for state in map(_state, self.pods)
+        )
+        return not self.job or started or counted > len(self.pods)
 
     @property
     def lacks_pods(self) -> bool:

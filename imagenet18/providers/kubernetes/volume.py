@@ -57,11 +57,17 @@ class VolumeConnection(RpcConnection):
 
     def _open(self, shell_line: str) -> Stream:
         self._used_training_pod = False
+        if self._own_pod and not self._is_running(self._own_pod):  # it was evicted, say
+            self._kubectl.delete("pod", self._own_pod)
+            self._own_pod = None
         if not (pod := self._own_pod):
             self._used_training_pod = bool(pod := self._training_pod())
         return ProcessStream(
             self.name, self._kubectl.shell(pod or self._start_own_pod(), shell_line)
         )
+
+    def _is_running(self, name: str) -> bool:
+        return any(pod["status"]["phase"] == "Running" for pod in self._kubectl.get("pod", name))
 
     def _start_own_pod(self) -> str:
         name, told = f"imagenet18-transfer-{secrets.token_hex(4)}", False

@@ -112,6 +112,15 @@ class LoginNode:
                 return SlurmJob(job, state, reason, start)
         return None
 
+    def active_jobs(self, run_id: str, cluster: str | None) -> list[SlurmJob]:
+        """Lists the user's jobs that were submitted from the run's folder, whatever their ids."""
+        squeue = ["squeue", "--me", "--all", *JobId("", cluster).clusters]
+        return [
+            SlurmJob(JobId(number, cluster), state, "", "")
+            for number, state, folder in self.table(squeue, "%i|%T|%Z")
+            if folder.endswith(f"/runs/{run_id}")
+        ]
+
 
 def with_slurm(script: str) -> list[str]:
     """Returns the command that runs lines of bash. Some sites have Slurm in login shells only."""

@@ -10,7 +10,7 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.job import stop_margin
 from imagenet18.plan.options import CHANGEABLE, SIZING, option
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.remote_nodes import RemoteOptions
+from imagenet18.providers.remote_nodes import LoginOptions
 from imagenet18.providers.scheduler import SchedulerOptions, cores_of
 from imagenet18.remote.hosts import parse_host
 
@@ -71,7 +71,7 @@ def _check_login(text: str) -> None:
 
 
 @dataclass(frozen=True)
-class SlurmOptions(SchedulerOptions, RemoteOptions):
+class SlurmOptions(SchedulerOptions, LoginOptions):
     login: str | None = option(
         None, "The login node, if this is not it.", "HOST", check=_check_login, **SIZING
     )

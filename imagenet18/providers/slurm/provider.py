@@ -50,6 +50,8 @@ class SlurmProvider(SchedulerProvider):
 
     def plan(self, spec: Spec) -> Fleet:
         options = self.options
+        if "/" in (options.python or "") and not str(options.python).startswith("/"):
+            raise UsageError(f"--python {options.python} is not a full path", "write it from /")
         is_ours = options.is_plain and not options.login
         partition = spec.resolved.partition if spec.resolved else None
         where = f"in {options.partition or 'the default partition'} of Slurm"
@@ -84,6 +86,8 @@ class SlurmProvider(SchedulerProvider):
         plan, workdir = job.plan, job.plan.fleet.resolved.workdir
         folder = f"{workdir}/runs/{run.record.id}"
         shared = self.allocate(job, run, workdir, folder, "the login node")
+        if job.previous:  # Slurm may have requeued its job, or a `down` failed to reach it
+            self.release(run, log)
         log("Uploading the code")
         self._upload(job, run, shared, log)
         name, files = file_name(plan.attempt), self._login.connection.files(folder)
@@ -117,19 +121,22 @@ class SlurmProvider(SchedulerProvider):
 
     def end_job(self, run: RunContext) -> None:
         for _ in poll(_KILL_SECONDS):
-            if not ((job := self._job(run)) and job.is_active):
+            if not (jobs := self._active_jobs(run)):
                 return
-            if job.state != "COMPLETING":  # it may come back from that, if it was requeued
-                self._login.shell(shlex.join(["scancel", *job.id.clusters, job.id.number]), {})
+            for job in jobs:
+                if job.state != "COMPLETING":  # it may come back from that, if it was requeued
+                    self._login.shell(shlex.join(["scancel", *job.id.clusters, job.id.number]), {})
         raise Error(f"{run.record.run}'s job is still in the queue", "look at it with squeue")
 
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
-        """Lets the job end by itself first, so that Slurm does not record it as cancelled."""
+        """Lets a running job end by itself first, so that Slurm does not record it as cancelled."""
         for _ in poll(_EXIT_SECONDS):
-            if not ((job := self._job(run)) and job.is_active):
+            if not (jobs := self._active_jobs(run)):
                 return True
             if not wait:
                 return False
+            if any(job.is_waiting for job in jobs):
+                break
         self.end_job(run)
         return True
 
@@ -172,7 +179,8 @@ class SlurmProvider(SchedulerProvider):
         return LoginNode(SshConnection(self._endpoint(options.login), python))
 
     def _endpoint(self, login: str) -> Endpoint:
-        return resolve(parse_host(login, "--login"), jump=self.options.jump)
+        host, ours = parse_host(login, "--login"), self.options
+        return resolve(host, key_file=ours.ssh_key, known_hosts=ours.known_hosts, jump=ours.jump)
 
     def _job(self, run: RunContext) -> SlurmJob | None:
         """Returns the run's last job. One that could not be requeued has submitted another."""
@@ -185,12 +193,17 @@ class SlurmProvider(SchedulerProvider):
             job_id, job = newest, self._login.find(newest, run.record.id)
         return job
 
+    def _active_jobs(self, run: RunContext) -> list[SlurmJob]:
+        if not run.record.nodes:
+            return []
+        recorded = last_job_id(run.record.handle.get("job", "").encode())
+        return self._login.active_jobs(run.record.id, recorded and recorded.cluster)
+
     def _upload(self, job: Job, run: RunContext, node: Node, log: Log) -> None:
         connection = self._login.connection
         make = 'mkdir -p "$0/results" && chmod 700 "$0" && ln -sfn "$1" "$0/$2"'
-        if (
-            made := connection.run(["sh", "-c", make, node.folder, node.workdir, CACHE_LINK])
-        ).status:
+        made = connection.run(["sh", "-c", make, node.folder, node.workdir, CACHE_LINK])
+        if made.status:
             raise UsageError(f"cannot make {node.folder}: {made.message}", "give another --workdir")
         enter = partial(in_job_environment, self.options)
         deployment = Deployment(job, run, lambda _: connection, nodes=[node], enter=enter)

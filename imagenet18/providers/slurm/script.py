@@ -16,13 +16,13 @@ _AGENT = (
     'cd "$0" && exec "$1" -m imagenet18.agent.batch '
     '"$SLURM_NODEID" "$SLURMD_NODENAME" "$SLURMD_NODENAME" "$2"'
 )
+# After SIGTERM the shell must live on, to see whether the job should be requeued.
+_TRAPS = """trap 'touch "$folder/{notice}"' USR2; trap : TERM"""
 _SCRIPT = """\
 #!/bin/bash -l
 {directives}
 
-# After SIGTERM this shell must live on, to see whether the job should be requeued.
-trap 'touch "$folder/{notice}"' USR2
-trap : TERM
+{traps}
 folder=$PWD
 rm -f {notice}
 echo "$SLURM_JOB_ID" >>{name}.starts
@@ -64,11 +64,14 @@ def batch_script(plan: Plan, options: SlurmOptions) -> str:
     flags, wheels = sbatch_flags(plan, options), wheelhouse_path(options.wheelhouse, CACHE_LINK)
     job = batch_job(plan, CACHE_LINK, _START_SECONDS, folder=".", wheels=wheels)
     srun = [_spelled(name, value) for name, value in srun_flags(flags, options).items()]
+    traps = _TRAPS.format(notice=(notice := f"{plan.workload.logdir}/{TIME_LIMIT_FILE}"))
+    setup = _setup_lines(options)
     return _SCRIPT.format(
+        traps=traps,
         directives="\n".join(f"#SBATCH {_spelled(n, _quoted(v))}" for n, v in flags.items()),
-        notice=f"{plan.workload.logdir}/{TIME_LIMIT_FILE}",
+        notice=notice,
         name=file_name(plan.attempt),
-        setup=_setup_lines(options),
+        setup=setup and f"{setup}\nset +eu; {traps} # whatever those lines have changed",
         cores=CORES_VARIABLE,
         srun=shlex.join(["srun", *srun]),
         agent=" ".join(filter(None, [options.prefix, shlex.join(["sh", "-c", _AGENT])])),

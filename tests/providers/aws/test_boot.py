@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-import zipfile
 
 import pytest
 import yaml
@@ -17,6 +16,7 @@ from tests.rig.sandbox import Sandbox, free_port
 from tests.support.aws import published
 from tests.support.cli import ROOT, wait_for
 from tests.support.script import rented
+from tests.support.wheels import make_wheel
 
 
 @pytest.fixture
@@ -92,14 +92,7 @@ def test_cloud_init_accepts_the_user_data(tmp_path):
 
 
 def test_only_missing_packages_are_installed_and_only_in_the_workdir(tmp_path):
-    (tmp_path / "wheels").mkdir()
-    with zipfile.ZipFile(tmp_path / "wheels/absent-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("absent.py", "")
-        wheel.writestr(
-            "absent-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: absent\nVersion: 1\n"
-        )
-        wheel.writestr("absent-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr("absent-1.dist-info/RECORD", "")
+    make_wheel(tmp_path / "wheels", "absent")
     script = ["sh", ROOT / "setup_scripts/packages.sh", sys.executable, tmp_path / "work"]
     for wheels in (tmp_path / "wheels", tmp_path / "no longer needed"):
         subprocess.run([*script, wheels, "yaml=pyyaml", "absent=absent"], cwd=tmp_path, check=True)

@@ -1,6 +1,6 @@
 """Runs on a real Kubernetes node."""
 
-import json
+import re
 import subprocess
 import sys
 
@@ -10,6 +10,7 @@ import yaml
 from tests.support import scheduled
 from tests.support.cli import wait_for
 from tests.support.script import SCRIPT, saved
+from tests.support.wheels import make_wheel
 
 pytestmark = pytest.mark.slow
 
@@ -48,13 +49,16 @@ def test_with_only_the_printed_role_a_run_outlives_an_eviction(cli, kubernetes, 
 
     kubernetes.kubectl("delete", "job", "--all")  # as its time to live will, with all that it owns
     wait_for(lambda: not kubernetes.leftovers(), 30, pause=0.5)
+    assert cli.json("status")["state"] == "succeeded"
+    mistake = ["resume", "--extra-epochs", 1, "--image", "localhost/absent:1"]
+    assert "cannot get the image" in cli.error(*mistake, status=1)  # which must not lock us out
     cli("down")
     status = cli.json("status")
-    assert (status["state"], status["attempt"]) == ("succeeded", 2)
+    assert (status["state"], status["attempt"]) == ("failed", 3)
     assert not list(workdir.glob("runs/*"))
     wait_for(lambda: not kubernetes.leftovers(), 10, pause=0.5)
     (pack,) = cli.home.glob("packs/*")
-    scheduled.assert_as_if_unbroken(cli, status, "--data", pack, *training[2:])
+    scheduled.assert_as_if_unbroken(cli, status | {"attempt": 2}, "--data", pack, *training[2:])
 
 
 def test_a_stuck_job_is_named_and_down_leaves_nothing_but_what_is_not_ours(cli, kubernetes):
@@ -76,6 +80,10 @@ def test_a_stuck_job_is_named_and_down_leaves_nothing_but_what_is_not_ours(cli, 
 
     cli(*launch, "--no-gpu", "--image", "localhost/absent:1")
     wait_for_reason(cli, "pod 0 cannot get the image localhost/absent:1")
+    down()
+
+    said = cli.error(*launch[:-1], "--no-gpu", "--python", "/no/python", status=1)
+    assert re.search("failed: its Job ended: pod 0 .*/no/python", said)
     down()
 
     cli(*launch, "--queue", "night")
@@ -138,11 +146,12 @@ def test_with_results_in_s3_a_run_continues_after_its_time_limit(cli, kubernetes
     assert not kubernetes.leftovers()
 
 
-def test_the_dry_runs_manifests_run_by_themselves(cli, kubernetes):
-    planned = cli.json(
-        "launch", *kubernetes.options, *SCRIPT, "--no-gpu", "--dry-run", "--", "once"
-    )
+def test_the_dry_runs_manifests_run_by_themselves_and_install_what_is_missing(cli, kubernetes):
+    make_wheel(kubernetes.volume / "wheels", "absent")
+    script = "import absent, os; open(os.environ['IMAGENET18_RESULTS'] + '/done', 'x')"
+    (cli.folder / "s.py").write_text(script)
+    options = ["--script", "s.py", "--pip", "absent", "--wheelhouse", "node:/volume/wheels"]
+    planned = cli.json("launch", *kubernetes.options, *options, "--no-gpu", "--dry-run")
     kubernetes.kubectl("create", "-f", "-", input=yaml.safe_dump_all(planned["manifests"]))
     kubernetes.kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=100s")
-    (state,) = kubernetes.volume.glob("*/runs/*/results/output-0/ranks/0.json")
-    assert json.loads(state.read_text())["argv"] == ["once"]
+    assert list(kubernetes.volume.glob("*/runs/*/results/output-0/done"))

@@ -108,6 +108,26 @@ def test_a_doubtful_overlay_is_refused(tmp_path, text, problem):
         read_overlay(path)
 
 
+def test_the_transfer_pod_can_go_wherever_the_job_can_and_takes_no_gpu(tmp_path):
+    mount = "containers:\n- volumeMounts: [{name: imagenet18, mountPath: /tmp}]\n"
+    mount += "  resources: {limits: {rdma/ib: 1}}"
+    (path := tmp_path / "pod.yaml").write_text(mount)
+    options = planned("kubernetes", image="i", volume="v", pod_overlay=read_overlay(path))[
+        0
+    ].options
+    pod = manifests.transfer_pod(options, "python3", "t", "id")["spec"]
+    (container,) = pod["containers"]
+    assert {m["name"] for m in container["volumeMounts"]} <= {v["name"] for v in pod["volumes"]}
+    assert pod["tolerations"] == pod_of(objects())[1]["tolerations"]
+    assert container["resources"]["limits"].keys() == {"cpu", "memory"}
+
+
+def test_beside_s3_the_volume_is_read_only():
+    claim = {"claimName": "lab", "readOnly": True}
+    volumes = pod_of(objects(output="s3://lab/runs"))[1]["volumes"]
+    assert {"name": "volume", "persistentVolumeClaim": claim} in volumes
+
+
 @given(st.text(min_size=1, max_size=100), st.integers(1, 9999))
 def test_any_runs_name_gives_a_dns_label_for_each_pod(run, attempt):
     name = manifests.job_name(run, "0123456789ab", attempt)

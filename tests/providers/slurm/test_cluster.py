@@ -103,6 +103,7 @@ def test_where_requeueing_is_forbidden_the_job_submits_another_up_to_the_limit(c
         return ours(slurm, "%i")
 
     options = ["--machines", 2, "--sbatch=--no-requeue", "--max-restarts", 2, *SCRIPT]
+    options += ["--setup", "set -eu; trap - USR2"]
     cli(*LAUNCH, *options, "--detach")
     jobs = [wait_until_counting(1)]
     occupy(slurm, "high", seconds=1)
@@ -142,6 +143,7 @@ def test_a_job_that_cannot_work_is_refused_or_named_and_down_touches_only_its_ow
     assert "Requested node configuration is not available" in refusal("--gpus-per-machine", 4)
     assert "give --max-hours 1;" in refusal("--max-hours", 2)
     assert "--setup failed: module load x" in refusal("--setup", "module load x")
+    assert "node:set is a relative path" in refusal("--data", "node:set")
     assert not cli.home.exists()
 
     # The estimate's limit is cut to the partition's, and no variable beats the script.
@@ -160,7 +162,11 @@ def test_a_job_that_cannot_work_is_refused_or_named_and_down_touches_only_its_ow
     assert cli.json("stop")["state"] == "stopped"
     assert slurm.run("squeue", "-h", "-o", "%i").split() == [blocker]
 
-    ids.write_text(blocker)  # as when Slurm has used the number again
+    # A job of the run that its record does not know, as after a `down` that Slurm did not answer.
+    stray = slurm.run("sbatch", "--parsable", f"--chdir={ids.parent}", "--hold", "--wrap", "true")
+    cli("resume", "--detach")
+    assert stray.strip() not in slurm.run("squeue", "-h", "-o", "%i").split()
+    ids.with_name("job-2.ids").write_text(blocker)  # as when Slurm has used the number again
     cli("down", "--purge", "--yes")
     assert slurm.run("squeue", "-h", "-o", "%i %T") == f"{blocker} RUNNING\n"
 
