@@ -132,14 +132,16 @@ def assert_no_secret(cli, fleet, *printed):
         assert SECRET.encode() not in content
 
 
-def each_provider(*names):
-    # A scheduler that is added as one file has its own test below, and Slurm shares its code.
-    marks = {"local": [], "queue": [pytest.mark.slow, pytest.mark.thorough]}
-    params = [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
+def each_provider(*more, quick=(), thorough=()):
+    def marks(name):
+        slow = [] if name in quick else [pytest.mark.slow]
+        return slow + [pytest.mark.thorough] * (name in thorough)
+
+    params = [pytest.param(name, marks=marks(name)) for name in (*PROVIDERS, *more)]
     return pytest.mark.parametrize("fleet", params, indirect=True)
 
 
-@each_provider(*PROVIDERS, "queue")
+@each_provider("queue", quick=["local"], thorough=["queue"])
 def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
     shutil.copytree(CODE, code := cli.folder / "code")
     (code / ".env").write_text(f"TOKEN={SECRET}")
@@ -187,8 +189,7 @@ def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
     assert not list(cli.folder.rglob("pwned"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fleet", PROVIDERS, indirect=True)
+@each_provider(thorough=["ssh", "aws"])
 def test_links_clashing_names_and_a_file_that_became_a_folder_last_through_attempts(cli, fleet):
     script = """
 import os, pathlib, time
@@ -228,8 +229,7 @@ else:
     cli("down")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fleet", PROVIDERS, indirect=True)
+@each_provider(thorough=["ssh"])
 def test_the_example_survives_a_killed_node(cli, fleet):
     cli.env["TOKEN"] = SECRET
     example = ["--code", ROOT / "examples/resumable", "--script", "train.py", "--secret", "TOKEN"]

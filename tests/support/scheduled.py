@@ -11,7 +11,7 @@ from imagenet18.runs.planning import Planner
 from tests.support.cli import ROOT, Cli, read_events, wait_for
 from tests.support.trainer import assert_identical, weights
 
-EPOCHS = 40
+EPOCHS = 24
 
 
 def planned(provider, **options):

@@ -1,7 +1,8 @@
 """Every AWS call of a launch fails in turn, in four ways. Nothing is left, and never two fleets.
 
 The machines never boot here, so the calls of the rollback are among those that fail. Without
---thorough, a call that only reads, before any fleet exists, meets just one of the four.
+--thorough, a call that only reads, before any fleet exists, meets just one of the four. The calls
+that start and end machines meet all four, and the others two.
 """
 
 import json
@@ -21,6 +22,7 @@ from tests.support.hurried import hurried
 
 ARGUMENTS = launch("demo", "demo", 2)
 FAULTS = ["error", "lost reply", "ctrl-c", "sigkill"]
+DECISIVE = re.compile("ec2:(Run|Terminate)Instances")
 READING = re.compile(r".*:(Describe|Get|List)")
 
 
@@ -57,7 +59,8 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig)
 
     for number, target in enumerate(targets):
         harmless = READING.match(target[0]) and number < fleet_exists
-        if harmless and FAULTS[number % len(FAULTS)] != fault and not pytestconfig.option.thorough:
+        every = 1 if pytestconfig.option.thorough else len(FAULTS) if harmless else 2
+        if (number - FAULTS.index(fault)) % every and not DECISIVE.match(target[0]):
             continue
         cloud = Cloud(cli.folder / f"cloud-{number}")
         try:

@@ -83,7 +83,7 @@ def test_a_stuck_job_is_named_and_down_leaves_nothing_but_what_is_not_ours(cli, 
     down()
 
     said = cli.error(*launch[:-1], "--no-gpu", "--python", "/no/python", status=1)
-    assert re.search("failed: its Job ended: pod 0 .*/no/python", said)
+    assert re.search("(?s)failed: .*its Job ended: pod 0 .*/no/python", said)
     down()
 
     cli(*launch, "--queue", "night")

@@ -103,7 +103,7 @@ def test_where_requeueing_is_forbidden_the_job_submits_another_up_to_the_limit(c
         return ours(slurm, "%i")
 
     options = ["--machines", 2, "--sbatch=--no-requeue", "--max-restarts", 2, *SCRIPT]
-    options += ["--setup", "set -eu; trap - USR2"]
+    options += ["--setup", "set -eu; trap - USR2", "--python", sys.executable]
     cli(*LAUNCH, *options, "--detach")
     jobs = [wait_until_counting(1)]
     occupy(slurm, "high", seconds=1)
@@ -127,9 +127,11 @@ def test_a_crash_is_tried_again_in_place_and_a_cancelled_job_saves_and_stays_can
     assert "JobState=FAILED" in only_job
 
     cli("resume", "--detach", "--", "forever")
-    wait_for(lambda: cli("logs", "--all").stdout.count("in attempt 3") == 2, pause=1)
+    tail = cli.spawn("tail", "--all")
+    started = (line for line in tail.stdout if "in attempt 3" in line)
+    assert sorted([next(started)[:3], next(started)[:3]]) == ["[0]", "[1]"]
     slurm.run("scancel", job := ours(slurm, "%i"))
-    wait_for(lambda: not slurm.run("squeue", "-h"), pause=0.3)
+    assert "saved on SIGTERM" in tail.communicate(timeout=200)[0]
     status = cli.json("status")
     assert (status["state"], status["error"]) == ("stopped", f"job {job} was cancelled")
     assert (saved(status, 0)["saved"], saved(status, 1)["saved"]) == (True, True)

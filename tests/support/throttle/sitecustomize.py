@@ -13,7 +13,7 @@ _write = os.pwrite
 
 def _slow_write(*arguments):
     if os.access(os.environ["THROTTLE"], os.F_OK):
-        time.sleep(0.2)
+        time.sleep(0.35)
     return _write(*arguments)
 
 
