@@ -24,7 +24,7 @@ from imagenet18.agent.peers import SILENCE_SECONDS, Peers
 from imagenet18.agent.steps import SetupSteps, Step
 from imagenet18.agent.supervisor import Supervisor, did_not_start
 from imagenet18.errors import Error, UnreachableError
-from imagenet18.formats.attempts import Attempt, job_restarts, with_outcome
+from imagenet18.formats.attempts import Attempt, should_restart, with_outcome
 from imagenet18.formats.batch import (
     FAILURE_STATUS,
     INCOMPLETE_STATUS,
@@ -50,7 +50,7 @@ class BatchAgent:
         self._deadline = time.time() + batch.time_limit if batch.time_limit else None
 
     def run(self, steps: list[Step]) -> NoReturn:
-        """Makes attempts for as long as this node's place with the scheduler is good for them."""
+        """Runs attempts in this allocation, until the job must end or be requeued."""
         setup = None
         while True:
             job, listener, attempts = self._join() if self._rank else self._begin()
@@ -134,7 +134,7 @@ class BatchAgent:
     def _exit_if_over(self, attempts: list[Attempt]) -> None:
         if self._store.has(self._batch.job.stop_file):
             raise _Exit(0, "The run was stopped")
-        if attempts and not job_restarts(attempts, self._batch.max_restarts):
+        if attempts and not should_restart(attempts, self._batch.max_restarts):
             last = attempts[-1]
             outcome = f"The run {last.state}" + (f": {last.error}" if last.error else "")
             raise _Exit(0 if last.state == State.SUCCEEDED else FAILURE_STATUS, outcome)
@@ -164,9 +164,8 @@ def main(rank: str, host: str, address: str, port: str) -> NoReturn:
     with tempfile.TemporaryDirectory(prefix="imagenet18-", ignore_cleanup_errors=True) as folder:
         try:
             signal.signal(signal.SIGTERM, _on_sigterm)
-            signal.pthread_sigmask(
-                signal.SIG_UNBLOCK, [signal.SIGTERM]
-            )  # a pod starts with it held
+            # A pod's start-up code blocks SIGTERM until there is a handler.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             batch = BatchJob.decode(sys.stdin.buffer.read())
             os.chdir(folder)
             batch, steps = fill_folder(batch, origin, int(rank))

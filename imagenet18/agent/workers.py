@@ -64,7 +64,7 @@ class Workers:
             leftover.unlink()
         env = _QUIET | os.environ | redaction.environment(job.secrets)
         env[names.WORKERS_FOLDER_VARIABLE] = str(FOLDER)
-        if job.script and job.shares_results:  # its code may be a link, and /tmp may run nothing
+        if job.script and job.shares_results:  # code/ may be a link, and /tmp may be noexec
             env |= script_rank.install(Path(job.results, f".python-{job.node}"), Path.cwd())
         elif job.script:  # by a relative path, since a local run's folder may be moved
             env |= script_rank.install(FOLDER / "python", Path(".."))

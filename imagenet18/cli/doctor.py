@@ -18,7 +18,7 @@ from imagenet18.views.plan import as_yaml, print_findings
 def doctor(
     options: Options,
     policy: Annotated[bool, Option("--iam-policy", help="Print the policy that you need.")] = False,
-    role: Annotated[bool, Option("--rbac-role", help="The same for Kubernetes.")] = False,
+    role: Annotated[bool, Option("--rbac-role", help="Print the Kubernetes role.")] = False,
     json: Json = False,
 ) -> None:
     """Check that a launch with these options could go ahead. Costs nothing.

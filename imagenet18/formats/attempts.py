@@ -115,7 +115,7 @@ def why_not_restart(attempts: list[Attempt]) -> str | None:
     return None
 
 
-def job_restarts(attempts: list[Attempt], max_restarts: int) -> bool:
+def should_restart(attempts: list[Attempt], max_restarts: int) -> bool:
     """Whether a scheduled job that nobody asked to stop goes on after the last of its attempts."""
     met_its_time_limit = attempts[-1].state == State.STOPPED
     return len(attempts) <= max_restarts and (met_its_time_limit or not why_not_restart(attempts))

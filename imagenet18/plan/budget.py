@@ -38,8 +38,8 @@ def job_time_limit(options: Options, fleet: Fleet, slowest: float | None) -> Bud
     if slowest is None:
         return None
     seconds = math.ceil((_FACTOR * slowest + _SLACK_SECONDS) / 60) * 60
-    if fleet.longest_seconds and fleet.longest_seconds < seconds:
-        return Budget(fleet.longest_seconds, None, "the scheduler's maximum")
+    if fleet.max_time_limit and fleet.max_time_limit < seconds:
+        return Budget(fleet.max_time_limit, None, "the scheduler's maximum")
     return Budget(seconds, None, "the default")
 
 

@@ -67,10 +67,8 @@ class Fleet:
     billing: Billing | None = None
     needs_replica: bool = False  # node 1 also writes checkpoints, since only nodes hold them
     ephemeral: bool = False  # the nodes are new, so they hold only what is sent or in their image
-    scheduled: bool = (
-        False  # a scheduler runs it as a job, which has a time limit and restarts itself
-    )
-    longest_seconds: float | None = None  # the scheduler's highest time limit
+    scheduled: bool = False  # a scheduler's job, which has a time limit and restarts itself
+    max_time_limit: float | None = None  # the most seconds that the scheduler allows a job
     notes: tuple[str, ...] = ()
     details: dict[str, str] = field(default_factory=dict)
     resolved: Any = None

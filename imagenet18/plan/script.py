@@ -40,16 +40,13 @@ def script_workload(
 
 def script_notes(options: Options, fleet: Fleet, budget: Budget | None) -> list[str]:
     seconds = save_seconds(budget.seconds if budget and fleet.billing else math.inf)
-    notes = [
-        f"Before a stop, a deadline or a spot notice, the script gets SIGTERM and up to "
-        f"{seconds:.0f} s to save. It sends no heartbeats, so there is no stall timeout."
-    ]
+    events, condition = "a deadline or a spot notice", ""
     if fleet.scheduled:
-        notes = [
-            f"Before a stop, a time limit or a preemption, the script gets SIGTERM and up to "
-            f"{seconds:.0f} s to save, if the scheduler allows that. It sends no heartbeats, "
-            "so there is no stall timeout."
-        ]
+        events, condition = "a time limit or a preemption", ", if the scheduler allows that"
+    notes = [
+        f"Before a stop, {events}, the script gets SIGTERM and up to {seconds:.0f} s to "
+        f"save{condition}. It sends no heartbeats, so there is no stall timeout."
+    ]
     given = [name for name in _FOR_THE_TRAINER if getattr(options, name) != getattr(Options, name)]
     if given:
         notes.append(f"Only the built-in trainer uses {', '.join(map(flag, given))}.")

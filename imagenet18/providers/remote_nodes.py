@@ -11,10 +11,9 @@ from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.formats.record import Node
 from imagenet18.paths import absolute, located
-from imagenet18.plan.fleet import Finding
 from imagenet18.plan.options import Options, option
 from imagenet18.providers.base import Job, RunContext
-from imagenet18.providers.deploy import Deployment, check_wheelhouse
+from imagenet18.providers.deploy import Deployment
 from imagenet18.providers.nodes import NodeProvider
 from imagenet18.remote.endpoint import Endpoint, openssh_command
 from imagenet18.remote.network import HostInfo
@@ -84,9 +83,6 @@ class RemoteProvider(NodeProvider):
             raise UsageError(f"{endpoint} cannot write {info['workdir']}", "give another --workdir")
         info["executable"] = info["executable"] if at_home else python
         return info
-
-    def check_wheelhouse(self) -> list[Finding]:
-        return check_wheelhouse(self.options.wheelhouse)
 
     def set_up(self, deployment: Deployment) -> None:
         deployment.install_packages(self.options.wheelhouse)

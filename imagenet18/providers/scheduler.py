@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from imagenet18.debug import ignoring
 from imagenet18.errors import UnreachableError
 from imagenet18.formats import job as names
-from imagenet18.formats.attempts import conclude, job_restarts, with_outcome
+from imagenet18.formats.attempts import conclude, should_restart, with_outcome
 from imagenet18.formats.batch import BatchJob
 from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.states import Failure, NodeState, NodeStatus, State
@@ -81,8 +81,8 @@ class SchedulerProvider(Provider):
     def end_job(self, run: RunContext) -> None:
         """Ends the job if there is one, and returns once nothing of it runs."""
 
-    def results_are_at_hand(self, run: RunContext) -> bool:
-        """False if the results must not be opened while the job waits."""
+    def can_read_results_while_queued(self, run: RunContext) -> bool:
+        """False if reading the results would start a pod, or keep a volume from the job."""
         return True
 
     def claim(self, plan: Plan, record: RunRecord) -> SchedulerHandle:
@@ -162,10 +162,10 @@ class SchedulerProvider(Provider):
     def _poll(self, run: RunContext) -> list[NodeStatus]:
         if not (machines := len(run.record.nodes)):
             return []
-        if self.results_are_at_hand(run):
+        if self.can_read_results_while_queued(run):
             statuses, is_over = self._read(run)
             if is_over or _are_alive(statuses):
-                self._state, self._pause = None, _SHORTEST_PAUSE_SECONDS
+                self._state = None  # which also resets the back-off
                 return list(filter(None, statuses))
         state, stopping = self._query(run), _stop_file(run).exists()
         if state.phase == "waiting" and stopping:  # it was requeued just as it was asked to stop
@@ -176,7 +176,9 @@ class SchedulerProvider(Provider):
         try:
             statuses, is_over = self._read(run)
         except UnreachableError:
-            if not state.at_fault:  # a fault that ended the job may keep its results shut too
+            if (
+                not state.at_fault
+            ):  # the error that ended the job may also block access to its results
                 raise
             statuses, is_over = [None] * machines, False
         if is_over:
@@ -203,7 +205,7 @@ class SchedulerProvider(Provider):
         if not all(each.final for each in written):
             return statuses, False
         attempts[-1] = with_outcome(attempts[-1], written)
-        goes_on = job_restarts(attempts, self.options.max_restarts)
+        goes_on = should_restart(attempts, self.options.max_restarts)
         return statuses, not goes_on or store.has(names.stop_name(first))
 
     def _query(self, run: RunContext) -> JobState:

@@ -13,6 +13,7 @@ from imagenet18.plan.options import CHANGEABLE, SIZING, option
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
 from imagenet18.providers.base import Job, Log, RunContext, User
+from imagenet18.providers.deploy import check_wheelhouse
 from imagenet18.providers.remote_nodes import REMOTE_ENV, LoginOptions, RemoteProvider, lay_out
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE
 from imagenet18.remote.endpoint import Endpoint, resolve
@@ -86,7 +87,7 @@ class SshProvider(RemoteProvider):
         findings += [
             self._judge(*pair, with_gpus) for pair in zip(self._hosts, answers, strict=True)
         ]
-        return findings + self.check_wheelhouse(), infos
+        return findings + check_wheelhouse(self.options.wheelhouse), infos
 
     def stage(self, plan: Plan, user: User) -> str | None:
         return data.stage(plan, user, str(data.packs_folder()))

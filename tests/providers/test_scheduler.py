@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from imagenet18.formats.attempts import Attempt, job_restarts
+from imagenet18.formats.attempts import Attempt, should_restart
 from imagenet18.formats.batch import AttemptLog, BatchJob
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.states import NodeStatus, State
@@ -36,10 +36,10 @@ def test_a_job_restarts_after_bad_luck_or_a_time_limit_up_to_the_limit():
     def attempts(*states):
         return [Attempt(0, 1, state=State(state), error="why") for state in states]
 
-    assert job_restarts(attempts("lost", "stopped", "failed"), max_restarts=3)
-    assert not job_restarts(attempts("lost", "stopped", "lost", "stopped"), max_restarts=3)
-    assert not job_restarts(attempts("failed", "failed"), max_restarts=3)
-    assert not job_restarts(attempts("succeeded"), max_restarts=3)
+    assert should_restart(attempts("lost", "stopped", "failed"), max_restarts=3)
+    assert not should_restart(attempts("lost", "stopped", "lost", "stopped"), max_restarts=3)
+    assert not should_restart(attempts("failed", "failed"), max_restarts=3)
+    assert not should_restart(attempts("succeeded"), max_restarts=3)
 
 
 def test_the_scheduler_is_asked_less_and_less_often_and_never_while_nodes_are_alive(

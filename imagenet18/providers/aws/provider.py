@@ -29,7 +29,7 @@ from imagenet18.providers.aws.instances import INSTANCE_TYPES
 from imagenet18.providers.aws.policy import iam_policy
 from imagenet18.providers.aws.requests import FleetRequest, output_root
 from imagenet18.providers.base import Job, Log, RunContext, Search, User
-from imagenet18.providers.deploy import Deployment, call_agent
+from imagenet18.providers.deploy import Deployment, call_agent, check_wheelhouse
 from imagenet18.providers.nodes import is_fresh, read_status
 from imagenet18.providers.remote_nodes import RemoteProvider, lay_out
 from imagenet18.remote.connection import RefusedError
@@ -79,7 +79,7 @@ class AwsProvider(RemoteProvider):
                 Finding("credentials", "failure", error.message, "give another --profile")
             ], None
         findings, resolved = run_checks(context)
-        return findings + self.check_wheelhouse(), resolved
+        return findings + check_wheelhouse(self.options.wheelhouse), resolved
 
     def quote(self) -> ResolvedAwsConfig:
         if (name := self.options.instance_type) not in INSTANCE_TYPES:

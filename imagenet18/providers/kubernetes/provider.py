@@ -130,7 +130,7 @@ class KubernetesProvider(SchedulerProvider):
             return JobState("ended", f"{state.reason}, so the Job was deleted", at_fault=True)
         return state
 
-    def results_are_at_hand(self, run: RunContext) -> bool:
+    def can_read_results_while_queued(self, run: RunContext) -> bool:
         return not uses_volume(self.options)
 
     def results(self, run: RunContext, rank: int) -> Store:

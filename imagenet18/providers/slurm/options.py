@@ -101,7 +101,7 @@ class SlurmOptions(SchedulerOptions, LoginOptions):
         )
 
     @property
-    def is_plain(self) -> bool:
+    def uses_login_environment(self) -> bool:
         """Whether the job sees the files and programs that the login node does."""
         return not (self.setup or self.prefix or self.uses_pyxis)
 

@@ -52,7 +52,7 @@ class SlurmProvider(SchedulerProvider):
         options = self.options
         if "/" in (options.python or "") and not str(options.python).startswith("/"):
             raise UsageError(f"--python {options.python} is not a full path", "write it from /")
-        is_ours = options.is_plain and not options.login
+        is_ours = options.uses_login_environment and not options.login
         partition = spec.resolved.partition if spec.resolved else None
         where = f"in {options.partition or 'the default partition'} of Slurm"
         return self.fleet(
@@ -65,7 +65,7 @@ class SlurmProvider(SchedulerProvider):
                 "submit the script with sbatch, from the run's folder there",
             ),
             data_cache=f"{CACHE_LINK}/data" if options.login else None,
-            longest_seconds=partition.seconds
+            max_time_limit=partition.seconds
             if partition and partition.seconds < math.inf
             else None,
         )
@@ -175,7 +175,7 @@ class SlurmProvider(SchedulerProvider):
         from imagenet18.remote.ssh import SshConnection
 
         # Any Python serves the connection, and the job's may need its modules or its container.
-        python = options.python if options.python and options.is_plain else "python3"
+        python = options.python if options.python and options.uses_login_environment else "python3"
         return LoginNode(SshConnection(self._endpoint(options.login), python))
 
     def _endpoint(self, login: str) -> Endpoint:
