@@ -1,9 +1,12 @@
 """Plans for a scheduler, and a training under one that must end as an unbroken run does."""
 
+import copy
 import os
+import shlex
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from unittest.mock import patch
 
 from imagenet18.providers import get_provider, load_options
@@ -49,3 +52,24 @@ def assert_as_if_unbroken(cli, status, *options):
     assert len(resumed_at) == status["attempt"]
     assert resumed_at == sorted(resumed_at)
     assert resumed_at[1] > 0
+
+
+@contextmanager
+def paused(cli, program, text, *arguments):
+    """Spawns a command, and for the block pauses its first call of `program` that has `text`."""
+    folder = Path(mkdtemp(dir=cli.folder))
+    (folder / program).write_text(
+        f"""#!/bin/sh
+case "$*" in *{shlex.quote(text)}*)
+    mkdir {folder}/reached 2>/dev/null && until [ -e {folder}/go ]; do sleep 0.1; done
+esac
+PATH={shlex.quote(cli.env["PATH"])} exec {program} "$@"
+"""
+    )
+    (folder / program).chmod(0o755)
+    wrapped = copy.copy(cli)
+    wrapped.env = cli.env | {"PATH": f"{folder}:{cli.env['PATH']}"}
+    command = wrapped.spawn(*arguments)
+    wait_for((folder / "reached").exists)
+    yield command
+    (folder / "go").touch()

@@ -100,7 +100,7 @@ class KubernetesProvider(SchedulerProvider):
         folder = manifests.run_folder(run.record.id)
         shared = self.allocate(job, run, WORKDIR, folder, "the volume")
         if job.previous and (earlier := KubernetesHandle.of(job.previous)).active:
-            self._delete(run, earlier.job, f"job-name={earlier.job}")
+            self._delete_job(run, earlier.job)
         if uses_volume(self.options):
             self._upload(job, run, shared, log)
         elif job.previous:
@@ -143,21 +143,20 @@ class KubernetesProvider(SchedulerProvider):
 
     def end_job(self, run: RunContext) -> None:
         self._has_files(run)  # which only the Job can tell
-        job = KubernetesHandle.of(run.record).job
-        self._delete(run, job, f"job-name={job}")
+        self._delete_job(run, KubernetesHandle.of(run.record).job)
         _save(run, active=False)
 
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
+        """Leaves the run's other pods: another command may be fetching, or have resumed it."""
         if not wait and self.job_state(run).phase != "ended":
             return False
         if self._connection:
             self._connection.delete_own_pod()
-        self._has_files(run)
-        self._delete(run, KubernetesHandle.of(run.record).job, f"{ID_LABEL}={run.record.id}")
-        _save(run, active=False)
+        self.end_job(run)
         return True
 
     def remove(self, run: RunContext) -> None:
+        """Also deletes every pod of the run, such as the transfer pod of a killed command."""
         if uses_volume(self.options) and run.record.nodes and self._has_files(run):
             folder = manifests.run_folder(run.record.id)
             try:
@@ -165,6 +164,7 @@ class KubernetesProvider(SchedulerProvider):
                 _save(run, has_files=False)
             except UnreachableError as error:
                 warn(f"Warning: {folder} is left on the volume: {error.problem}")
+        _delete_pods(_kubectl(run), f"{ID_LABEL}={run.record.id}")
 
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
         if not (pod := self._look(run).running_pod(node.rank)):
@@ -249,16 +249,20 @@ class KubernetesProvider(SchedulerProvider):
         self.send_inputs(deployment, log)
         volume.delete_own_pod()
 
-    def _delete(self, run: RunContext, job: str, pods: str) -> None:
-        """Deletes a Job with what it owns, and waits until the pods with these labels are gone."""
+    def _delete_job(self, run: RunContext, job: str) -> None:
+        """Deletes a Job with what it owns, and waits until its pods are gone."""
         kubectl = _kubectl(run)
         kinds = ["job", "service", "configmap", *(["secret"] if self.options.secret else [])]
         kubectl.delete(*(f"{kind}/{job}" for kind in kinds))
-        for _ in poll(_DELETE_SECONDS):
-            if not kubectl.get("pods", "-l", pods):
-                return
-            kubectl.delete("pods", "-l", pods, "--grace-period=1")
-        warn(f"Warning: pods with {pods} are still ending, perhaps on a node that does not answer")
+        _delete_pods(kubectl, f"job-name={job}")
+
+
+def _delete_pods(kubectl: Kubectl, label: str) -> None:
+    for _ in poll(_DELETE_SECONDS):
+        if not kubectl.get("pods", "-l", label):
+            return
+        kubectl.delete("pods", "-l", label, "--grace-period=1")
+    warn(f"Warning: pods with {label} are still ending, perhaps on a node that does not answer")
 
 
 def _kubectl(run: RunContext) -> Kubectl:

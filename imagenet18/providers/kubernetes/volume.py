@@ -39,12 +39,12 @@ class VolumeConnection(RpcConnection):
     def ask(
         self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float = 0
     ) -> dict[str, Any]:
-        """Tries again if a training pod was used, since one may end at any moment."""
+        """Tries again unless no pod could be started, since any pod may end or be evicted."""
         for _ in poll(_NOTICE_SECONDS):
             try:
                 return super().ask(request, body, answer, timeout)
             except UnreachableError:
-                if not self._used_training_pod:
+                if not (self._used_training_pod or self._own_pod):
                     raise
         return super().ask(request, body, answer, timeout)
 
@@ -67,7 +67,10 @@ class VolumeConnection(RpcConnection):
         )
 
     def _is_running(self, name: str) -> bool:
-        return any(pod["status"]["phase"] == "Running" for pod in self._kubectl.get("pod", name))
+        return any(
+            pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]
+            for pod in self._kubectl.get("pod", name)
+        )
 
     def _start_own_pod(self) -> str:
         name, told = f"imagenet18-transfer-{secrets.token_hex(4)}", False

@@ -1,6 +1,7 @@
 """Runs a job with sbatch, from a login node or through one. It never logs in to a compute node."""
 
 import math
+import re
 import shlex
 import sys
 from dataclasses import dataclass
@@ -194,10 +195,18 @@ class SlurmProvider(SchedulerProvider):
         return job
 
     def _active_jobs(self, run: RunContext) -> list[SlurmJob]:
+        """Lists the run's jobs, or none if another command has resumed it: they are then its."""
         if not run.record.nodes:
             return []
         recorded = last_job_id(run.record.handle.get("job", "").encode())
-        return self._login.active_jobs(run.record.id, recorded and recorded.cluster)
+        jobs = self._login.active_jobs(run.record.id, recorded and recorded.cluster)
+        return jobs if jobs and not self._is_resumed(run) else []
+
+    def _is_resumed(self, run: RunContext) -> bool:
+        """Looks for a later submission's file of ids, which is there before its job is."""
+        files = self._login.connection.files(run.record.nodes[0].folder).walk(deep=False)
+        numbers = (re.fullmatch(r"job-(\d+)\.ids", file.name) for file in files)
+        return any(int(found[1]) > first_attempt(run.record) for found in numbers if found)
 
     def _upload(self, job: Job, run: RunContext, node: Node, log: Log) -> None:
         connection = self._login.connection

@@ -155,3 +155,24 @@ def test_the_dry_runs_manifests_run_by_themselves_and_install_what_is_missing(cl
     kubernetes.kubectl("create", "-f", "-", input=yaml.safe_dump_all(planned["manifests"]))
     kubernetes.kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=100s")
     assert list(kubernetes.volume.glob("*/runs/*/results/output-0/done"))
+
+
+def test_a_transfer_pod_is_left_to_its_command_and_replaced_if_it_is_evicted(cli, kubernetes):
+    cli("launch", *kubernetes.options, *SCRIPT, "--no-gpu", "--detach", "--", "once")
+    kubernetes.kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=100s")
+    with scheduled.paused(cli, "kubectl", "exec -i imagenet18-transfer", "fetch") as fetch:
+        (transfer,) = [name for name in kubernetes.leftovers() if "transfer" in name]
+        assert cli.json("status")["state"] == "succeeded"  # which also releases the run
+        wait_for(lambda: kubernetes.leftovers() == [transfer], 10)
+        kubernetes.evict(transfer)
+        wait_for(lambda: not kubernetes.leftovers(), 10)
+    said = fetch.communicate(timeout=100)[0]
+    assert (fetch.returncode, "Warning" in said) == (0, False), said
+    assert saved(cli.json("status"))["attempt"] == 1
+
+    with scheduled.paused(cli, "kubectl", "exec -i imagenet18-transfer", "down") as killed:
+        killed.kill()
+        killed.communicate()
+        assert kubernetes.leftovers()
+    cli("down")
+    assert not kubernetes.leftovers()

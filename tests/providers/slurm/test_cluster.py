@@ -194,3 +194,14 @@ def test_the_dry_runs_script_is_the_launchs_and_runs_by_itself(cli, slurm):
 
     assert "in a container 3\n" in cli(*LAUNCH, *options).stderr
     assert [path.read_text() for path in cli.folder.glob("*-work/runs/*/job-1.sh")] == [script]
+
+
+def test_a_command_that_is_slow_to_release_a_run_leaves_its_resumed_job_alone(cli, slurm):
+    launch = [*LAUNCH, "--machines", 2, *SCRIPT, "--max-restarts", 0, "--", "fail"]
+    with scheduled.paused(cli, "squeue", "--me", *launch) as follower:
+        occupy(slurm, "high")
+        cli("resume", "--detach")
+        resumed = ours(slurm, "%i %T")
+    follower.communicate(timeout=100)
+    assert "PENDING" in resumed
+    assert ours(slurm, "%i %T") == resumed
