@@ -13,7 +13,9 @@ from typing import Literal
 
 from imagenet18.formats.job import NodeJob
 
-Word = Literal["hello", "ready", "go", "ping", "stop", "stalled", "failed", "lost", "bye"]
+Word = Literal[
+    "hello", "ready", "go", "ping", "stop", "unstarted", "stalled", "failed", "lost", "bye"
+]
 
 SILENCE_SECONDS = 45
 _PING_SECONDS = 2

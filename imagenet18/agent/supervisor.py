@@ -125,6 +125,9 @@ class Supervisor:
         if "stop" not in self._peers.heard:
             return None
         if not self._workers:
+            self._peers.broadcast("unstarted")
+        if not self._workers or "unstarted" in self._peers.heard:
+            # The rendezvous needs every node, so nothing has trained and there is nothing to save.
             return NodeStatus(State.STOPPED, time.time())
         self._workers.ask_to_stop()
         self._stopping_since = self._stopping_since or time.monotonic()
