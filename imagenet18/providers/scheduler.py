@@ -6,6 +6,8 @@ while the nodes send heartbeats, and otherwise from the scheduler, less and less
 
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -125,13 +127,11 @@ class SchedulerProvider(Provider):
             return [NodeStatus(NodeState.UNREACHABLE, time.time())] * run.record.machines
 
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
-        if graceful and self.job_state(run).phase == "running":
-            self.results(run, 0).write(names.stop_name(first_attempt(run.record)), b"stop\n")
-        else:
-            self.end_job(run)
-        if graceful:
-            with ignoring(OSError):
-                _stop_file(run).touch()
+        with _stopping(run) if graceful else nullcontext():
+            if graceful and self.job_state(run).phase == "running":
+                self.results(run, 0).write(names.stop_name(first_attempt(run.record)), b"stop\n")
+            else:
+                self.end_job(run)
         self._state = None
 
     def send_inputs(self, deployment: Deployment, log: Log) -> None:
@@ -254,8 +254,19 @@ def batch_job(plan: Plan, cache: str, start_seconds: float, **more: Any) -> Batc
 
 
 def _stop_file(run: RunContext) -> Path:
-    """Returns the file that exists once a request to stop has reached the job."""
+    """Returns the file that exists once the job is asked to stop."""
     return run.folder / f".stopping-{first_attempt(run.record)}"
+
+
+@contextmanager
+def _stopping(run: RunContext) -> Iterator[None]:
+    """Marks the stop before it is made, or another command would take the ended job for lost."""
+    with ExitStack() as on_error:
+        with ignoring(OSError):
+            _stop_file(run).touch(exist_ok=False)
+            on_error.callback(_stop_file(run).unlink, missing_ok=True)
+        yield
+        on_error.pop_all()
 
 
 def _are_alive(statuses: list[NodeStatus | None]) -> bool:

@@ -35,6 +35,7 @@ class Run:
         self.record = record
         self.launch_lock = folder / ".launch.lock"  # held by the command that is starting the run
         self.follow_lock = folder / ".follow.lock"  # held by the command that would restart it
+        self.down_lock = folder / ".down.lock"  # held by the command that is removing it
         self.write_error: Exception | None = None  # why the record on disk is behind this one
         self._unwritten: list[RunEvent] = []
         self._mutex = threading.RLock()
@@ -120,6 +121,12 @@ class Run:
     def is_superseded(self) -> bool:
         """Whether another computer has begun a later attempt, which is not ours to touch."""
         return self.record.has_workload and self._published().attempt > self.record.attempt
+
+    def was_resumed_here(self) -> bool:
+        """Whether another command on this computer has begun a later attempt."""
+        with ignoring(Error):
+            return read_record(self.folder).attempt > self.record.attempt
+        return False
 
     def is_being_restarted(self) -> bool:
         return self.record.state in CRASHED and locks.holder(self.follow_lock) is not None

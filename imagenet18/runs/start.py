@@ -77,6 +77,8 @@ def _claim(run: Run, plan: Plan) -> RunRecord | None:
             raise UsageError(f"another command has just resumed {run.name}")
         if plan.attempt == 1 and run.folder.exists():
             raise UsageError(f"another launch has just taken {plan.run}", "launch again")
+        if locks.holder(run.down_lock):  # it would remove the new attempt's folder too
+            raise UsageError(f"`down` is still removing {run.name}", "try again once it is done")
         previous, record = run.record, _next_attempt(run.record, plan, time.time())
         if handle := run.provider.claim(plan, previous):
             options = record.options | {"region": handle.region}

@@ -3,7 +3,7 @@
 import os
 import shutil
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError
@@ -47,12 +47,12 @@ def finalize(run: Run, log: Log, keep: bool = False) -> None:
         if not keep and not run.record.released:
             release(run, log)
     finally:
-        _fetch(
-            run,
-            "its workers have ended"
-            if keep or not run.record.released
-            else "nothing of it is running",
-        )
+        # A fetch would take up the new attempt, and hide how this one ended.
+        if not (resumed := run.was_resumed_here()):
+            is_up = keep or not run.record.released
+            _fetch(run, "its workers have ended" if is_up else "nothing of it is running")
+    if resumed:
+        return
     try:
         upload_rescued(run)
     except UnreachableError:
@@ -66,7 +66,14 @@ def release(run: Run, log: Log, wait: bool = True) -> None:
 
 def down(run: Run, log: Log, purge: bool) -> None:
     """Ends a run at once, and removes what was made for it. `purge` deletes its results too."""
+    with ExitStack() as stack:
+        with ignoring(Error, OSError):  # a full disk must not stop a teardown
+            locks.hold(run.down_lock)
+            stack.callback(locks.release, run.down_lock)
+        _down(run, log, purge)
 
+
+def _down(run: Run, log: Log, purge: bool) -> None:
     def tell_other_computers() -> None:
         with ignoring(Exception):
             _forbid_restarts(run)
@@ -120,6 +127,8 @@ def _fetch(run: Run, situation: str) -> None:
     try:
         fetch(run)
     except (Error, OSError) as error:
+        if not run.folder.exists() or locks.holder(run.down_lock) not in (None, os.getpid()):
+            raise Error(f"{run.name} was taken down by another command") from error
         problem = error.problem if isinstance(error, Error) else error
         kind = UnreachableError if isinstance(error, UnreachableError) else Error
         fix = f"try again with `{command('fetch', run.name)}`"

@@ -185,7 +185,7 @@ def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
     assert saved(status)["attempt"] == 2
     cli("down", "--purge", "--yes")
     assert cli.json("ls") == {"runs": []}
-    wait_for(lambda: not fleet.leftovers(), 5)
+    wait_for(lambda: not fleet.leftovers(), 30)
     assert not list(cli.folder.rglob("pwned"))
 
 
@@ -254,7 +254,7 @@ def test_the_example_survives_a_killed_node(cli, fleet):
     assert (status["state"], status["attempt"]) == ("stopped", 2)
     assert torch.load(Path(status["results"], "checkpoint.pt"))["step"] > resumed >= 20
     assert_no_secret(cli, fleet, *said)
-    wait_for(lambda: not fleet.leftovers(), 5)
+    wait_for(lambda: not fleet.leftovers(), 30)
 
 
 def test_a_job_waits_in_a_queue_with_its_reason(cli, queue_fleet):

@@ -143,16 +143,23 @@ class KubernetesProvider(SchedulerProvider):
 
     def end_job(self, run: RunContext) -> None:
         self._has_files(run)  # which only the Job can tell
-        self._delete_job(run, KubernetesHandle.of(run.record).job)
-        _save(run, active=False)
+        handle = KubernetesHandle.of(run.record)
+        _save(run, active=False)  # first, or another command would take it for a Job that has run
+        try:
+            self._delete_job(run, handle.job)
+        except BaseException:
+            _save(run, active=handle.active)
+            raise
 
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
-        """Leaves the run's other pods: another command may be fetching, or have resumed it."""
+        """Leaves the run's other live pods: another command may be fetching, or have resumed it."""
         if not wait and self.job_state(run).phase != "ended":
             return False
         if self._connection:
             self._connection.delete_own_pod()
         self.end_job(run)
+        ended = "--field-selector=status.phase=Succeeded"  # as a killed command's transfer pod has
+        _kubectl(run).delete("pods", "-l", f"{ID_LABEL}={run.record.id},!job-name", ended)
         return True
 
     def remove(self, run: RunContext) -> None:

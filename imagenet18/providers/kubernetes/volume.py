@@ -18,6 +18,7 @@ from imagenet18.text import warn
 _START_SECONDS = 900  # an image with torch is many gigabytes
 _UNSCHEDULED_SECONDS = 120
 _NOTICE_SECONDS = 15
+_RETRY_SECONDS = 15
 
 
 class VolumeConnection(RpcConnection):
@@ -40,13 +41,13 @@ class VolumeConnection(RpcConnection):
         self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float = 0
     ) -> dict[str, Any]:
         """Tries again unless no pod could be started, since any pod may end or be evicted."""
-        for _ in poll(_NOTICE_SECONDS):
+        retries = poll(_RETRY_SECONDS)  # whose clock starts at the first failure
+        while True:
             try:
                 return super().ask(request, body, answer, timeout)
             except UnreachableError:
-                if not (self._used_training_pod or self._own_pod):
+                if not (self._used_training_pod or self._own_pod) or next(retries, None) is None:
                     raise
-        return super().ask(request, body, answer, timeout)
 
     def delete_own_pod(self) -> None:
         """Frees the volume and the quota that it holds, for the training pods."""

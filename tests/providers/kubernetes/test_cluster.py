@@ -3,10 +3,13 @@
 import re
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import yaml
 
+from imagenet18.runs.run import read_record
 from tests.support import scheduled
 from tests.support.cli import wait_for
 from tests.support.script import SCRIPT, saved
@@ -56,7 +59,7 @@ def test_with_only_the_printed_role_a_run_outlives_an_eviction(cli, kubernetes, 
     status = cli.json("status")
     assert (status["state"], status["attempt"]) == ("failed", 3)
     assert not list(workdir.glob("runs/*"))
-    wait_for(lambda: not kubernetes.leftovers(), 10, pause=0.5)
+    wait_for(lambda: not kubernetes.leftovers(), 30, pause=0.5)
     (pack,) = cli.home.glob("packs/*")
     scheduled.assert_as_if_unbroken(cli, status | {"attempt": 2}, "--data", pack, *training[2:])
 
@@ -88,7 +91,12 @@ def test_a_stuck_job_is_named_and_down_leaves_nothing_but_what_is_not_ours(cli, 
 
     cli(*launch, "--queue", "night")
     wait_for_reason(cli, "Kueue has not admitted it from night")
-    assert cli.json("stop")["state"] == "stopped"
+    with scheduled.paused(cli, "kubectl", "get pods -l job-name", "stop") as stop:
+        status = cli.json("status")  # the Job is gone, and `stop` has not yet recorded why
+    assert status["state"] == "stopped"
+    assert not read_record(Path(status["dir"])).handle["has_files"]
+    said = stop.communicate(timeout=100)[0]
+    assert stop.returncode == 0, said
 
     kubernetes.kubectl("create", "quota", "small", "--hard=requests.nvidia.com/gpu=0")
     wait_for(lambda: "used" in kubernetes.kubectl("get", "quota", "-o", "json"))
@@ -158,21 +166,40 @@ def test_the_dry_runs_manifests_run_by_themselves_and_install_what_is_missing(cl
 
 
 def test_a_transfer_pod_is_left_to_its_command_and_replaced_if_it_is_evicted(cli, kubernetes):
+    def paused(command):
+        return scheduled.paused(cli, "kubectl", "exec -i imagenet18-transfer", command)
+
+    def transfer_pods():
+        return {name for name in kubernetes.leftovers() if "transfer" in name}
+
+    def leave_a_pod(command):
+        with paused(command) as killed:
+            killed.kill()
+            killed.communicate()
+        (left,) = transfer_pods()
+        return left
+
     cli("launch", *kubernetes.options, *SCRIPT, "--no-gpu", "--detach", "--", "once")
     kubernetes.kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=100s")
-    with scheduled.paused(cli, "kubectl", "exec -i imagenet18-transfer", "fetch") as fetch:
-        (transfer,) = [name for name in kubernetes.leftovers() if "transfer" in name]
+    left = leave_a_pod("fetch")
+    # It would end by itself in a minute. This exec may die with it, so its status means nothing.
+    end_it = ["kubectl", "-n", kubernetes.namespace, "exec", left, "--", "sh", "-c", "kill 1"]
+    subprocess.run([*kubernetes.enter, *end_it], env=cli.env, capture_output=True)
+    kubernetes.kubectl("wait", left, "--for=jsonpath={.status.phase}=Succeeded", "--timeout=100s")
+
+    with paused("fetch") as fetch:
+        late = time.monotonic() + 16  # a request may be older than the time allowed for retries
+        (transfer,) = transfer_pods() - {left}
         assert cli.json("status")["state"] == "succeeded"  # which also releases the run
-        wait_for(lambda: kubernetes.leftovers() == [transfer], 10)
+        wait_for(lambda: kubernetes.leftovers() == [transfer], 60)
         kubernetes.evict(transfer)
-        wait_for(lambda: not kubernetes.leftovers(), 10)
+        wait_for(lambda: not kubernetes.leftovers(), 60)
+        time.sleep(max(0, late - time.monotonic()))
     said = fetch.communicate(timeout=100)[0]
-    assert (fetch.returncode, "Warning" in said) == (0, False), said
+    assert (fetch.returncode, "cannot reach" in said) == (0, False), said
     assert saved(cli.json("status"))["attempt"] == 1
 
-    with scheduled.paused(cli, "kubectl", "exec -i imagenet18-transfer", "down") as killed:
-        killed.kill()
-        killed.communicate()
-        assert kubernetes.leftovers()
+    wait_for(lambda: not kubernetes.leftovers(), 60)
+    leave_a_pod("down")
     cli("down")
     assert not kubernetes.leftovers()

@@ -196,12 +196,25 @@ def test_the_dry_runs_script_is_the_launchs_and_runs_by_itself(cli, slurm):
     assert [path.read_text() for path in cli.folder.glob("*-work/runs/*/job-1.sh")] == [script]
 
 
-def test_a_command_that_is_slow_to_release_a_run_leaves_its_resumed_job_alone(cli, slurm):
+def test_a_command_that_is_slow_to_end_a_run_never_ends_a_resumed_job(cli, slurm):
     launch = [*LAUNCH, "--machines", 2, *SCRIPT, "--max-restarts", 0, "--", "fail"]
     with scheduled.paused(cli, "squeue", "--me", *launch) as follower:
         occupy(slurm, "high")
         cli("resume", "--detach")
         resumed = ours(slurm, "%i %T")
-    follower.communicate(timeout=100)
+    said = follower.communicate(timeout=100)[0]
+    assert (follower.returncode, "rank 1 gives up" in said) == (1, True)
     assert "PENDING" in resumed
     assert ours(slurm, "%i %T") == resumed
+
+    with scheduled.paused(cli, "squeue", "--me", "down", "--yes") as down:
+        assert "`down` is still removing imagenet-2" in cli.error("resume", "--detach")
+    assert "imagenet-2 is down" in down.communicate(timeout=100)[0]
+
+
+def test_a_launch_says_so_when_another_command_purges_its_run(cli, slurm):
+    with scheduled.paused(cli, "squeue", "--me", *LAUNCH, *SCRIPT, "--", "once") as follower:
+        cli("down", "--purge", "--yes")
+    said = follower.communicate(timeout=100)[0]
+    assert said.endswith("Error: imagenet-1 was taken down by another command\n")
+    assert not list(cli.home.glob("runs/*/"))
