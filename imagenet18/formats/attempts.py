@@ -18,6 +18,8 @@ from imagenet18.formats.states import (
     root_cause,
 )
 
+_TIE_SECONDS = 3  # a few heartbeats
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -85,6 +87,24 @@ def conclude(statuses: list[NodeStatus]) -> Observation:
     who = f"node {node}" if cause.rank is None else f"rank {cause.rank}, on node {node}"
     cause = replace(cause, step=max(failure.step for failure in failures.values()))
     return Observation(State(states[node]), states, error if tied else f"{who}: {error}", cause)
+
+
+def as_ended(statuses: list[NodeStatus | None], now: float) -> list[NodeStatus]:
+    """Returns a final status for each node. One that wrote no outcome is lost."""
+    last_heard = {
+        node: each.time if each else now
+        for node, each in enumerate(statuses)
+        if not (each and each.final)
+    }
+
+    def lost(node: int) -> NodeStatus:
+        # A scheduler kills the rest when one node fails, and heartbeats cannot tell which it was.
+        last = last_heard[node]
+        others = [n for n, t in last_heard.items() if n != node and abs(t - last) < _TIE_SECONDS]
+        who = f"node {others[0]}" if len(others) == 1 else f"{len(others)} other nodes"
+        return NodeStatus.lost("it went silent" + (f", as did {who}" if others else ""), last)
+
+    return [each if each and each.final else lost(node) for node, each in enumerate(statuses)]
 
 
 def with_outcome(attempt: Attempt, statuses: list[NodeStatus]) -> Attempt:

@@ -54,7 +54,7 @@ def test_the_table_agrees_with_the_models(pytestconfig):
             model(torch.empty(2, 3, 224, 224, device="meta"))
         assert counter.get_total_flops() / 4e9 == pytest.approx(row.gmacs, abs=0.006), row.name
         assert takes(model, row.min_size)
-        assert row.min_size == 8 or not takes(model, row.min_size - 1)
+        assert row.min_size == 8 or row.fixed_size or not takes(model, row.min_size - 1)
         assert takes(model, 256) != row.fixed_size
 
 

@@ -179,7 +179,11 @@ def test_a_transfer_pod_is_left_to_its_command_and_replaced_if_it_is_evicted(cli
         (left,) = transfer_pods()
         return left
 
-    cli("launch", *kubernetes.options, *SCRIPT, "--no-gpu", "--detach", "--", "once")
+    # It waits, since a launch that saw it end would release the run itself.
+    script = "import os, time\nwhile not os.path.exists('/volume/go'): time.sleep(0.1)\n"
+    (cli.folder / "s.py").write_text(script + "print('finished')")
+    cli("launch", *kubernetes.options, "--script", "s.py", "--no-gpu", "--detach")
+    (kubernetes.volume / "go").touch()
     kubernetes.kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=100s")
     left = leave_a_pod("fetch")
     # It would end by itself in a minute. This exec may die with it, so its status means nothing.
@@ -197,7 +201,7 @@ def test_a_transfer_pod_is_left_to_its_command_and_replaced_if_it_is_evicted(cli
         time.sleep(max(0, late - time.monotonic()))
     said = fetch.communicate(timeout=100)[0]
     assert (fetch.returncode, "cannot reach" in said) == (0, False), said
-    assert saved(cli.json("status"))["attempt"] == 1
+    assert "finished" in (cli.home / "runs/imagenet-1/node-0.log").read_text()
 
     wait_for(lambda: not kubernetes.leftovers(), 60)
     leave_a_pod("down")
