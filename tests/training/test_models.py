@@ -54,7 +54,8 @@ def test_the_table_agrees_with_the_models(pytestconfig):
             model(torch.empty(2, 3, 224, 224, device="meta"))
         assert counter.get_total_flops() / 4e9 == pytest.approx(row.gmacs, abs=0.006), row.name
         assert takes(model, row.min_size)
-        assert row.min_size == 8 or row.fixed_size or not takes(model, row.min_size - 1)
+        if row.min_size != 8 and row.name != "maxvit_t":  # whose stem rounds 223 px up
+            assert not takes(model, row.min_size - 1)
         assert takes(model, 256) != row.fixed_size
 
 
