@@ -149,10 +149,8 @@ def kubernetes(cli, kubernetes_cluster, request):
     yield tenant
     cli.end_leftovers()  # first, or one might start more pods
     tenant.close()
-    if (
-        request.node
-        is [i for i in request.session.items if i.get_closest_marker("xdist_group")][-1]
-    ):
+    users = [item for item in request.session.items if item.get_closest_marker("xdist_group")]
+    if request.node is users[-1]:
         kubernetes_cluster.close()  # or it would idle beside all the tests that follow
 
 

@@ -24,7 +24,7 @@ from imagenet18.agent.peers import SILENCE_SECONDS, Peers
 from imagenet18.agent.steps import SetupSteps, Step
 from imagenet18.agent.supervisor import Supervisor, did_not_start
 from imagenet18.errors import Error, UnreachableError
-from imagenet18.formats.attempts import Attempt, as_ended, should_restart, with_outcome
+from imagenet18.formats.attempts import Attempt, final_statuses, should_restart, with_outcome
 from imagenet18.formats.batch import (
     FAILURE_STATUS,
     INCOMPLETE_STATUS,
@@ -70,7 +70,7 @@ class BatchAgent:
         """Records how the last attempt ended, and publishes the next."""
         if attempts := (log := read_attempt_log(self._store, self._first)).attempts:
             statuses = self._statuses(self._last_attempt(log))
-            attempts[-1] = with_outcome(attempts[-1], as_ended(statuses, time.time()))
+            attempts[-1] = with_outcome(attempts[-1], final_statuses(statuses, time.time()))
         self._exit_if_over(attempts)
         started = attempts[-1].ended if attempts else None  # its time in the queue counts
         machines = self._batch.job.machines
@@ -93,7 +93,7 @@ class BatchAgent:
             statuses = self._statuses(self._last_attempt(log))
             if log.attempts and (master := statuses[0]):
                 if master.final and not any(each and not each.final for each in statuses):
-                    last = with_outcome(log.attempts[-1], as_ended(statuses, time.time()))
+                    last = with_outcome(log.attempts[-1], final_statuses(statuses, time.time()))
                     self._exit_if_over([*log.attempts[:-1], last])
                 alive = earlier and earlier.attempt == master.attempt and earlier != master
                 if alive and not master.final and not statuses[self._rank]:
@@ -122,7 +122,7 @@ class BatchAgent:
                 last, moved = live, time.monotonic()
             patience = _DISCONNECTED_SECONDS if live.keys() == {lost} else SILENCE_SECONDS
             if not live or time.monotonic() - moved > patience:
-                return as_ended(statuses, time.time())
+                return final_statuses(statuses, time.time())
             time.sleep(_PAUSE_SECONDS)
 
     def _last_attempt(self, log: AttemptLog) -> int:

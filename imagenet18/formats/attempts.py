@@ -18,7 +18,7 @@ from imagenet18.formats.states import (
     root_cause,
 )
 
-_TIE_SECONDS = 3  # a few heartbeats
+_TIE_SECONDS = 3  # last heartbeats this close together count as simultaneous
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def conclude(statuses: list[NodeStatus]) -> Observation:
     return Observation(State(states[node]), states, error if tied else f"{who}: {error}", cause)
 
 
-def as_ended(statuses: list[NodeStatus | None], now: float) -> list[NodeStatus]:
+def final_statuses(statuses: list[NodeStatus | None], now: float) -> list[NodeStatus]:
     """Returns a final status for each node. One that wrote no outcome is lost."""
     last_heard = {
         node: each.time if each else now

@@ -176,9 +176,8 @@ class SchedulerProvider(Provider):
         try:
             statuses, is_over = self._read(run)
         except UnreachableError:
-            if (
-                not state.at_fault
-            ):  # the error that ended the job may also block access to its results
+            # The error that ended a job may also block access to its results.
+            if not state.at_fault:
                 raise
             statuses, is_over = [None] * machines, False
         if is_over:
@@ -260,7 +259,7 @@ def _stop_file(run: RunContext) -> Path:
 
 @contextmanager
 def _stopping(run: RunContext) -> Iterator[None]:
-    """Marks the stop before it is made, or another command would take the ended job for lost."""
+    """Creates the stop file first, so other commands see a stopped job and not a lost one."""
     with ExitStack() as on_error:
         with ignoring(OSError):
             _stop_file(run).touch(exist_ok=False)

@@ -47,7 +47,7 @@ def finalize(run: Run, log: Log, keep: bool = False) -> None:
         if not keep and not run.record.released:
             release(run, log)
     finally:
-        # A fetch would take up the new attempt, and hide how this one ended.
+        # After a resume, a fetch would reload the record and hide how this attempt ended.
         if not (resumed := run.was_resumed_here()):
             is_up = keep or not run.record.released
             _fetch(run, "its workers have ended" if is_up else "nothing of it is running")

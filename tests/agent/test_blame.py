@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from imagenet18.agent.workers import watchdog_abort
-from imagenet18.formats.attempts import as_ended, conclude
+from imagenet18.formats.attempts import conclude, final_statuses
 from imagenet18.formats.states import Failure, NodeStatus, State, root_cause
 
 PREFIX = "[E1226 05:00:00.000 ProcessGroupNCCL.cpp:1895] [PG ID 0 PG GUID 0(default_pg) Rank 1]"
@@ -54,7 +54,9 @@ def test_a_stall_names_only_what_is_behind():
 
 def test_of_nodes_that_went_silent_together_none_is_blamed_alone():
     def error(*heartbeats):
-        return conclude(as_ended([NodeStatus(State.RUNNING, t) for t in heartbeats], 99)).error
+        return conclude(
+            final_statuses([NodeStatus(State.RUNNING, t) for t in heartbeats], 99)
+        ).error
 
     assert error(50.4, 50.1) == "node 1: it went silent, as did node 0"
     assert error(50.0, 50.4, 50.9) == "node 0: it went silent, as did 2 other nodes"

@@ -44,14 +44,12 @@ def run_checks(plan: Plan, options: KubernetesOptions) -> tuple[list[Finding], C
         options.context or kubectl.attempt("config", "current-context").stdout.decode().strip()
     )
     template = objects[-1]["spec"]["template"]
-    transfer = transfer_pod(options, plan.fleet.nodes[0].python, "", "0" * 12)
     volume, exclusive = _check_volume(kubectl, plan, options)
+    if not (pods := _check_pod(kubectl, template)) and uses_volume(options):
+        pods = _check_pod(kubectl, transfer_pod(options, plan.fleet.nodes[0].python, "", "0" * 12))
     return [
         Finding("job", "ok", f"{context or 'the cluster'} would take it, in {namespace}"),
-        *(
-            _check_pod(kubectl, template)
-            or (_check_pod(kubectl, transfer) if uses_volume(options) else [])
-        ),
+        *pods,
         *_check_nodes(kubectl, plan, template),
         *volume,
         *_check_output(options),

@@ -144,7 +144,8 @@ class KubernetesProvider(SchedulerProvider):
     def end_job(self, run: RunContext) -> None:
         self._has_files(run)  # which only the Job can tell
         handle = KubernetesHandle.of(run.record)
-        _save(run, active=False)  # first, or another command would take it for a Job that has run
+        # Saved first, since other commands assume that an active Job that is gone has run.
+        _save(run, active=False)
         try:
             self._delete_job(run, handle.job)
         except BaseException:
@@ -152,18 +153,18 @@ class KubernetesProvider(SchedulerProvider):
             raise
 
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
-        """Leaves the run's other live pods: another command may be fetching, or have resumed it."""
+        """Deletes the Job and finished transfer pods. Other pods may be another command's."""
         if not wait and self.job_state(run).phase != "ended":
             return False
         if self._connection:
             self._connection.delete_own_pod()
         self.end_job(run)
-        ended = "--field-selector=status.phase=Succeeded"  # as a killed command's transfer pod has
-        _kubectl(run).delete("pods", "-l", f"{ID_LABEL}={run.record.id},!job-name", ended)
+        finished = "--field-selector=status.phase=Succeeded"
+        _kubectl(run).delete("pods", "-l", f"{ID_LABEL}={run.record.id},!job-name", finished)
         return True
 
     def remove(self, run: RunContext) -> None:
-        """Also deletes every pod of the run, such as the transfer pod of a killed command."""
+        """Deletes the run's folder on the volume, and all of its pods, live ones too."""
         if uses_volume(self.options) and run.record.nodes and self._has_files(run):
             folder = manifests.run_folder(run.record.id)
             try:

@@ -40,8 +40,8 @@ class VolumeConnection(RpcConnection):
     def ask(
         self, request: dict[str, Any], body: IO[bytes], answer: IO[bytes], timeout: float = 0
     ) -> dict[str, Any]:
-        """Tries again unless no pod could be started, since any pod may end or be evicted."""
-        retries = poll(_RETRY_SECONDS)  # whose clock starts at the first failure
+        """Sends a request, and retries if it had a pod, since any pod may end or be evicted."""
+        retries = poll(_RETRY_SECONDS)  # a generator, so its time counts from the first failure
         while True:
             try:
                 return super().ask(request, body, answer, timeout)

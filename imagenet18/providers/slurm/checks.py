@@ -134,9 +134,6 @@ def _check_data(login: LoginNode, options: SlurmOptions) -> list[Finding]:
         test = f'path=$0; {_EXPAND}; [ -e "$path" ] || [ -d "$path-sz" ]'
         if login.connection.run(["sh", "-c", test, path]).status:
             detail, fix = f"the login node has no {path}", "give a path that the nodes have"
-            return [
-                Finding(
-                    "data", "failure" if options.uses_login_environment else "warning", detail, fix
-                )
-            ]
+            is_certain = options.uses_login_environment
+            return [Finding("data", "failure" if is_certain else "warning", detail, fix)]
     return []

@@ -195,7 +195,7 @@ class SlurmProvider(SchedulerProvider):
         return job
 
     def _active_jobs(self, run: RunContext) -> list[SlurmJob]:
-        """Lists the run's jobs, or none if another command has resumed it: they are then its."""
+        """Lists the run's queued and running jobs, or none if another command has resumed it."""
         if not run.record.nodes:
             return []
         recorded = last_job_id(run.record.handle.get("job", "").encode())
@@ -203,7 +203,7 @@ class SlurmProvider(SchedulerProvider):
         return jobs if jobs and not self._is_resumed(run) else []
 
     def _is_resumed(self, run: RunContext) -> bool:
-        """Looks for a later submission's file of ids, which is there before its job is."""
+        """Whether a later attempt has its job id file, which is created before sbatch runs."""
         files = self._login.connection.files(run.record.nodes[0].folder).walk(deep=False)
         numbers = (re.fullmatch(r"job-(\d+)\.ids", file.name) for file in files)
         return any(int(found[1]) > first_attempt(run.record) for found in numbers if found)
