@@ -33,7 +33,9 @@ from werkzeug.wrappers import Request, Response
 
 from imagenet18.providers.aws.config import IMAGE_PARAMETER, AwsOptions
 from imagenet18.providers.aws.policy import iam_policy
-from tests.rig.ec2 import IMAGE, REGIONS, Refusal, StrictEc2
+from tests.rig.ec2 import IMAGE, REGIONS, StrictEc2
+from tests.rig.markets import Markets
+from tests.rig.refusal import Refusal
 
 logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
 _SERVICES = list(backends.list_of_moto_modules())
@@ -67,13 +69,13 @@ class Cloud:
     def __init__(self, folder, show=()):
         self.folder, self.show = folder, show
         self.account = str(random.SystemRandom().randrange(10**11, 10**12))
-        self.ec2 = StrictEc2(self)
+        self.ec2, self.markets = StrictEc2(self), Markets()
         self.calls, self.denied, self._seen = [], [], Counter()
         self.policy = iam_policy(AwsOptions(data="s3://data-*"))
         self.interfere = lambda call, perform: (
             perform()
         )  # may raise Refusal, or return None to hang up
-        self.caller_address, self.quota = "203.0.113.7", 10_000
+        self.caller_address = "203.0.113.7"
         self.spot_notices, self.notices_read = set(), set()  # instance ids
         self._clients, self._closed, self._lock = {}, threading.Event(), threading.Lock()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
@@ -228,15 +230,17 @@ class Cloud:
 
     def _perform(self, call, region, request):
         if call.service in ("ssm", "servicequotas", "pricing"):
-            return Response(json.dumps(self._answer_in_json(call, request.get_json(force=True))))
-        if call.service == "ec2" and (handler := getattr(self.ec2, call.operation, None)):
+            answer = self._answer_in_json(call, region, request.get_json(force=True))
+            return Response(json.dumps(answer))
+        owner = next((o for o in (self.ec2, self.markets) if hasattr(o, call.operation)), None)
+        if call.service == "ec2" and owner:
             model = get_service_model("ec2").operation_model(call.operation)
             parameters = EC2QueryParser(model).parse(
                 {"values": request.values, "headers": request.headers, "body": b""}
             )
             try:
                 with self.ec2.lock:
-                    result = handler(region, dict(parameters))
+                    result = getattr(owner, call.operation)(region, dict(parameters))
             except ClientError as error:
                 raise Refusal(error.response["Error"]["Code"]) from error
             return Response(EC2Serializer(model).serialize(result)["body"])
@@ -249,15 +253,12 @@ class Cloud:
             )  # as S3 may tell a role that lists only a prefix
         return response
 
-    def _answer_in_json(self, call, request):
+    def _answer_in_json(self, call, region, request):
         if call.service == "ssm":
             if request["Name"] != IMAGE_PARAMETER:
                 raise Refusal("ParameterNotFound")
             return {"Parameter": {"Value": IMAGE}}
-        if call.service == "servicequotas":
-            return {"Quota": {"Value": self.quota}}
-        price = {"priceDimensions": {"hour": {"pricePerUnit": {"USD": "0.75"}}}}
-        return {"PriceList": [json.dumps({"terms": {"OnDemand": {"offer": price}}})]}
+        return getattr(self.markets, call.operation)(region, request)
 
     def _is_allowed(self, call, request):
         """The user has the policy that `doctor` prints, and a node has only its profile's."""

@@ -8,21 +8,16 @@ import json
 import random
 import threading
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 import yaml
 
+from tests.rig.refusal import Refusal
 from tests.rig.sandbox import Sandbox, free_port
 
 IMAGE = "ami-0d1ee9a1d1ee9a1d1"
 REGIONS = ("us-east-1", "us-west-2")
 PAGE = 3
 _CATALOGUE = {}
-
-
-class Refusal(Exception):
-    def __init__(self, code, message="refused by the rig", status=400):
-        self.code, self.message, self.status = code, message, status
 
 
 @dataclass
@@ -52,6 +47,7 @@ class StrictEc2:
         self.boots, self.disk_bytes = True, None
         self.dry_zones, self.doomed_zones, self.reservations = set(), set(), {}
         self.most_at_once = 0
+        self.image = lambda folder: None  # adds files to an instance's folder before it boots
         self._new_groups, self._knows_profile = set(), False
 
     def alive(self):
@@ -227,14 +223,6 @@ class StrictEc2:
             raise Refusal("InvalidCapacityReservationId.NotFound")
         return {"CapacityReservations": [self.reservations[request["CapacityReservationIds"][0]]]}
 
-    def DescribeSpotPriceHistory(self, region, request):
-        price = {
-            "AvailabilityZone": f"{region}a",
-            "SpotPrice": "0.2",
-            "Timestamp": datetime.now(UTC),
-        }
-        return {"SpotPriceHistory": [price]}
-
     def _moto(self, region):
         return self.cloud.moto("ec2", region)
 
@@ -309,6 +297,7 @@ class StrictEc2:
 
     def _boot(self, instance):
         config = yaml.safe_load(base64.b64decode(instance.request["UserData"]))
+        self.image(self.cloud.folder / instance.id)
         return Sandbox(
             self.cloud.folder / instance.id,
             self.address(instance),

@@ -84,6 +84,9 @@ class AwsOptions(RemoteOptions):
     private_ips: bool = option(False, "Give the machines no public addresses.")
     efa: Literal["off", "one", "all"] = option("one", "How many EFA interfaces.")
     placement_group: bool = option(True, "Put the machines close together.")
+    # Not flags: the S3 URLs that `data prepare --on-aws` lets its node use, beyond a run's own.
+    node_reads: tuple[str, ...] = ()
+    node_writes: tuple[str, ...] = ()
 
 
 class Subnet(NamedTuple):
@@ -115,6 +118,7 @@ class ResolvedAwsConfig:
     capacity_block: bool = False
     spot_usd_per_hour: float | None = None
     priced_live: bool = False
+    bucket_keys: tuple[str, ...] = ()  # ARNs of the KMS keys that encrypt the data and results
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from imagenet18.plan.fleet import (
 from imagenet18.providers.aws import config, prices, requests
 from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
 from imagenet18.providers.aws.instances import INSTANCE_TYPES, RETIRED, TABLE_DATE, InstanceType
+from imagenet18.providers.aws.node_role import node_policy
 from imagenet18.providers.aws.requests import FleetRequest
 from imagenet18.providers.remote_nodes import REMOTE_ENV
 
@@ -83,7 +84,7 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
 def planned_requests(fleet: FleetRequest) -> list[dict[str, Any]]:
     options, resolved = fleet.options, fleet.resolved
     groups = list(options.security_group) or ["<GROUP>"]
-    calls = [] if options.instance_profile else [("PutRolePolicy", requests.node_policy(fleet))]
+    calls = [] if options.instance_profile else [("PutRolePolicy", node_policy(fleet))]
     if not options.security_group:
         ssh = requests.ssh_rule(groups[0], options.ssh_cidr or resolved.ssh_cidr)
         calls += [

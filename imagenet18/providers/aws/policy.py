@@ -16,6 +16,7 @@ def iam_policy(options: AwsOptions) -> dict[str, Any]:
         _allow(
             "EndWhatWeTagged", "ec2:TerminateInstances ec2:DeletePlacementGroup", condition=_OURS
         ),
+        _allow("UseWhatWeTagged", "ec2:CreateTags ec2:GetConsoleOutput", condition=_OURS),
         _allow("FirstSpotRequest", "iam:CreateServiceLinkedRole", condition=_FOR_SPOT),
     ]
     if not options.security_group:
@@ -58,7 +59,9 @@ _LOOK = """
     ec2:DescribeInstanceTopology ec2:DescribeInstanceTypeOfferings ec2:DescribeInstanceTypes
     ec2:DescribePlacementGroups ec2:DescribeRegions ec2:DescribeRouteTables
     ec2:DescribeSecurityGroups ec2:DescribeSpotPriceHistory ec2:DescribeSubnets
-    pricing:GetProducts servicequotas:GetServiceQuota sts:GetCallerIdentity
+    ec2:DescribeCapacityBlockOfferings ec2:DescribeInstanceStatus ec2:GetSpotPlacementScores
+    ec2:DescribeAvailabilityZones pricing:GetProducts
+    servicequotas:GetServiceQuota sts:GetCallerIdentity
 """
 _GROUP_CHANGES = """
     ec2:AuthorizeSecurityGroupEgress ec2:AuthorizeSecurityGroupIngress

@@ -22,7 +22,16 @@ from imagenet18.plan.options import OnResume, Options, seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.polling import poll
 from imagenet18.providers import data
-from imagenet18.providers.aws import access, config, offer, prices, renting, shared, teardown
+from imagenet18.providers.aws import (
+    access,
+    bucket,
+    config,
+    node_role,
+    offer,
+    prices,
+    renting,
+    teardown,
+)
 from imagenet18.providers.aws.account import Account, AwsError, has_credentials
 from imagenet18.providers.aws.config import AwsHandle, AwsOptions, ResolvedAwsConfig, save_handle
 from imagenet18.providers.aws.instances import INSTANCE_TYPES
@@ -138,7 +147,7 @@ class AwsProvider(RemoteProvider):
     def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
         request = self._request(job.plan, run.record.id)
         if self.options.instance_profile is None:
-            shared.grant_node_access(self.account, request)
+            node_role.grant_node_access(self.account, request)
         instances = renting.held_instances(self.account, run.record)
         log("Using the same machines again" if instances else "Renting the machines")
         instances = instances or renting.rent(self.account, request, run, log)
@@ -269,7 +278,7 @@ class AwsProvider(RemoteProvider):
 
     def _ensure_bucket(self, plan: Plan) -> None:
         if not (self.options.output or plan.fleet.resolved.bucket_exists):
-            shared.create_bucket(self.account, plan.fleet.resolved.bucket)
+            bucket.create_bucket(self.account, plan.fleet.resolved.bucket)
 
     def _why_gone(self, record: RunRecord, node: Node) -> str | None:
         with self._lock, ignoring(AwsError):

@@ -1,6 +1,5 @@
 """Builds the requests that make a fleet, as plain data. Nothing here calls AWS."""
 
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +7,10 @@ from typing import Any
 import yaml
 
 from imagenet18 import bundle
-from imagenet18.formats import record
 from imagenet18.plan.fleet import short_hash
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.aws import config
 from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig, Subnet
-from imagenet18.store.s3 import split_url
 
 Request = dict[str, Any]
 
@@ -164,41 +161,6 @@ def user_data(keys: Keys, deadline: object) -> str:
         "ssh_keys": {"ed25519_private": keys.host_private, "ed25519_public": keys.host_public},
     }
     return "#cloud-config\n" + yaml.safe_dump(cloud_config, sort_keys=False)
-
-
-def node_policy(fleet: FleetRequest) -> Request:
-    """Returns what this run adds to the nodes' role: writing its results and reading its data."""
-    partition = fleet.resolved.partition
-
-    def allow(actions: list[str], url: str, tail: str) -> list[Request]:
-        bucket, prefix = split_url(url)
-        pattern = prefix and prefix[:-1] + tail
-        return [
-            {"Action": actions, "Resource": f"arn:{partition}:s3:::{bucket}/{pattern}*"},
-            {
-                "Action": ["s3:ListBucket"],
-                "Resource": f"arn:{partition}:s3:::{bucket}",
-                "Condition": {"StringLike": {"s3:prefix": f"{pattern}*"}},
-            },
-        ]
-
-    statements = allow(
-        ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"], fleet.output, "/"
-    )
-    # The record tells the user's computer what to run, so no node may write it.
-    bucket, prefix = split_url(fleet.output)
-    own_record = f"arn:{partition}:s3:::{bucket}/{prefix}{record.FILE}"
-    statements.append({"Effect": "Deny", "Action": ["s3:PutObject"], "Resource": own_record})
-    if (source := fleet.plan.data_source) and source.startswith("s3://"):
-        # Resized copies stand beside class folders, as PREFIX-sz/160. A script's may be one file.
-        for tail in ("",) if fleet.plan.workload.script else ("/", "-sz/"):
-            statements += allow(["s3:GetObject"], source, tail)
-    document = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow"} | s for s in statements]}
-    return {
-        "RoleName": config.NODE_ROLE,
-        "PolicyName": fleet.resource_name,
-        "PolicyDocument": json.dumps(document, separators=(",", ":")),
-    }
 
 
 def _profile(options: AwsOptions) -> Request:

@@ -22,7 +22,7 @@ def failures(cli, *options):
 
 @pytest.mark.slow
 def test_all_failures_come_together_each_with_its_fix_and_nothing_is_made(cli, dry_cloud):
-    dry_cloud.quota = 0
+    dry_cloud.markets.quota = 0
     dry_cloud.moto("s3").create_bucket(Bucket="data-" + dry_cloud.account)
     options = [
         *SMALL,

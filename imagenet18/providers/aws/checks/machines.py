@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from imagenet18.errors import Error
-from imagenet18.providers.aws import prices, requests
+from imagenet18.providers.aws import prices, quotas, requests
 from imagenet18.providers.aws.account import DENIED, AwsError, tags_of
 from imagenet18.providers.aws.checks.context import (
     AlternativeError,
@@ -19,9 +19,6 @@ from imagenet18.providers.aws.instances import (
     RETIRED,
     InstanceType,
 )
-
-# By the first letter of the type: the on-demand quota's code, and the spot quota's.
-_QUOTAS = {"p": ("L-417A185B", "L-7212CCBC"), "g": ("L-DB2E81BA", "L-3819A6DF")}
 
 
 def check_instance_type(context: CheckContext) -> Found:
@@ -76,32 +73,16 @@ def check_name(context: CheckContext) -> Found:
 
 def check_quota(context: CheckContext) -> Found:
     instance = context.resolved.instance
-    spot = context.options.spot
-    family = instance.name[0]
-    if family not in _QUOTAS:
+    if not (code := quotas.quota_code(instance.name, context.options.spot)):
         raise CheckWarning(f"the quota for {instance.name} was not checked")
-    code = _QUOTAS[family][spot]
     try:
-        quota = context.account.call(
-            "service-quotas", "GetServiceQuota", {"ServiceCode": "ec2", "QuotaCode": code}
-        )["Quota"]["Value"]
+        quota = quotas.read_quota(context.account, code, except_runs=[context.plan.run_id])
     except AwsError as error:
         raise CheckWarning(f"quota {code} could not be read: {error.message}") from error
-    used = sum(
-        each["CpuOptions"]["CoreCount"] * each["CpuOptions"]["ThreadsPerCore"]
-        for each in _running(context, {"instance-type": f"{family}*"})
-        if (each.get("InstanceLifecycle") == "spot") == spot
-        and tags_of(each).get(ID_TAG, "") != context.plan.run_id
-    )
     needed = context.request.machines * instance.vcpus
-    detail = f"{needed:,} vCPUs needed, {used:,} in use, {quota:,.0f} allowed"
-    if needed + used > quota:
-        raise Error(
-            detail,
-            "aws service-quotas request-service-quota-increase --service-code ec2 "
-            f"--quota-code {code} --desired-value {needed + used} "
-            f"--region {context.resolved.region}",
-        )
+    detail = f"{needed:,} vCPUs needed, {quota.used:,} in use, {quota.allowed:,} allowed"
+    if needed + quota.used > quota.allowed:
+        raise Error(detail, quotas.increase_command(quota, needed, context.resolved.region))
     return detail, {}
 
 

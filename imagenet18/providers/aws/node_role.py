@@ -1,13 +1,14 @@
-"""Makes the two things that runs share and keep: the bucket and the nodes' role."""
+"""The nodes' role, which runs share, and the policy that each run adds to it."""
 
 import json
 
 from imagenet18.errors import Error
+from imagenet18.formats import record
 from imagenet18.polling import poll
-from imagenet18.providers.aws import requests
 from imagenet18.providers.aws.account import Account, AwsError
 from imagenet18.providers.aws.config import NODE_ROLE
-from imagenet18.providers.aws.requests import FleetRequest
+from imagenet18.providers.aws.requests import FleetRequest, Request, resource_name
+from imagenet18.store.s3 import split_url
 
 _TRUST = {
     "Version": "2012-10-17",
@@ -19,27 +20,41 @@ _TRUST = {
         }
     ],
 }
-_BLOCKS = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
-# An upload that a dying node left half-done is billed, and appears in no listing.
-_DROP_UNFINISHED_UPLOADS = {
-    "ID": "unfinished-uploads",
-    "Status": "Enabled",
-    "Filter": {"Prefix": ""},
-    "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2},
-}
 
 
-def create_bucket(account: Account, name: str) -> None:
-    bucket = {"Bucket": name}
-    where = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
-    request = bucket | ({} if account.region == "us-east-1" else where)
-    account.call("s3", "CreateBucket", request, tolerate=["BucketAlreadyOwnedByYou"])
-    private = dict.fromkeys(_BLOCKS, True)
-    account.call("s3", "PutPublicAccessBlock", bucket | {"PublicAccessBlockConfiguration": private})
-    rules = {"Rules": [_DROP_UNFINISHED_UPLOADS]}
-    account.call(
-        "s3", "PutBucketLifecycleConfiguration", bucket | {"LifecycleConfiguration": rules}
+def node_policy(fleet: FleetRequest) -> Request:
+    """Returns what this run adds to the nodes' role: writing its results and reading its data."""
+    partition = fleet.resolved.partition
+
+    def allow(actions: list[str], url: str, tail: str) -> list[Request]:
+        bucket, prefix = split_url(url)
+        pattern = prefix and prefix[:-1] + tail
+        return [
+            {"Action": actions, "Resource": f"arn:{partition}:s3:::{bucket}/{pattern}*"},
+            {
+                "Action": ["s3:ListBucket"],
+                "Resource": f"arn:{partition}:s3:::{bucket}",
+                "Condition": {"StringLike": {"s3:prefix": f"{pattern}*"}},
+            },
+        ]
+
+    statements = allow(
+        ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"], fleet.output, "/"
     )
+    # The record tells the user's computer what to run, so no node may write it.
+    bucket, prefix = split_url(fleet.output)
+    own_record = f"arn:{partition}:s3:::{bucket}/{prefix}{record.FILE}"
+    statements.append({"Effect": "Deny", "Action": ["s3:PutObject"], "Resource": own_record})
+    if (source := fleet.plan.data_source) and source.startswith("s3://"):
+        # Resized copies stand beside class folders, as PREFIX-sz/160. A script's may be one file.
+        for tail in ("",) if fleet.plan.workload.script else ("/", "-sz/"):
+            statements += allow(["s3:GetObject"], source, tail)
+    document = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow"} | s for s in statements]}
+    return {
+        "RoleName": NODE_ROLE,
+        "PolicyName": fleet.resource_name,
+        "PolicyDocument": json.dumps(document, separators=(",", ":")),
+    }
 
 
 def grant_node_access(account: Account, fleet: FleetRequest) -> None:
@@ -55,7 +70,7 @@ def grant_node_access(account: Account, fleet: FleetRequest) -> None:
         account.call("iam", "CreateInstanceProfile", profile, tolerate=exists)
         _call_iam(account, "AddRoleToInstanceProfile", ["LimitExceeded", *exists], profile | role)
     try:
-        _call_iam(account, "PutRolePolicy", [], requests.node_policy(fleet))
+        _call_iam(account, "PutRolePolicy", [], node_policy(fleet))
     except AwsError as error:
         if error.code != "LimitExceeded":
             raise
@@ -64,7 +79,7 @@ def grant_node_access(account: Account, fleet: FleetRequest) -> None:
 
 
 def revoke_node_access(account: Account, run_id: str) -> None:
-    policy = {"RoleName": NODE_ROLE, "PolicyName": requests.resource_name(run_id)}
+    policy = {"RoleName": NODE_ROLE, "PolicyName": resource_name(run_id)}
     account.call("iam", "DeleteRolePolicy", policy, tolerate=["NoSuchEntity"])
 
 
