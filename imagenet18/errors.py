@@ -27,6 +27,10 @@ class UnreachableError(Error):
     """A node or a store did not answer. That says nothing about whether training goes on."""
 
 
+class StoppedError(Error):
+    """Another command stopped the run while this one was starting it."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Returns the fix for an unknown word: the nearest known one, or else all of them."""
     import difflib

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 
 
-def poll(seconds: float, longest_pause: float = 5) -> Iterator[float]:
+def poll(seconds: float, longest_pause: float = 5, pause: float = 0.5) -> Iterator[float]:
     """Yields the time spent so far, at growing intervals, until `seconds` have passed."""
-    began, pause = time.monotonic(), 0.5
+    began = time.monotonic()
     while (spent := time.monotonic() - began) < seconds:
         yield spent
         time.sleep(pause)

@@ -8,7 +8,7 @@ store=$2/packages-$("$python" -c 'import sys; print(sys.implementation.cache_tag
 wheels=$3
 shift 3
 mkdir -p "$store"
-ln -sfn "$store" packages
+ln -sfn "$store" packages || [ -L packages ] # two of these may run at once
 
 missing=$(PYTHONPATH=$store${PYTHONPATH:+:$PYTHONPATH} "$python" -c '
 import importlib.util, sys

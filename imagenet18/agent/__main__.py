@@ -1,9 +1,10 @@
 """The agent's commands, which are run in a node's folder.
 
+prefetch  reads a job from standard input, begins to copy its data, and checks its stores
 start     reads a job from standard input, detaches, and answers in JSON
 probe     if the agent has died or hangs, ends what it left and records the node as lost
 kill      ends the agent and its workers at once
-hold      extends a rented node's lease, for a restart
+clear     ends the agent, its workers and any prefetch, and leaves the node's status as it is
 download  copies the job's data from its store
 
 Under a scheduler the agent is `python -m imagenet18.agent.batch`.
@@ -16,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from imagenet18.agent import downloader, lease, peers
+from imagenet18.agent import downloader, peers, store_check
 from imagenet18.agent.node import JOB_FILE, LOCK_FILE, kill_all, set_up, take_over
 from imagenet18.agent.supervisor import Supervisor, write_status
 from imagenet18.errors import Error
@@ -26,6 +27,28 @@ from imagenet18.formats.job import NodeJob
 from imagenet18.formats.states import NodeStatus, State
 
 _HUNG_SECONDS = 60
+
+
+def prefetch(job: NodeJob) -> None:
+    downloader.cancel_prefetch()
+    if job.data and job.data.source:
+        readable, writable = os.pipe()
+        if not os.fork():
+            try:
+                os.setsid()
+                for descriptor in (0, 1, 2):
+                    os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+                locks.hold(downloader.PREFETCH_LOCK)
+                os.close(writable)
+                downloader.download(job)
+            finally:
+                os._exit(0)
+        os.close(writable)
+        os.read(readable, 1)
+    try:
+        store_check.check_stores(job)
+    except Error as error:
+        sys.exit(error.problem)
 
 
 def start(job: NodeJob) -> dict[str, Any]:
@@ -73,14 +96,15 @@ def kill(job: NodeJob) -> None:
         write_status(job, NodeStatus(State.STOPPED, time.time()))
 
 
-def hold(job: NodeJob) -> None:
-    kill_all(job)  # or the agent might shorten the lease as it exits
-    lease.extend(job, lease.RENEWAL_SECONDS)
+def clear() -> None:
+    downloader.cancel_prefetch()
+    if JOB_FILE.exists():
+        kill_all(NodeJob.decode(JOB_FILE.read_bytes()))
 
 
 def download(job: NodeJob) -> None:
     try:
-        downloader.download(job)
+        downloader.finish_download(job)
     except (Error, OSError) as error:
         print(error)
         sys.exit(1)
@@ -92,8 +116,12 @@ def _last_status(job: NodeJob) -> NodeStatus | None:
 
 
 if __name__ == "__main__":
-    commands = {"probe": probe, "kill": kill, "hold": hold, "download": download}
+    commands = {"probe": probe, "kill": kill, "download": download}
     match sys.argv[1:]:
+        case ["clear"]:
+            clear()
+        case ["prefetch"]:
+            prefetch(NodeJob.decode(sys.stdin.buffer.read()))
         case ["start"]:
             print(json.dumps(start(NodeJob.decode(sys.stdin.buffer.read()))))
         case [name] if name in commands:

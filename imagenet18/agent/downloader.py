@@ -1,6 +1,7 @@
 """Downloads the data from its store to this node's cache, in the order that it is needed.
 
 The copy runs as `python -m imagenet18.agent download`, on several cores, beside the training.
+A rented node begins it earlier, as a prefetch during set-up, which that command then waits for.
 A cache's folder is named by its content, so no run can change the data under another.
 """
 
@@ -10,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -18,14 +20,14 @@ from typing import NamedTuple
 
 from imagenet18.agent.workers import kill_group
 from imagenet18.errors import Error, UnreachableError
-from imagenet18.formats import pack
+from imagenet18.formats import locks, pack
 from imagenet18.formats.files import atomic_write, replacing
 from imagenet18.formats.job import DATA_LINK, DataSpec, NodeJob
 from imagenet18.pdeathsig import die_with_parent
 from imagenet18.store import list_data, open_store
 from imagenet18.text import amount
 
-_READY_FILE = Path("data-ready")  # training can start
+PREFETCH_LOCK = Path("prefetch.lock")
 _HEARTBEAT_FILE = Path("data-moving")
 _HUNG_SECONDS = 300  # longer than any one request, with its retries
 _TRIES = 8  # over about two minutes
@@ -36,18 +38,23 @@ _QUIET_SECONDS = 120
 class DataDownloader:
     """Starts the download, if the data has a source, and watches the data arrive."""
 
-    def __init__(self, data: DataSpec) -> None:
+    def __init__(self, data: DataSpec, attempt: int) -> None:
         self._folder = Path(DATA_LINK, data.name)
+        self._ready_file = _ready_file(attempt)
         self._process = None
         if data.source:
-            _READY_FILE.unlink(missing_ok=True)
             _heartbeat()
             argv = [sys.executable, "-m", "imagenet18.agent", "download"]
             self._process = subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True)
 
     @property
     def ready(self) -> bool:
-        return not self._process or _READY_FILE.exists()
+        return not self._process or self._ready_file.exists()
+
+    @property
+    def copy_seconds(self) -> float | None:
+        """How long the data that the workers need first took to arrive."""
+        return float(self._ready_file.read_text()) if self._process and self.ready else None
 
     @property
     def busy(self) -> bool:
@@ -74,6 +81,7 @@ class DataDownloader:
         if self._process and self._process.poll() is None:
             kill_group(self._process.pid)
             self._process.wait()
+            cancel_prefetch()
 
 
 class _File(NamedTuple):
@@ -84,11 +92,41 @@ class _File(NamedTuple):
     sha256: str | None = None
 
 
-def download(job: NodeJob) -> None:
+def cancel_prefetch() -> None:
+    while process := locks.holder(PREFETCH_LOCK):
+        kill_group(process)
+        time.sleep(0.01)
+
+
+def finish_download(job: NodeJob) -> None:
+    """Waits for any prefetch, and does what it left. So its errors are met, and reported, here."""
     die_with_parent()
-    if not (job.data and (source := job.data.source)):
+    while locks.holder(PREFETCH_LOCK):
+        time.sleep(0.2)
+    download(job)
+
+
+def download(job: NodeJob) -> None:
+    ready, done = _ready_file(job.attempt), Path(f"data-done-{job.attempt}")
+    if not (job.data and (source := job.data.source)) or done.exists():
         return
-    data, store = job.data, open_store(source, region=job.region)
+    began = time.monotonic()
+
+    def mark_ready() -> None:
+        if not ready.exists():
+            atomic_write(ready, b"%.3f" % (time.monotonic() - began))
+
+    _download(job, job.data, source, mark_ready)
+    mark_ready()
+    done.touch()
+
+
+def _ready_file(attempt: int) -> Path:
+    return Path(f"data-ready-{attempt}")
+
+
+def _download(job: NodeJob, data: DataSpec, source: str, mark_ready: Callable[[], None]) -> None:
+    store = open_store(source, region=job.region)
     raw = store.read(pack.FILE) if data.variants and store.has(pack.FILE) else b""
     if not (manifest := pack.Manifest.decode(raw, source)):
         _download_files(job, data, source)
@@ -104,9 +142,9 @@ def download(job: NodeJob) -> None:
     atomic_write(marker := folder / f"{pack.ARRIVING}{job.run_id}-{job.node}", b"")
     atomic_write(folder / pack.FILE, raw)
     _check_room(first + later)
-    for files in (first, later):
-        _copy_all(files, job.region)
-        _READY_FILE.touch()
+    _copy_all(first, job.region)
+    mark_ready()
+    _copy_all(later, job.region)
     marker.unlink()
 
 
@@ -124,7 +162,6 @@ def _download_files(job: NodeJob, data: DataSpec, source: str) -> None:
     _link_cache(data, digest.hexdigest()[:16])
     _check_room(files)
     _copy_all(files, job.region)
-    _READY_FILE.touch()
 
 
 def _link_cache(data: DataSpec, content_id: str) -> Path:

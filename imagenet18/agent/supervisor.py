@@ -7,7 +7,6 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from imagenet18.agent import lease, outputs, spot
@@ -18,6 +17,7 @@ from imagenet18.agent.uploader import ResultUploader
 from imagenet18.agent.workers import Workers
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import TIME_LIMIT_FILE, NodeJob, save_seconds, state_name, stop_margin
+from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import Failure, NodeStatus, State
 from imagenet18.text import duration
 
@@ -38,6 +38,7 @@ class Supervisor:
         self.signalled = threading.Event()
         self._spot_notice = spot.watch_for_notice() if job.spot_notices else threading.Event()
         self._started = time.monotonic()
+        self._workers_started: float | None = None
         self._stopping_since: float | None = None
         left = job.deadline - time.time() if job.deadline else math.inf
         self._stop_at = time.time() + left - stop_margin(left)
@@ -64,18 +65,38 @@ class Supervisor:
         if job.script and outcome.failure:  # a script counts no steps
             outcome = replace(outcome, failure=replace(outcome.failure, step=progress))
         keep = job.lease.keep_seconds if job.lease and not self._stop_was_requested() else 0
+        outcome = replace(outcome, stages=self._stages())
         if not self._uploader:
             write_status(job, outcome)
-        elif not self._uploader.finish(outcome, partial(write_status, job)):
+        elif not self._upload(self._uploader, outcome):
             return outcome
         restartable = outcome.state == State.FAILED and job.followed
         lease.extend(job, max(keep, lease.LINGER_SECONDS * restartable))
         return outcome
 
+    def _upload(self, uploader: ResultUploader, outcome: NodeStatus) -> bool:
+        began = time.monotonic()
+
+        def write(status: NodeStatus) -> None:
+            stages = status.stages | {TimedStage.UPLOAD: time.monotonic() - began}
+            write_status(self._job, replace(status, stages=stages))
+
+        return uploader.finish(outcome, write)
+
+    def _stages(self) -> dict[str, float]:
+        if (started := self._workers_started) is None:
+            return {}
+        stages: dict[str, float] = {TimedStage.WORKERS: time.monotonic() - started}
+        if self._downloader:
+            stages[TimedStage.DATA_WAIT] = started - self._started
+            if seconds := self._downloader.copy_seconds:
+                stages[TimedStage.DATA_COPY] = seconds
+        return stages
+
     def _watch(self) -> NodeStatus:
         job, last_heartbeat = self._job, 0.0
         self._uploader = ResultUploader(job, job.upload_to) if job.upload_to else None
-        self._downloader = DataDownloader(job.data) if job.data else None
+        self._downloader = DataDownloader(job.data, job.attempt) if job.data else None
         tracker = outputs.OutputTracker(job) if job.script else None
         inputs = [each for each in (self._downloader, tracker, self._steps) if each]
         self._reserve.write_bytes(bytes(1 << 16))
@@ -142,7 +163,7 @@ class Supervisor:
         if self._workers:
             return None
         if "go" in self._peers.heard:
-            self._workers = Workers(job)
+            self._workers, self._workers_started = Workers(job), time.monotonic()
         elif self._peers.absent and time.monotonic() - self._started > job.join_seconds:
             absent = f"node {', '.join(map(str, self._peers.absent))}"
             if job.first_attempt and job.node == 0:

@@ -68,7 +68,9 @@ def _all_runs(where: Options, purge: bool) -> tuple[list[Run], list[Error]]:
     region = where.values().get("region")
     here = [run for run in runs if region in (None, run.handle.region)]
     in_parallel(_sync, here, width=8)
-    return [run for run in here if purge or not run.record.released], problems
+    return [
+        run for run in here if purge or run.handle.leftovers or not run.record.released
+    ], problems
 
 
 def _sync(run: Run) -> None:

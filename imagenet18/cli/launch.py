@@ -1,9 +1,9 @@
 from imagenet18.cli.options import Detach, DryRun, Json, Yes, with_options
 from imagenet18.errors import UsageError
 from imagenet18.plan.options import Options, Scope
-from imagenet18.providers import get_provider
 from imagenet18.runs.initial_weights import check_resume
 from imagenet18.runs.planning import Planner
+from imagenet18.runs.preflight import plan_offline
 from imagenet18.runs.workload_checks import check_code
 from imagenet18.text import print_json, warn
 from imagenet18.views.plan import plan_document, print_dry_run
@@ -33,9 +33,8 @@ def launch(
 
 
 def show_dry_run(options: Options, json: bool) -> None:
-    provider = get_provider(options)
-    plan = Planner(options).plan(provider)
-    for finding in check_code(plan, renting=False) + check_resume(plan, classes=None):
+    provider, plan, findings = plan_offline(options, Planner(options))
+    for finding in findings + check_code(plan, renting=False) + check_resume(plan, classes=None):
         if finding.level == "failure":
             raise UsageError(finding.detail, finding.fix)
         if finding.level == "warning":

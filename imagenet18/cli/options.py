@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import Field, fields
 from functools import cache
+from itertools import takewhile
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
 from typer import Argument, Option
@@ -116,6 +117,8 @@ def read_options(given: dict[str, Any], provider: str | None = None) -> dict[str
     values = dict(given)
     for name in (name for name in given if name in declared() and given[name] is not None):
         field, declaration, owners = declared()[name]
+        if str(declaration.metavar).endswith(",...") and _times_given(name) > 1:
+            warn(f"Warning: only the last {flag(name)} counts. To give several, write A,B.")
         foreign = provider and provider not in owners and given[name] != field.default
         ignored = f"Warning: {flag(name)} is for --provider {' or '.join(owners)}, not {provider}"
         try:
@@ -131,6 +134,11 @@ def read_options(given: dict[str, Any], provider: str | None = None) -> dict[str
     return values
 
 
+def _times_given(name: str) -> int:
+    words = takewhile(lambda word: word != "--", sys.argv)
+    return sum(word.partition("=")[0] == flag(name) for word in words)
+
+
 def with_options(scope: Scope) -> Callable[[Command], Command]:
     """Gives a command a scope's flags, and passes them as its first argument, as Options."""
 
@@ -138,7 +146,12 @@ def with_options(scope: Scope) -> Callable[[Command], Command]:
         provider = load_options(given).provider if scope > Scope.FIND else None
         everything = {name: field.default for name, (field, _, _) in declared().items()}
         values = {name: v for name, v in read_options(given, provider).items() if v is not None}
-        return load_options(everything | values)
+        options = load_options(everything | values)
+        if getattr(options, "on", None):
+            from imagenet18.runs.reuse import on_kept_machines
+
+            return on_kept_machines(options)
+        return options
 
     names = [name for name, (_, declaration, _) in declared().items() if declaration.scope <= scope]
     defaults = {name: declared()[name][0].default for name in names}
@@ -158,7 +171,8 @@ def with_changes(command: Command) -> Command:
     names = [
         name
         for name, (_, declaration, _) in declared().items()
-        if declaration.on_resume != OnResume.FIXED or declaration.scope == Scope.FIND
+        if declaration.on_resume in (OnResume.MAY_CHANGE, OnResume.NEW_MACHINES)
+        or declaration.scope == Scope.FIND
     ]
     extra = {name: (annotation_of(name), None) for name in names}
     return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})(command)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
-from imagenet18.formats.states import FINAL, STARTING, State
+from imagenet18.formats.states import State
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
 from imagenet18.runs.controller import run_with_restarts
@@ -16,7 +16,7 @@ from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import clear_for_launch
 from imagenet18.runs.run import Run
 from imagenet18.runs.start import new_run, start
-from imagenet18.runs.status import status_of
+from imagenet18.runs.status import remove_leftovers, status_of
 from imagenet18.text import clean, command, print_json, warn
 from imagenet18.views.plan import print_summary
 from imagenet18.views.status import print_status
@@ -51,6 +51,7 @@ class Terminal:
 
 def launch_run(options: Options, yes: bool, detach: bool) -> Run:
     provider, plan = clear_for_launch(options, Planner(options), Terminal(yes))
+    remove_leftovers(options)
     run_on_screen(run := new_run(provider, plan), plan, detach)
     return run
 
@@ -67,7 +68,7 @@ def run_on_screen(run: Run, plan: Plan, detach: bool) -> None:
             else:
                 run_with_restarts(run, plan, lambda: screen.watch(follow_run(run)), screen.log)
     finally:
-        if run.record.state not in (*STARTING, *FINAL):
+        if not (run.is_starting() or run.record.final):
             hourly = run.record.attempts[-1].hourly_usd
             cost = f", at ${hourly:,.2f} an hour" if hourly else ""
             warn(f"{run.name} goes on without this command{cost}.")

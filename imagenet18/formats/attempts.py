@@ -5,9 +5,10 @@ The launcher and a scheduled job's agents both decide with these functions, so t
 
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from imagenet18.formats.stages import TimedStage, slowest
 from imagenet18.formats.states import (
     CRASHED,
     FINAL,
@@ -25,8 +26,8 @@ _TIE_SECONDS = 3  # last heartbeats this close together count as simultaneous
 class Attempt:
     """One start of a run: its launch, a restart or a resume."""
 
-    started: float
-    machines: int
+    started: float  # where machines are rented, the time of the last request for them
+    machines: int  # 0 if that request was refused
     hourly_usd: float | None = None
     deadline: float | None = None
     ended: float | None = None
@@ -36,9 +37,21 @@ class Attempt:
     step: int = 0  # where it failed
     non_retryable: bool = False
     restart: int = 0  # how often a scheduled job had restarted itself, with this attempt
+    upfront_usd: float = 0
+    instance_type: str | None = None
+    first_phase_gb: float | None = None
+    stages: dict[str, float] = field(default_factory=dict)  # the seconds of each TimedStage
+
+    def seconds(self, now: float) -> float:
+        return (self.ended or now) - self.started + self.stages.get(TimedStage.QUEUE, 0)
 
     def paid_seconds(self, now: float) -> float:
-        return max(0, min(now, self.paid_until or now, self.deadline or now) - self.started)
+        until = min(now, self.paid_until or now, self.deadline or now)
+        return max(0, until - self.started) if self.machines else 0
+
+    def usd(self, now: float) -> float:
+        seconds = self.paid_seconds(now)
+        return (self.hourly_usd or 0) * seconds / 3600 + (self.upfront_usd if seconds else 0)
 
 
 class Observation(NamedTuple):
@@ -117,6 +130,7 @@ def with_outcome(attempt: Attempt, statuses: list[NodeStatus]) -> Attempt:
         error=seen.error,
         step=seen.failure.step if seen.failure else 0,
         non_retryable=bool(seen.failure and seen.failure.non_retryable),
+        stages=attempt.stages | slowest(status.stages for status in statuses),
     )
 
 

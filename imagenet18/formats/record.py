@@ -34,6 +34,7 @@ class Handle:
 
     region: str | None = None
     output: str | None = None  # the URL where the record and the results outlive the nodes
+    leftovers: bool = False  # something that costs nothing was still in use at the release
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,18 @@ class RunRecord:
     def is_lost(self, rank: int) -> bool:
         return self.node_states[rank : rank + 1] == [State.LOST]
 
+    def kept_until(self, now: float) -> float | None:
+        """Returns when an ended run's machines end, if they are all being kept for another use."""
+        last = self.attempts[-1]
+        until = min(last.paid_until or 0, last.deadline or 0)
+        is_whole = self.final and self.state != State.LOST and len(self.nodes) == last.machines
+        return until if is_whole and until > now and not (self.released or self.unsaved) else None
+
     def seconds(self, now: float) -> float:
-        return sum((attempt.ended or now) - attempt.started for attempt in self.attempts)
+        return sum(attempt.seconds(now) for attempt in self.attempts)
 
     def usd(self, now: float) -> float | None:
-        costs = [a.hourly_usd * a.paid_seconds(now) / 3600 for a in self.attempts if a.hourly_usd]
+        costs = [attempt.usd(now) for attempt in self.attempts if attempt.hourly_usd]
         return sum(costs) if costs else None
 
     def encode(self) -> bytes:

@@ -1,6 +1,6 @@
 """The states of a run, and what an agent or a worker reports of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
 
@@ -72,6 +72,7 @@ class NodeStatus:
     note: str = ""  # why it is queued, or why it stopped
     unsaved: bool = False  # its results could not be uploaded, and will go when the node does
     host: str = ""  # where a scheduler has put it
+    stages: dict[str, float] = field(default_factory=dict)  # their seconds, once it is final
 
     @classmethod
     def lost(cls, why: str, time: float) -> Self:

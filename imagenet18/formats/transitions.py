@@ -8,11 +8,31 @@ from typing import Any, NamedTuple
 
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import Handle, Node, RunRecord, Speed
+from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import STARTING, State
 
 
 class Queued(NamedTuple):
     reason: str
+
+
+class Requested(NamedTuple):
+    """Machines are about to be asked for. The attempt's cost and deadline count from here."""
+
+    attempt: Attempt
+    fields: dict[str, Any]  # those of the record that depend on the type of machine
+
+
+class Refused(NamedTuple):
+    """The attempt is known to have no machines, and so costs nothing."""
+
+
+class Granted(NamedTuple):
+    """The request brought machines."""
+
+
+class Timed(NamedTuple):
+    stages: dict[str, float]
 
 
 class Allocated(NamedTuple):
@@ -53,6 +73,7 @@ class Ended(NamedTuple):
     unsaved: tuple[int, ...] = ()
     progress: dict[str, Any] | None = None
     paid_until: float | None = None
+    stages: dict[str, float] | None = None
 
 
 class Cancelled(NamedTuple):
@@ -64,7 +85,7 @@ class HandleChanged(NamedTuple):
 
 
 class Held(NamedTuple):
-    """The machines are kept, and paid for, until a restart."""
+    """The machines are kept, and paid for, until they are used again."""
 
     until: float
 
@@ -85,7 +106,8 @@ class Replaced(NamedTuple):
 
 
 Change = Queued | Allocated | NodeProgressed | Started | Ended | Cancelled | Replaced
-RunEvent = Change | Placed | Restarted | HandleChanged | Held | Released | Fetched
+Renting = Requested | Refused | Granted
+RunEvent = Change | Renting | Timed | Placed | Restarted | HandleChanged | Held | Released | Fetched
 
 
 def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
@@ -96,6 +118,14 @@ def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
             return new
         case Queued(reason) if not record.final:
             return replace(record, state=State.QUEUED, reason=reason, node_states=[])
+        case Requested(attempt, fields) if waiting:
+            return _request(replace(record, **fields), attempt)
+        case Refused() if waiting:
+            return _amend_attempt(record, machines=0, deadline=None)
+        case Granted() if record.state == State.QUEUED:
+            return replace(record, state=State.PROVISIONING, reason=None)
+        case Timed(stages) if not record.final:
+            return _amend_attempt(record, stages=record.attempts[-1].stages | stages)
         case Allocated(nodes) if waiting:
             return replace(record, state=State.PREPARING, reason=None, nodes=nodes, fetched=False)
         case NodeProgressed(stage, rank) if record.state in STARTING:
@@ -134,6 +164,13 @@ def _is_later(new: RunRecord, old: RunRecord) -> bool:
     return new.updated > old.updated and (new.final or not old.final)
 
 
+def _request(record: RunRecord, attempt: Attempt) -> RunRecord:
+    earlier = record.attempts[-1]
+    queued = earlier.stages.get(TimedStage.QUEUE, 0) + max(0, attempt.started - earlier.started)
+    attempt = replace(attempt, stages={TimedStage.QUEUE: queued})
+    return replace(record, attempts=[*record.attempts[:-1], attempt])
+
+
 def _catch_up(record: RunRecord, attempts: list[Attempt]) -> RunRecord:
     """Ends the record's last attempt as the first of `attempts` did, and adds the others."""
     if len(attempts) < 2:
@@ -151,6 +188,7 @@ def _end(record: RunRecord, event: Ended) -> RunRecord:
         error=event.error,
         step=event.step,
         non_retryable=event.non_retryable,
+        stages=record.attempts[-1].stages | (event.stages or {}),
     )
     return replace(
         record,

@@ -19,7 +19,9 @@ class Spent:
 
     usd: float = 0
     seconds: float = 0
-    seconds_left: float | None = None  # an automatic restart keeps the deadline
+    # An automatic restart has only what is left of the last attempt's limit, at that one's price.
+    seconds_left: float | None = None
+    hourly_usd: float | None = None
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,14 @@ def make_budget(
 ) -> Budget | None:
     """Returns None for machines of the user's own that have no time limit."""
     hourly, limits = billing and billing.ceiling_hourly_usd, {}
+    upfront = billing.upfront_usd if billing else 0
     # The built-in trainer has never had a time limit on the user's own machines.
     if options.max_hours is not None and (billing or options.script):
         limits["--max-hours"] = options.max_hours * 3600 - spent.seconds
     if options.max_cost is not None and hourly:
-        limits["--max-cost"] = (options.max_cost - spent.usd) / hourly * 3600
-    if spent.seconds_left is not None:
-        limits["the run's deadline"] = spent.seconds_left
+        limits["--max-cost"] = (options.max_cost - spent.usd - upfront) / hourly * 3600
+    if spent.seconds_left is not None and not limits:
+        limits["the run's deadline"] = _seconds_for_the_money(spent, billing)
     if not limits and not billing:
         return None
     if not limits and slowest is not None:
@@ -66,6 +69,8 @@ def make_budget(
         raise UsageError(
             f"{problem}, and with no known price --max-cost cannot be one", "give --max-hours"
         )
+    if billing and billing.reserved_seconds is not None:
+        limits["the Capacity Block's end"] = billing.reserved_seconds
     reason = min(limits, key=limits.__getitem__)
     if not (_BILLING_MINIMUM_SECONDS if billing else 1) <= limits[reason] < _YEAR_SECONDS:
         used = f"${spent.usd:,.2f}" if billing else f"{spent.seconds:,.0f} s"
@@ -74,4 +79,13 @@ def make_budget(
             f"{reason}{earlier} allows {max(limits[reason], 0):,.0f} s of this fleet",
             "allow from one minute up to a year",
         )
-    return Budget(limits[reason], hourly * limits[reason] / 3600 if hourly else None, reason)
+    usd = hourly * limits[reason] / 3600 + upfront if hourly else None
+    return Budget(limits[reason], usd, reason)
+
+
+def _seconds_for_the_money(spent: Spent, billing: Billing | None) -> float:
+    """Converts the time that is left to this fleet's price, since the type may have changed."""
+    seconds = spent.seconds_left or 0
+    if not (billing and billing.hourly_usd and spent.hourly_usd):
+        return seconds
+    return (seconds * spent.hourly_usd - 3600 * billing.upfront_usd) / billing.hourly_usd

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from imagenet18.errors import UsageError
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.job import MASTER_PLACEHOLDER
 
 
@@ -19,6 +20,7 @@ class Spec:
     machines: int | None = None  # the schedule's, unless the options name a number
     device: str | None = None
     resolved: Any = None  # what the provider's own checks found, once they have run
+    earlier: tuple[Attempt, ...] = ()  # of all runs known here, oldest first, for their timings
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Billing:
     source: str  # where the price comes from, in words
     before: tuple[tuple[str, float], ...]  # the seconds of each stage that is not training
     after: tuple[tuple[str, float], ...]
+    timed_fleets: int = 0  # how many earlier fleets those seconds were measured on
+    upfront_usd: float = 0
+    wait_seconds: float = 0  # how long to keep asking for the machines
+    reserved_seconds: float | None = None  # how long a reservation that ends allows them
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Scope(IntEnum):
 
 class OnResume(Enum):
     FIXED = "stays as it was launched"
+    FORGOTTEN = "applies only to the launch, and is not stored"
     MAY_CHANGE = "may be given again"
     NEW_MACHINES = "may be given again, and then other machines are rented"
 
@@ -193,7 +194,9 @@ class Options:
         max=1e4,
         **CHANGEABLE,
     )
-    keep: str = option("0", "Keep rented machines this long at the end.", "TIME", check=seconds_in)
+    keep: str = option(
+        "0", "Keep rented machines this long at the end, for --on.", "TIME", check=seconds_in
+    )
     trainer_flags: tuple[str, ...] = ()  # the words after `--`; with a script, its arguments
     others: dict[str, Any] = field(default_factory=dict, repr=False)  # other providers' options
 
@@ -216,6 +219,11 @@ class Options:
 
     def values(self) -> dict[str, Any]:
         return self.others | {name: v for name, v in vars(self).items() if name != "others"}
+
+    def stored(self) -> dict[str, Any]:
+        declared = self.declarations()
+        once = [name for name in declared if declared[name].on_resume == OnResume.FORGOTTEN]
+        return self.values() | dict.fromkeys(once)
 
     def reading(self) -> dict[str, Any]:
         """Returns those of READING that are given."""

@@ -1,7 +1,9 @@
 """The plan: everything that a launch will do, decided before it does any of it."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import Speed
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
 from imagenet18.plan.fleet import Fleet
@@ -22,6 +24,7 @@ class Past:
     """What a plan knows of the run that it continues, and of others on the same hardware."""
 
     speeds: dict[str, tuple[Speed, ...]] = field(default_factory=dict)  # by `hardware_key`
+    earlier: tuple[Attempt, ...] = ()  # of every run, oldest first
     run_id: str | None = None
     attempts: int = 0
     epoch: int = 0
@@ -40,6 +43,11 @@ class Plan:
     forecast: Forecast | None
     budget: Budget | None
     notes: tuple[str, ...]
+    fallbacks: tuple["Plan", ...] = ()  # on other types of machine, in order of preference
+
+    @property
+    def choices(self) -> tuple["Plan", ...]:
+        return self, *self.fallbacks
 
     @property
     def data_source(self) -> str | None:
@@ -50,6 +58,20 @@ def hardware_key(fleet: Fleet, training: Training) -> str:
     """Returns a key that runs of the same speed share."""
     settings = training.settings
     return f"{fleet.key} {settings.device} {settings.arch} {settings.precision}"
+
+
+def record_fields(plan: Plan) -> dict[str, Any]:
+    """Returns the fields of a run's record that depend on its fleet."""
+    fleet, training = plan.fleet, plan.training
+    return {
+        "machines": fleet.machines,
+        "gpus_per_machine": fleet.gpus_per_machine,
+        "epochs": len(training.epochs) if training else 0,
+        "schedule": training.schedule.written if training else {},
+        "schedule_name": training.schedule.name if training else "",
+        "trainer_flags": plan.workload.argv[3:] if training else [],
+        "hardware": hardware_key(fleet, training) if training else "",
+    }
 
 
 def make_plan(

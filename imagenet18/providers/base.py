@@ -55,6 +55,7 @@ class Job:
     previous: RunRecord | None  # the record as the last attempt left it
     followed: bool
     secrets: dict[str, str] = field(repr=False)
+    kept_by: RunContext | None = None  # another run, whose machines this one is to use
 
     def node_jobs(self, run_id: str, deadline: float | None) -> list[NodeJob]:
         """Returns each agent's job, for the provider to add its hooks to."""
@@ -112,6 +113,7 @@ class Provider(ABC):
     options_type: ClassVar[type[Options]] = Options
     poll_seconds: ClassVar[float] = 1
     results_outlive_nodes: ClassVar[bool] = False  # even with no artifact store
+    queues_in_submit: ClassVar[bool] = False  # so a queued run still needs the launching command
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -139,6 +141,10 @@ class Provider(ABC):
     @abstractmethod
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
         """Asks the workers to save and stop, or else ends them at once."""
+
+    def choices(self) -> dict[str, Options]:
+        """Returns the options for each type of machine that will do, in order of preference."""
+        return {"": self.options}
 
     def claim(self, plan: Plan, record: RunRecord) -> Handle | None:
         """Returns a new attempt's handle. Raises if another computer has begun that attempt."""
@@ -195,8 +201,11 @@ class HasRole(Protocol):
 
 @runtime_checkable
 class ReusesMachines(Protocol):
-    def hold(self, run: RunContext) -> bool:
-        """Keeps an ended attempt's machines for the next. Returns False if it cannot."""
+    def hold(self, run: RunContext, seconds: float) -> bool:
+        """Keeps an ended attempt's machines this long. Returns False if it cannot."""
+
+    def inherit(self, kept_by: RunContext, options: Options) -> Options:
+        """Returns the options of a new run on the machines that another has kept."""
 
 
 @runtime_checkable

@@ -111,7 +111,7 @@ class Deployment:
                 self.connect(node).files(node.folder).write(name, content)
             return unpack(node, ours, node.folder)
 
-        self.run.apply(NodeProgressed("uploading"))
+        self._progress("uploading")
         disks = in_parallel(upload, self.nodes)
         self.one_per_disk = [self.nodes[disks.index(disk)] for disk in dict.fromkeys(disks)]
 
@@ -125,7 +125,7 @@ class Deployment:
             if result.status:
                 raise Error(f"{what} failed on {_name(node)}: {result.message}")
 
-        self.run.apply(NodeProgressed("setting up"))
+        self._progress("setting up")
         in_parallel(run, self.nodes)
 
     def install_requirements(self, wheels: str) -> None:
@@ -137,13 +137,17 @@ class Deployment:
                 "--pip", lambda node: self._enter([node.python, *module, node.workdir]), stdin
             )
 
-    def install_packages(self, wheelhouse: str | None) -> None:
+    def install_packages(self, wheels: str) -> None:
         """Installs what the nodes' Python lacks, and `--pip`."""
-        plan, wheels = self.job.plan, self.send_wheels(wheelhouse)
-        packages = list(plan.workload.packages)
-        for url in (plan.data_source, self.run.record.handle.get("output")):
-            packages += store_module(url).PACKAGES if url and is_url(url) else []
+        self.install_missing([*self.job.plan.workload.packages, *self.store_packages()], wheels)
+        self.install_requirements(wheels)
 
+    def store_packages(self) -> list[str]:
+        """Lists what the nodes need to reach the data and the results."""
+        urls = filter(None, (self.job.plan.data_source, self.run.record.handle.get("output")))
+        return [package for url in urls if is_url(url) for package in store_module(url).PACKAGES]
+
+    def install_missing(self, packages: list[str], wheels: str) -> None:
         def command(node: Node) -> list[str]:
             script = ["sh", "setup_scripts/packages.sh", node.python, node.workdir, wheels]
             return self._enter([*script, *dict.fromkeys(packages)])
@@ -153,7 +157,6 @@ class Deployment:
         except Error as error:
             error.fix = error.fix or "with no way out to a package index, give --wheelhouse"
             raise
-        self.install_requirements(wheels)
 
     def send_wheels(self, wheelhouse: str | None) -> str:
         """Uploads a wheelhouse from this computer, and returns its path from a node's folder."""
@@ -236,12 +239,30 @@ class Deployment:
         port = start(self.nodes[0], DEFAULT_PORT)
         in_parallel(lambda node: start(node, port), self.nodes[1:])
 
-    def _node_jobs(self) -> list[NodeJob]:
+    def prefetch(self) -> None:
+        """Has each node begin to copy its data, and check that it can use the stores."""
+
+        def prefetch(node: Node) -> None:
+            job = replace(jobs[node.rank], secrets={}).encode()
+            if (result := call_agent(self.connect(node), node, "prefetch", job, 300)).status:
+                raise Error(
+                    f"{_name(node)} cannot use the results or the data: {result.message}",
+                    "let the nodes' role use them, and any KMS key that encrypts them",
+                )
+
+        jobs = self._node_jobs()
+        in_parallel(prefetch, self.nodes)
+
+    def _progress(self, stage: str) -> None:
+        alone = len(self.nodes) == 1 and self.nodes[0].rank >= 0
+        self.run.apply(NodeProgressed(stage, self.nodes[0].rank if alone else None))
+
+    def _node_jobs(self) -> dict[int, NodeJob]:
         jobs = self.job.node_jobs(self.run.record.id, self.run.record.attempts[-1].deadline)
-        return [
-            self._add_hooks(replace(job, results=relative_results(node)), self.run)
-            for job, node in zip(jobs, self.nodes, strict=True)
-        ]
+        return {
+            n.rank: self._add_hooks(replace(jobs[n.rank], results=relative_results(n)), self.run)
+            for n in self.nodes
+        }
 
 
 def wheelhouse_path(wheelhouse: str | None, workdir: str) -> str:

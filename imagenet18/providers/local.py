@@ -79,7 +79,7 @@ class LocalProvider(NodeProvider):
     def stage(self, plan: Plan, user: User) -> str | None:
         return stage(plan, user, str(packs_folder()))
 
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
+    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
         fleet, logdir = job.plan.fleet, job.plan.workload.logdir
         before = job.previous.nodes if job.previous else []
         if before and Path(logdir).is_absolute() and before[0].results != logdir:
@@ -87,7 +87,7 @@ class LocalProvider(NodeProvider):
         nodes = [
             _node(run.folder, n, config.python, logdir) for n, config in enumerate(fleet.nodes)
         ]
-        return nodes, fleet
+        return nodes, job.plan
 
     def connect(self, run: RunContext, node: Node) -> LocalConnection:
         return LocalConnection()

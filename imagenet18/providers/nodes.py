@@ -9,10 +9,11 @@ from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats.job import NodeJob, state_name, stop_name
 from imagenet18.formats.record import Node
+from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import NodeState, NodeStatus, State
-from imagenet18.formats.transitions import Allocated, Started
+from imagenet18.formats.transitions import Allocated, Started, Timed
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.fleet import Fleet
+from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Job, Log, Provider, RunContext
 from imagenet18.providers.deploy import Deployment, call_agent
 from imagenet18.providers.results import ResultSeeder
@@ -24,15 +25,18 @@ _FRESH_SECONDS = 3  # an older heartbeat only prompts a probe, so a wrong clock 
 
 
 class NodeProvider(Provider):
+    queues_in_submit = True
+
     @abstractmethod
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
-        """Returns the nodes in the order of their ranks, and the fleet with their addresses."""
+    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
+        """Returns the nodes in the order of their ranks, and the plan with their addresses."""
 
     @abstractmethod
     def connect(self, run: RunContext, node: Node) -> Connection: ...
 
     def set_up(self, deployment: Deployment) -> None:
-        """Makes the nodes ready for the workload, once the code is there."""
+        """Uploads the code, and makes the nodes ready for the workload."""
+        deployment.upload_code()
         deployment.install_requirements("")
 
     def add_hooks(self, job: NodeJob, run: RunContext) -> NodeJob:
@@ -44,13 +48,12 @@ class NodeProvider(Provider):
             ResultSeeder(run, job.previous, lambda node: self.connect(run, node)).seed()
 
     def submit(self, job: Job, run: RunContext, log: Log) -> None:
-        nodes, fleet = self.acquire(job, run, log)
+        nodes, plan = self.acquire(job, run, log)
         run.apply(Allocated(nodes), required=True)
-        job = replace(job, plan=replace(job.plan, fleet=fleet))
+        job, began = replace(job, plan=plan), time.monotonic()
         deployment = Deployment(job, run, lambda node: self.connect(run, node), self.add_hooks)
         log("Uploading the code and checking the nodes")
         with deployment.renewing_leases():
-            deployment.upload_code()
             self.set_up(deployment)
             uploader = deployment.send_data(log)
             deployment.send_weights()
@@ -58,12 +61,13 @@ class NodeProvider(Provider):
             self.seed(job, run)
             log("Starting the agents")
             deployment.start_agents()
+        run.apply(Timed({TimedStage.SET_UP: time.monotonic() - began}))
         run.apply(Started())
         if uploader:
             uploader.send_the_rest()
 
     def poll(self, run: RunContext) -> list[NodeStatus]:
-        nodes = [] if run.record.state == State.PROVISIONING else run.record.nodes
+        nodes = [] if run.record.state in (State.PROVISIONING, State.QUEUED) else run.record.nodes
         statuses = in_parallel(lambda node: self.node_status(run, node), nodes)
         return [status or NodeStatus(NodeState.UNREACHABLE, time.time()) for status in statuses]
 

@@ -85,7 +85,8 @@ class RemoteProvider(NodeProvider):
         return info
 
     def set_up(self, deployment: Deployment) -> None:
-        deployment.install_packages(self.options.wheelhouse)
+        deployment.upload_code()
+        deployment.install_packages(deployment.send_wheels(self.options.wheelhouse))
 
 
 def lay_out(

@@ -92,10 +92,10 @@ class SshProvider(RemoteProvider):
     def stage(self, plan: Plan, user: User) -> str | None:
         return data.stage(plan, user, str(data.packs_folder()))
 
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
+    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
         pairs = enumerate(zip(self._hosts, job.plan.fleet.resolved, strict=True))
         nodes = [lay_out(job, run.record.id, rank, str(host), info) for rank, (host, info) in pairs]
-        return nodes, job.plan.fleet
+        return nodes, job.plan
 
     def endpoint(self, run: RunContext, host: str) -> Endpoint:
         return self._resolve(parse_host(host, "host"))

@@ -22,6 +22,7 @@ from imagenet18.runs.start import start
 from imagenet18.runs.stop import IF_GONE, finalize, release, restarts_are_forbidden
 
 _LONGEST_PAUSE_SECONDS = 60
+_HOLD_SECONDS = 300  # for the pause and the checks before a restart
 
 
 class _Unattended(NamedTuple):
@@ -94,7 +95,7 @@ def _hold_or_release(run: Run, log: Log) -> None:
     if run.record.released or run.record.unsaved:  # the machines may hold the only copy
         return
     provider, crashed = run.provider, run.record.state == State.FAILED
-    if not (crashed and isinstance(provider, ReusesMachines) and provider.hold(run)):
+    if not (crashed and isinstance(provider, ReusesMachines) and provider.hold(run, _HOLD_SECONDS)):
         release(run, log)
 
 

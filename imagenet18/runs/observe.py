@@ -6,8 +6,8 @@ from imagenet18.debug import ignoring
 from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.attempts import Observation, conclude
+from imagenet18.formats.stages import TimedStage, slowest
 from imagenet18.formats.states import (
-    STARTING,
     NodeState,
     NodeStatus,
     State,
@@ -29,9 +29,9 @@ def observe(run: Run) -> Observation:
     launching = locks.holder(run.launch_lock)
     run.reload()
     record = run.record
-    if record.final or (launching and record.state in STARTING):
+    if record.final or (launching and run.is_starting()):
         return _recorded(run)
-    if record.state in STARTING and not run.launch_lock.exists():  # another computer is starting it
+    if run.is_starting() and not run.launch_lock.exists():  # another computer is starting it
         run.sync()
         if run.record.final or time.time() - record.updated < _LONGEST_START_SECONDS:
             return _recorded(run)
@@ -61,7 +61,7 @@ def observe_afresh(run: Run) -> Observation:
 def _recorded(run: Run) -> Observation:
     record = run.record
     states = record.node_states or [record.state] * record.machines
-    return Observation(record.state, states, record.error)
+    return Observation(record.state, states, record.reason or record.error)
 
 
 def _record_end(run: Run, attempt: int, seen: Observation, statuses: list[NodeStatus]) -> None:
@@ -70,7 +70,8 @@ def _record_end(run: Run, attempt: int, seen: Observation, statuses: list[NodeSt
         return
     ended = min(time.time(), max((each.time for each in statuses), default=run.record.updated))
     unsaved = tuple(rank for rank, status in enumerate(statuses) if status.unsaved)
-    lingers = run.record.attempts[-1].hourly_usd and (unsaved or run.record.state in STARTING)
+    stages = slowest(status.stages for status in statuses)
+    lingers = run.record.attempts[-1].hourly_usd and (unsaved or run.is_starting())
     kept = _LONGEST_LEASE_SECONDS if lingers else seconds_in(run.options.keep)
     event = Ended(
         state=seen.state,
@@ -81,7 +82,10 @@ def _record_end(run: Run, attempt: int, seen: Observation, statuses: list[NodeSt
         node_states=tuple(seen.node_states),
         unsaved=unsaved,
         progress=read_progress(run),
-        paid_until=max(ended, run.record.attempts[-1].started) + kept,
+        paid_until=max(ended, run.record.attempts[-1].started)
+        + stages.get(TimedStage.UPLOAD, 0)
+        + kept,
+        stages=stages,
     )
     run.apply(event)
     with ignoring(Error, OSError):

@@ -20,6 +20,7 @@ from imagenet18.plan.script import script_workload
 from imagenet18.plan.script_options import check_for_secrets, read_secrets
 from imagenet18.plan.training import Training, plan_training, trainer_workload
 from imagenet18.plan.workload import Code, InitialWeights, Workload
+from imagenet18.providers import get_provider
 from imagenet18.providers.base import Provider
 from imagenet18.providers.survey import survey
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
@@ -40,7 +41,7 @@ class Planner:
     """Plans a new run, again each time that more is known of its fleet or its data."""
 
     def __init__(self, options: Options) -> None:
-        self._past = Past(speeds=_own_speeds())
+        self._past = _past_runs()
         self._code: Code | None = None
         self._script = options.script
         secrets = read_secrets(options.secret)
@@ -59,7 +60,7 @@ class Planner:
         machines = (schedule.machines if schedule else None) or (
             1 if "pretrained" in flags else None
         )
-        fleet = provider.plan(Spec(machines, flags.get("device"), resolved))
+        fleet = provider.plan(Spec(machines, flags.get("device"), resolved, self._past.earlier))
         run = self._name(f"{options.name}-{fleet.machines}")
         if self._script:
             workload = script_workload(
@@ -119,14 +120,20 @@ class ResumePlanner(Planner):
         self, run: Run, options: Options, new_flags: Sequence[str], keep_deadline: bool
     ) -> None:
         self._record, self._new_flags = run.record, new_flags
-        record, now, deadline = run.record, time.time(), run.record.attempts[-1].deadline
+        record, now = run.record, time.time()
         spent = Spent(
             usd=record.usd(now) or 0,
             seconds=sum(attempt.paid_seconds(now) for attempt in record.attempts),
-            seconds_left=deadline - now if keep_deadline and deadline else None,
         )
+        limited = [attempt for attempt in record.attempts if attempt.deadline]
+        if keep_deadline and limited:
+            last = limited[-1]
+            left = (last.deadline or 0) - last.started - last.paid_seconds(now)
+            spent = replace(spent, seconds_left=left, hourly_usd=last.hourly_usd)
         epoch = record.progress.get("step", {}).get("epoch", 0)
-        self._past = Past(_own_speeds(), record.id, record.attempt, epoch, spent)
+        self._past = replace(
+            _past_runs(), run_id=record.id, attempts=record.attempt, epoch=epoch, spent=spent
+        )
         self._code, self._script = launched_code(run), run.options.script
         self._weights = InitialWeights(run.folder / INITIAL_WEIGHTS, "as it was launched")
         _check_command(options, new_flags, read_secrets(options.secret))
@@ -165,10 +172,9 @@ class ResumePlanner(Planner):
 def changed_options(options: Options, record: RunRecord, changes: dict[str, Any]) -> Options:
     """Returns the next attempt's options. An empty text takes back one that was given before."""
     declared = options.declarations()
-    fleet: dict[str, Any] = {
-        "machines": record.machines,
-        "gpus_per_machine": record.gpus_per_machine,
-    }
+    fleet: dict[str, Any] = {"machines": record.machines}
+    if len(get_provider(options).choices()) == 1:  # or else the next machines may have other GPUs
+        fleet["gpus_per_machine"] = record.gpus_per_machine
     fleet |= {
         reset: None for name in changes if name in declared and (reset := declared[name].resets)
     }
@@ -188,9 +194,10 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     return flags
 
 
-def _own_speeds() -> dict[str, tuple[Speed, ...]]:
-    """Returns the speeds that earlier runs measured. The newest come first, so they win ties."""
+def _past_runs() -> Past:
+    """Returns what earlier runs measured. The newest speeds come first, so they win ties."""
+    records = [run.record for run in registry.all_runs()[0]]
     speeds: dict[str, tuple[Speed, ...]] = {}
-    for record in (run.record for run in reversed(registry.all_runs()[0])):
+    for record in reversed(records):
         speeds[record.hardware] = (*speeds.get(record.hardware, ()), *record.speeds)
-    return speeds
+    return Past(speeds, tuple(attempt for record in records for attempt in record.attempts))

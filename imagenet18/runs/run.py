@@ -12,13 +12,17 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.files import NewerFormatError, atomic_write, known_fields
 from imagenet18.formats.record import FILE, Handle, RunRecord
-from imagenet18.formats.states import CRASHED
+from imagenet18.formats.states import CRASHED, STARTING, State
 from imagenet18.formats.transitions import (
     Cancelled,
     Fetched,
+    Granted,
     NodeProgressed,
+    Refused,
     Replaced,
+    Requested,
     RunEvent,
+    Timed,
     transition,
 )
 from imagenet18.plan.options import Options
@@ -27,6 +31,9 @@ from imagenet18.providers.base import Provider
 from imagenet18.store import open_store
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
+
+# These are of no use to another computer, or the event that always follows publishes them.
+_UNPUBLISHED = (NodeProgressed, Fetched, Replaced, Cancelled, Requested, Refused, Granted, Timed)
 
 
 class Run:
@@ -94,7 +101,7 @@ class Run:
                 log.debug(
                     "attempt %d is %s after %.200r", self.record.attempt, self.record.state, event
                 )
-        if changed and not isinstance(event, NodeProgressed | Fetched | Replaced | Cancelled):
+        if changed and not isinstance(event, _UNPUBLISHED):
             with ignoring(Error):  # the next event publishes it all again
                 self.publish()
 
@@ -127,6 +134,11 @@ class Run:
         with ignoring(Error):
             return read_record(self.folder).attempt > self.record.attempt
         return False
+
+    def is_starting(self) -> bool:
+        """Whether the run cannot go on without the command that is launching it."""
+        state = self.record.state
+        return state in STARTING or (state == State.QUEUED and self.provider.queues_in_submit)
 
     def is_being_restarted(self) -> bool:
         return self.record.state in CRASHED and locks.holder(self.follow_lock) is not None

@@ -5,11 +5,11 @@ import shutil
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 
 from imagenet18.debug import ignoring, run_folder
-from imagenet18.errors import Error, UsageError
+from imagenet18.errors import Error, StoppedError, UsageError
 from imagenet18.formats import locks
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.files import atomic_write
@@ -18,15 +18,17 @@ from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
 from imagenet18.formats.transitions import Ended, Replaced
 from imagenet18.paths import runs_folder
-from imagenet18.plan.plan import Plan, hardware_key
+from imagenet18.plan.options import seconds_in
+from imagenet18.plan.plan import Plan, record_fields
 from imagenet18.plan.script_options import read_secrets
-from imagenet18.providers.base import Job, Log, Provider
-from imagenet18.runs import registry
+from imagenet18.providers.base import Job, Log, Provider, ReusesMachines
+from imagenet18.runs import registry, watchdog
 from imagenet18.runs.observe import observe_afresh
+from imagenet18.runs.reuse import kept_run
 from imagenet18.runs.run import Run
 from imagenet18.runs.stop import release
 from imagenet18.store.folder import FolderStore
-from imagenet18.text import amount
+from imagenet18.text import amount, command, local_time
 
 
 def new_run(provider: Provider, plan: Plan) -> Run:
@@ -42,9 +44,20 @@ def new_run(provider: Provider, plan: Plan) -> Run:
 
 
 def start(run: Run, plan: Plan, log: Log, followed: bool) -> None:
-    """Submits the plan's job. After an error or an interruption before it runs, nothing is left."""
+    """Submits the plan's job. If that fails, nothing is left but what `--keep` asks for."""
     secret_values = read_secrets(plan.options.secret)
-    job = Job(plan, secrets.token_hex(16), _claim(run, plan), followed, secret_values)
+    kept_by = kept_run(plan.options)
+    job = Job(plan, secrets.token_hex(16), _claim(run, plan), followed, secret_values, kept_by)
+    waits = plan.fleet.billing and plan.fleet.billing.wait_seconds
+    try:
+        with watchdog.watching(run) if waits else nullcontext():
+            _submit(run, job, log)
+    finally:
+        locks.release(run.launch_lock)
+
+
+def _submit(run: Run, job: Job, log: Log) -> None:
+    plan = job.plan
     try:
         code, store = plan.workload.code, run.artifact_store
         if code and store and not store.has(CODE_FILE):
@@ -61,8 +74,6 @@ def start(run: Run, plan: Plan, log: Log, followed: bool) -> None:
             with _signals_deferred():
                 _roll_back(run, error, log)
         raise
-    finally:
-        locks.release(run.launch_lock)
 
 
 def _claim(run: Run, plan: Plan) -> RunRecord | None:
@@ -92,7 +103,7 @@ def _claim(run: Run, plan: Plan) -> RunRecord | None:
 
 
 def _next_attempt(record: RunRecord, plan: Plan, now: float) -> RunRecord:
-    fleet, training = plan.fleet, plan.training
+    fleet = plan.fleet
     # Machines that were kept are now ended, or paid for by the new attempt.
     earlier = [
         replace(each, paid_until=min(now, each.paid_until or now)) for each in record.attempts
@@ -104,15 +115,9 @@ def _next_attempt(record: RunRecord, plan: Plan, now: float) -> RunRecord:
         state=State.PROVISIONING,
         updated=now,
         attempts=[*earlier, Attempt(now, fleet.machines, hourly, deadline)],
-        machines=fleet.machines,
-        gpus_per_machine=fleet.gpus_per_machine,
-        options=plan.options.values(),
+        options=plan.options.stored(),
         code=plan.workload.code.sha256 if plan.workload.code else None,
-        epochs=len(training.epochs) if training else 0,
-        schedule=training.schedule.written if training else {},
-        schedule_name=training.schedule.name if training else "",
-        trainer_flags=plan.workload.argv[3:] if training else [],
-        hardware=hardware_key(fleet, training) if training else "",
+        **record_fields(plan),
         node_states=["requested"] * fleet.machines,
         unsaved=[],
         released=False,
@@ -133,10 +138,14 @@ def _roll_back(run: Run, error: BaseException, log: Log) -> None:
     state, cause = State.FAILED, str(error)
     if not isinstance(error, Exception):
         state, cause = State.STOPPED, "its start was interrupted"
-    elif record.state == State.PROVISIONING and record.attempt > 1 and not bad_input:
+    elif isinstance(error, StoppedError):
+        state = State.STOPPED
+    elif record.state != State.PREPARING and record.attempt > 1 and not bad_input:
         # No capacity, say. Trying again unasked costs nothing, unless machines had been rented.
         state = State.FAILED if run.provider.has_machines(record) else State.LOST
     run.apply(Ended(state, time.time(), cause, non_retryable=bad_input))
+    if state == State.FAILED and record.state == State.PREPARING and _keep_machines(run, log):
+        return
     try:
         with ignoring(Error):  # `release` says so, if anything that costs money is left
             run.provider.cancel(run, False, log)
@@ -148,6 +157,19 @@ def _roll_back(run: Run, error: BaseException, log: Log) -> None:
         with ignoring(Error):
             run.provider.remove(run)
         shutil.rmtree(run.folder, ignore_errors=True)
+
+
+def _keep_machines(run: Run, log: Log) -> bool:
+    """Keeps a fleet whose set-up failed for a second try, if `--keep` was given."""
+    provider, seconds = run.provider, seconds_in(run.options.keep)
+    with ignoring(Error):
+        if seconds and isinstance(provider, ReusesMachines) and provider.hold(run, seconds):
+            until = local_time(run.record.kept_until(time.time()) or time.time())
+            log(f"The machines are kept, and billed, until {until}.")
+            log(f"  Try again:       {command('launch --on', run.name)} ...")
+            log(f"  Give them back:  {command('down', run.name)}")
+            return True
+    return False
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.outputs import RESULTS_FOLDER
 from imagenet18.formats.states import RESUMABLE, State
+from imagenet18.plan.options import Options
 from imagenet18.recipe.settings import target_of
 from imagenet18.runs import registry
 from imagenet18.runs.fetch import read_progress
@@ -21,7 +22,7 @@ _RESTART_WINDOW_SECONDS = 600  # in which a command on another computer might re
 
 def status_of(run: Run) -> dict[str, Any]:
     seen, progress = observe(run), read_progress(run)
-    if seen.final and not run.record.released:
+    if seen.final and (run.handle.leftovers or not run.record.released):
         _clean_up(run)
     record, now, restarting = run.record, time.time(), run.is_being_restarted()
     hosts = {node.rank: node.host or None for node in record.nodes}
@@ -52,6 +53,11 @@ def status_of(run: Run) -> dict[str, Any]:
         "usd": record.usd(now),
         "hourly_usd": record.attempts[-1].hourly_usd,
         "deadline": record.attempts[-1].deadline,
+        "kept_until": record.kept_until(now) if not restarting else None,
+        "instance_type": record.attempts[-1].instance_type
+        if record.attempts[-1].machines
+        else None,
+        "stages": record.attempts[-1].stages,
         "epochs": record.epochs,
         **{key: step.get(key) for key in ("epoch", "step", "steps", "images_per_second")},
         **{key: epoch.get(key) for key in ("top1", "top5", "best_top1", "best_top5", "val_images")},
@@ -64,6 +70,13 @@ def status_of(run: Run) -> dict[str, Any]:
     }
 
 
+def remove_leftovers(like: Options) -> None:
+    """Removes what this provider's earlier runs could not, since it was still in use."""
+    for run in registry.all_runs()[0]:
+        if run.handle.leftovers and run.record.provider == like.provider:
+            _clean_up(run)
+
+
 def _clean_up(run: Run) -> None:
     """Releases a run that nobody saw end, unless someone may be about to restart it."""
     with ignoring(Error, OSError), registry.claiming():  # `down` will say why, if it is needed
@@ -73,5 +86,6 @@ def _clean_up(run: Run) -> None:
             time.time() - (record.attempts[-1].ended or time.time()) > _RESTART_WINDOW_SECONDS
         )
         in_hand = locks.holder(run.follow_lock) or locks.holder(run.launch_lock)
-        if not in_hand and (record.state == State.SUCCEEDED or (record.final and long_over)):
+        is_over = record.state == State.SUCCEEDED or long_over or run.handle.leftovers
+        if record.final and is_over and not in_hand:
             release(run, warn, wait=False)

@@ -19,6 +19,7 @@ from imagenet18.runs.follow import observations
 from imagenet18.runs.run import Run
 from imagenet18.text import command
 
+_SHUTDOWN_SECONDS = 1200
 IF_GONE = "if they are gone for good, `imagenet18 down` ends the run, and `resume --hosts` moves it"
 
 
@@ -59,9 +60,10 @@ def finalize(run: Run, log: Log, keep: bool = False) -> None:
         log(f"Warning: {run.handle.output} lacks the newest results, so resume from here only")
 
 
-def release(run: Run, log: Log, wait: bool = True) -> None:
-    if run.provider.release(run, log, wait):
+def release(run: Run, log: Log, wait: bool = True) -> bool:
+    if released := run.provider.release(run, log, wait):
         run.apply(Released())
+    return released
 
 
 def down(run: Run, log: Log, purge: bool) -> None:
@@ -92,10 +94,23 @@ def _down(run: Run, log: Log, purge: bool) -> None:
         fix = "the run is ended, but may go on there; run `down` again when that answers"
         raise Error(error.problem, fix) from error
     release(run, log)
+    _remove_leftovers(run, log)
     if purge:
         if (store := run.artifact_store) and str(run.handle.output).endswith(run.record.id):
             store.remove([file.name for file in store.walk()])
         shutil.rmtree(run.folder, ignore_errors=True)
+
+
+def _remove_leftovers(run: Run, log: Log) -> None:
+    if run.handle.leftovers:
+        log(
+            f"Nothing of {run.name} is billed any more. Waiting for its machines to shut down, to "
+            "remove their groups; after Ctrl-C, the next `ls` or `launch` does that."
+        )
+        for _ in poll(_SHUTDOWN_SECONDS, longest_pause=15):
+            if not (release(run, log, wait=False) and run.handle.leftovers):
+                return
+        log(f"Warning: the groups of {run.name} are still in use; a later `ls` removes them.")
 
 
 def restarts_are_forbidden(run: Run) -> bool:

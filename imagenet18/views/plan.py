@@ -9,7 +9,7 @@ from imagenet18.plan.commands import master_address, node_commands
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.workload import DATA_PLACEHOLDER
-from imagenet18.text import amount, duration, plural, say, shell_command
+from imagenet18.text import amount, duration, plural, print_table, say, shell_command
 from imagenet18.views.estimate import estimate_document, headline
 from imagenet18.views.schedule import print_phases
 
@@ -24,6 +24,15 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "instance_type": fleet.hardware and fleet.hardware.name,
         "hourly_usd": fleet.billing and fleet.billing.hourly_usd,
         "limit": asdict(plan.budget) if plan.budget else None,
+        "instance_types": [
+            {
+                "instance_type": each.fleet.hardware.name,
+                "hourly_usd": each.fleet.billing.hourly_usd,
+                "limit": each.budget and asdict(each.budget),
+            }
+            for each in plan.choices
+            if each.fleet.hardware and each.fleet.billing
+        ],
         "estimate": estimate_document(plan, plan.forecast) if plan.forecast else None,
         "schedule": plan.training and plan.training.schedule.name,
         "data": workload.data and workload.data.path,
@@ -32,7 +41,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "weights": workload.weights and workload.weights.summary,
         "secrets": plan.options.secret,
         "steps": _steps(plan),
-        "notes": plan.notes,
+        "notes": _notes(plan),
         "requests": [],
         "nodes": [
             node._asdict() | {"command": shell_command(node.env, node.argv)}
@@ -71,11 +80,40 @@ def print_summary(plan: Plan) -> None:
             again = f"; it then continues, up to {times}" if options.max_restarts else ""
             lines["Limit"] = f"{duration(budget.seconds)} for the job ({budget.reason}){again}"
     say("".join(f"{label:<10}{text}\n" for label, text in lines.items() if text))
+    if plan.fallbacks:
+        _print_choices(plan)
     if training:
         print_phases(training.epochs, plan.fleet.train_images, training.settings.no_crop)
         say()
-    for note in plan.notes:
+    for note in _notes(plan):
         say(f"Note: {note}")
+
+
+def _print_choices(plan: Plan) -> None:
+    def usd(amount: float | None) -> str | None:
+        return f"${amount:,.2f}" if amount else None
+
+    rows = [
+        (
+            each.fleet.key,
+            each.fleet.world,
+            each.fleet.billing and usd(each.fleet.billing.hourly_usd),
+            each.forecast and duration(each.forecast.expected_seconds),
+            each.budget and duration(each.budget.seconds),
+            each.budget and usd(each.budget.usd),
+        )
+        for each in plan.choices
+    ]
+    print_table(["type, in order", ">GPUs", ">an hour", ">estimate", ">limit", ">at most"], rows)
+    say()
+
+
+def _notes(plan: Plan) -> list[str]:
+    """Lists the plan's notes, and then those that hold only for another type of machine."""
+    return [
+        *plan.notes,
+        *(f"On {p.fleet.key}: {n}" for p in plan.fallbacks for n in p.notes if n not in plan.notes),
+    ]
 
 
 def print_dry_run(plan: Plan, submission: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from imagenet18.formats.event_types import ByClass, Event, Start, Step, Validate
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord
+from imagenet18.formats.stages import OVERLAPPED, TimedStage
 from imagenet18.formats.states import State
 from imagenet18.plan.options import flag
 from imagenet18.providers import load_options
@@ -22,7 +23,7 @@ from imagenet18.views.charts import COLOURS, Series, bar_chart, line_chart
 from imagenet18.views.history import epoch_ends, unfinished_epoch
 
 MARK = "default-src 'none'; style-src 'unsafe-inline'"  # its security policy, which tells our pages
-_MOST_CLASSES, _MOST_CONFUSIONS = 20, 10
+_MOST_CLASSES, _MOST_CONFUSIONS, _MOST_ATTEMPTS = 20, 10, 8
 _SET_BY_THE_LAUNCHER = ("name", "schedule", "spare", "auto_resume")
 
 
@@ -119,7 +120,7 @@ def _details(subject: Subject) -> str:
     return (
         f"<h2>{_text(record.run)}</h2>"
         f"{_by_class(select(subject.events, ByClass))}"
-        f"<h3>Where the time went</h3>{_time_split(subject)}"
+        f"<h3>Where the time went</h3>{_time_split(subject)}{_stages(record)}"
         f"<h3>Attempts</h3>{_attempts(record)}"
         f"{_protocol(subject.best)}"
         f"<h3>To repeat it</h3><pre>{_text(command)}</pre>"
@@ -183,6 +184,20 @@ def _time_split(subject: Subject) -> str:
         for n, (name, s) in enumerate(parts.items())
     ]
     return f'<div class="bar">{bar}</div><p>{" &nbsp; ".join(keys)}</p>'
+
+
+def _stages(record: RunRecord) -> str:
+    """Lists each attempt's stages, as the slowest node timed them."""
+    attempts = list(enumerate(record.attempts, 1))[-_MOST_ATTEMPTS:]
+    rows = [
+        [
+            f"{stage}, beside set-up" if stage in OVERLAPPED else stage,
+            *(duration(a.stages[stage]) if stage in a.stages else "-" for _, a in attempts),
+        ]
+        for stage in TimedStage
+        if any(stage in attempt.stages for _, attempt in attempts)
+    ]
+    return _table(["TimedStage", *(f"Attempt {n}" for n, _ in attempts)], rows) if rows else ""
 
 
 def _attempts(record: RunRecord) -> str:

@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from typing import Any
 
-from imagenet18.formats.states import FINAL
+from imagenet18.formats.states import FINAL, State
 from imagenet18.recipe.settings import target_of
-from imagenet18.text import command, duration, percent, print_table, say
+from imagenet18.text import command, duration, local_time, percent, print_table, say
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -51,9 +51,14 @@ def print_status(status: dict[str, Any]) -> None:
 def _what_remains(status: dict[str, Any]) -> str:
     if status["released"]:
         return "; the machines have been given back"
-    latest = time.strftime("%H:%M on %b %d", time.localtime(status["deadline"]))
+    if kept_until := status["kept_until"]:
+        again = command("launch --on", status["run"])
+        return f"; the machines are kept until {local_time(kept_until)}, for `{again}`"
     if status["state"] in FINAL:
         return f"; `{command('down', status['run'])}` makes sure that nothing is left"
+    if not status["deadline"]:
+        return "; nothing is billed until the machines come"
+    latest = local_time(status["deadline"])
     return f" so far, at ${status['hourly_usd']:,.2f} an hour, until {latest} at the latest"
 
 
@@ -77,4 +82,4 @@ def print_runs(statuses: list[dict[str, Any]]) -> None:
 
 
 def _may_have_machines(status: dict[str, Any]) -> bool:
-    return status["usd"] is not None and not status["released"]
+    return status["usd"] is not None and not status["released"] and status["state"] != State.QUEUED

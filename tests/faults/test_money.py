@@ -14,7 +14,7 @@ from tests.rig.sandbox import find
 from tests.support.aws import launch
 from tests.support.cli import wait_for
 from tests.support.datasets import write_files
-from tests.support.hurried import hurried
+from tests.support.hurried import hurried, run_hurried
 from tests.support.release import install_released_run
 from tests.support.script import local, wait_until_counting
 
@@ -47,12 +47,6 @@ def abandoned(cli, dry_cloud):
     dry_cloud.interfere = lambda call, perform: perform()
     assert len(dry_cloud.ec2.alive()) == 2
     return dry_cloud
-
-
-def run_hurried(cli, *arguments):
-    (cli.folder / "output.txt").unlink(missing_ok=True)
-    command = hurried(cli, *arguments)
-    return command.wait(), command.log.read_text()
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ EVENTS = st.one_of(
     st.sampled_from([t.Started(), t.Cancelled(), t.Fetched([], {}), t.HandleChanged(Handle("r"))]),
     st.tuples(st.sampled_from(FINAL), TIMES).map(lambda pair: t.Ended(*pair, "why")),
     st.just(t.Placed(["n1"])),
+    st.sampled_from([t.Refused(), t.Granted(), t.Timed({"boot": 3}), "requested"]),
     st.builds(t.Held, TIMES),
     st.builds(t.Released, st.booleans()),
     st.sampled_from(["next attempt", "a stale copy", "restarted twice"]),
@@ -49,6 +50,8 @@ def test_any_order_of_events_keeps_the_invariants(events):
             attempts = [*old.attempts, Attempt(now, 2)]
             later = replace(old, state=State.PROVISIONING, attempts=attempts, released=False)
             event = t.Replaced(later if old.final else old)
+        elif event == "requested":
+            event = t.Requested(Attempt(now, 2, hourly_usd=4), {"gpus_per_machine": 4})
         elif event == "a stale copy":
             event = t.Replaced(history[len(history) // 2])
         elif event == "restarted twice":

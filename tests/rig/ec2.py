@@ -7,7 +7,8 @@ import base64
 import json
 import random
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 import yaml
 
@@ -29,6 +30,9 @@ class Instance:
     state: str = "unlisted"  # then pending, running, shutting-down, terminated
     reason: str = "Client.UserInitiatedShutdown"
     sandbox: Sandbox | None = None
+    created: float = field(default_factory=time.time)
+    powered_off: float | None = None
+    ended: float | None = None  # when it began to shut down, which is when billing stops
 
     @property
     def alive(self):
@@ -46,6 +50,13 @@ class StrictEc2:
         self.instances, self.tokens, self.placement_groups = {}, {}, {}
         self.boots, self.disk_bytes = True, None
         self.dry_zones, self.doomed_zones, self.reservations = set(), set(), {}
+        self.has_capacity = lambda instance_type, zone: zone not in self.dry_zones
+        self.asked = []  # the type and zone of each new request that was valid
+        self.instance_limit = None  # a quota, which counts those that are shutting down
+        self.initialization_rate_limit = 5000
+        self.boot_seconds = lambda instance: 0
+        self.poweroff_seconds = self.termination_seconds = 0
+        self.passes_status_checks = True
         self.most_at_once = 0
         self.image = lambda folder: None  # adds files to an instance's folder before it boots
         self._new_groups, self._knows_profile = set(), False
@@ -60,6 +71,7 @@ class StrictEc2:
         with self.lock:
             if instance.alive:
                 instance.state, instance.reason = "shutting-down", reason
+                instance.ended = time.time()
                 if instance.sandbox:
                     instance.sandbox.kill()
                 self._moto(instance.region).terminate_instances(InstanceIds=[instance.id])
@@ -68,11 +80,15 @@ class StrictEc2:
         """Boots and powers off. Always from one thread, whose end would take the sandboxes too."""
         with self.lock:
             for instance in self.alive():
-                if self.boots and not instance.sandbox:
+                now = time.time()
+                is_due = now >= instance.created + self.boot_seconds(instance)
+                if self.boots and is_due and not instance.sandbox:
                     instance.sandbox = self._boot(instance)
                 if instance.sandbox and instance.sandbox.powered_off:
                     assert instance.request["InstanceInitiatedShutdownBehavior"] == "terminate"
-                    self.end(instance, "Client.InstanceInitiatedShutdown")
+                    instance.powered_off = instance.powered_off or now
+                    if now >= instance.powered_off + self.poweroff_seconds:
+                        self.end(instance, "Client.InstanceInitiatedShutdown")
 
     def RunInstances(self, region, request):
         zone = self._validate(region, request)
@@ -84,7 +100,10 @@ class StrictEc2:
                 raise Refusal("IdempotentParameterMismatch")
             return self.tokens[token][1]
         self._check_dependencies(region, request)
-        if zone in self.dry_zones:
+        self.asked.append((request["InstanceType"], zone))
+        self._check_placement(region, zone, request)
+        self._check_limits(request)
+        if not self.has_capacity(request["InstanceType"], zone):
             raise Refusal("InsufficientInstanceCapacity", f"nothing left in {zone}", 500)
 
         first = request["NetworkInterfaces"][0]
@@ -132,7 +151,8 @@ class StrictEc2:
             return page | {"NextToken": str(start + PAGE)}
         later = {"unlisted": "pending", "pending": "running", "shutting-down": "terminated"}
         for instance in self.instances.values():
-            if instance.region == region:
+            is_slow = instance.ended and time.time() < instance.ended + self.termination_seconds
+            if instance.region == region and not is_slow:
                 instance.state = later.get(instance.state, instance.state)
         return page
 
@@ -145,6 +165,33 @@ class StrictEc2:
         for instance in chosen:
             self.end(instance)
         return {}
+
+    def DescribeInstanceStatus(self, region, request):
+        if len(request["InstanceIds"]) > 100:
+            raise Refusal("InvalidParameterValue")
+        status = {"Status": "ok" if self.passes_status_checks else "initializing"}
+        return {
+            "InstanceStatuses": [
+                {"InstanceId": name, "InstanceStatus": status, "SystemStatus": status}
+                for name in request["InstanceIds"]
+                if self.instances[name].state == "running"
+            ]
+        }
+
+    def GetConsoleOutput(self, region, request):
+        """Without `Latest`, EC2 has no output until some minutes after the boot."""
+        name = request["InstanceId"]
+        text = f"[    0.000000] Linux on {name}\n" if request.get("Latest") else ""
+        return {"InstanceId": name, "Output": base64.b64encode(text.encode()).decode()}
+
+    def CreateTags(self, region, request):
+        if request.get("DryRun"):
+            raise Refusal("DryRunOperation", status=412)
+        groups = {group["GroupId"]: group for group in self.placement_groups.values()}
+        for name in groups.keys() & set(request["Resources"]):
+            groups[name]["Tags"] = request["Tags"]
+        others = [name for name in request["Resources"] if name not in groups]
+        return self._moto(region).create_tags(Resources=others, Tags=request["Tags"])
 
     def DescribeInstanceTopology(self, region, request):
         """Odd and even instances hang from different switches."""
@@ -161,9 +208,11 @@ class StrictEc2:
     def CreatePlacementGroup(self, region, request):
         if (region, request["GroupName"]) in self.placement_groups:
             raise Refusal("InvalidPlacementGroup.Duplicate")
-        self.placement_groups[region, request["GroupName"]] = request["TagSpecifications"][0][
-            "Tags"
-        ]
+        self.placement_groups[region, request["GroupName"]] = {
+            "GroupName": request["GroupName"],
+            "GroupId": f"pg-{random.randrange(16**17):017x}",
+            "Tags": request["TagSpecifications"][0]["Tags"],
+        }
         return {}
 
     def DescribePlacementGroups(self, region, request):
@@ -173,14 +222,14 @@ class StrictEc2:
         ]
         return {
             "PlacementGroups": [
-                {"GroupName": name, "Tags": tags}
-                for (where, name), tags in self.placement_groups.items()
-                if where == region and all(tag in tags for tag in wanted)
+                group
+                for (where, _), group in self.placement_groups.items()
+                if where == region and all(tag in group["Tags"] for tag in wanted)
             ]
         }
 
     def DeletePlacementGroup(self, region, request):
-        if self._in_use(request["GroupName"]):
+        if self._users_of(request["GroupName"]):
             raise Refusal("InvalidPlacementGroup.InUse")
         if self.placement_groups.pop((region, request["GroupName"]), None) is None:
             raise Refusal("InvalidPlacementGroup.Unknown")
@@ -198,7 +247,7 @@ class StrictEc2:
         return self._moto(region).authorize_security_group_ingress(**request)
 
     def DeleteSecurityGroup(self, region, request):
-        if self._in_use(request["GroupId"]):
+        if self._users_of(request["GroupId"]):
             raise Refusal("DependencyViolation")
         return self._moto(region).delete_security_group(**request)
 
@@ -221,7 +270,17 @@ class StrictEc2:
     def DescribeCapacityReservations(self, region, request):
         if request["CapacityReservationIds"][0] not in self.reservations:
             raise Refusal("InvalidCapacityReservationId.NotFound")
-        return {"CapacityReservations": [self.reservations[request["CapacityReservationIds"][0]]]}
+        return {"CapacityReservations": [self._reservation(request["CapacityReservationIds"][0])]}
+
+    def _reservation(self, name):
+        """A slot is taken until its instance has terminated, and a future block shows none."""
+        found = dict(self.reservations[name])
+        found["AvailableInstanceCount"] -= len(self._users_of(name))
+        if found["State"] == "scheduled":
+            count = str(found["AvailableInstanceCount"])
+            tag = {"Key": "aws:ec2capacityreservation:incrementalRequestedQuantity", "Value": count}
+            found |= {"AvailableInstanceCount": 0, "Tags": [tag]}
+        return found
 
     def _moto(self, region):
         return self.cloud.moto("ec2", region)
@@ -233,9 +292,31 @@ class StrictEc2:
             _CATALOGUE[key] = getattr(self._moto(region), operation)(**request)
         return _CATALOGUE[key]
 
-    def _in_use(self, name):
+    def _users_of(self, name):
         users = [i for i in self.instances.values() if i.state != "terminated"]
-        return any(name in json.dumps(instance.request) for instance in users)
+        return [instance for instance in users if f'"{name}"' in json.dumps(instance.request)]
+
+    def _check_placement(self, region, zone, request):
+        """A group keeps the zone of its first request. Whether a refused one counts is unknown."""
+        if placement := request.get("Placement"):
+            group = self.placement_groups[region, placement["GroupName"]]
+            if group.setdefault("zone", zone) != zone:
+                raise Refusal("InvalidPlacementGroup.InUse", "in use in another availability zone")
+        if name := _reservation_of(request):
+            reservation = self._reservation(name)
+            if placement and "PlacementGroupArn" in reservation:
+                raise Refusal("InvalidParameterValue", "the reservation's attributes do not match")
+            if reservation["AvailableInstanceCount"] < request["MinCount"]:
+                raise Refusal("ReservationCapacityExceeded")
+
+    def _check_limits(self, request):
+        counted = sum(instance.state != "terminated" for instance in self.instances.values())
+        if self.instance_limit and counted + request["MinCount"] > self.instance_limit:
+            raise Refusal("VcpuLimitExceeded")
+        rate = request["BlockDeviceMappings"][0]["Ebs"].get("VolumeInitializationRate", 0)
+        if rate * request["MinCount"] > self.initialization_rate_limit:
+            message = "over the quota for the cumulative volume initialization rate"
+            raise Refusal("ResourceLimitExceeded", message)
 
     def _validate(self, region, request):
         interfaces, market = request["NetworkInterfaces"], request.get("InstanceMarketOptions", {})
@@ -250,6 +331,14 @@ class StrictEc2:
             "public address": len(interfaces) > 1
             and any("AssociatePublicIpAddress" in i for i in interfaces),
             "primary interface": interfaces[0]["InterfaceType"] == "efa-only",
+            "EFA on card 0": request["InstanceType"].startswith("p6-b300")
+            and any(
+                i["InterfaceType"] != "interface" and not i.get("NetworkCardIndex")
+                for i in interfaces
+            ),
+            "initialization rate": not 100
+            <= disk["Ebs"].get("VolumeInitializationRate", 100)
+            <= 300,
             "block in a group": market.get("MarketType") == "capacity-block"
             and "Placement" in request,
             "root disk": disk["DeviceName"] != "/dev/xvdq" or disk["Ebs"]["VolumeSize"] < 45,
@@ -287,6 +376,8 @@ class StrictEc2:
             "ClientToken": instance.request["ClientToken"],
             "CpuOptions": {"CoreCount": 2, "ThreadsPerCore": 2},
         }
+        if name := _reservation_of(instance.request):
+            found["CapacityReservationId"] = name
         if not instance.alive:
             found["StateReason"] = {"Code": instance.reason, "Message": instance.reason}
         if instance.state == "running":
@@ -309,3 +400,10 @@ class StrictEc2:
             show=self.cloud.show,
             disk_bytes=self.disk_bytes,
         )
+
+
+def _reservation_of(request):
+    target = request.get("CapacityReservationSpecification", {}).get(
+        "CapacityReservationTarget", {}
+    )
+    return target.get("CapacityReservationId")

@@ -1,5 +1,7 @@
 """Shorthand for tests of the AWS provider."""
 
+import json
+
 
 def launch(data, schedule, machines, *options):
     """The emulated machines have no GPU, and the user must say so like anyone else."""
@@ -25,3 +27,18 @@ def published(cloud, name):
             if each["Key"].endswith(f"/{name}"):
                 return s3.get_object(Bucket=bucket, Key=each["Key"])["Body"].read()
     return b""
+
+
+def record_of(cli, run):
+    return json.loads((cli.home / "runs" / run / "run.json").read_text())
+
+
+def calls(cloud, operation, since=0):
+    return [call for call in cloud.calls[since:] if call.operation == operation]
+
+
+def put_data(cloud):
+    """Stores one file for a script to read, and returns its URL."""
+    cloud.moto("s3").create_bucket(Bucket=f"data-{cloud.account}")
+    cloud.moto("s3").put_object(Bucket=f"data-{cloud.account}", Key="d/one.csv", Body=b"1,2")
+    return f"s3://data-{cloud.account}/d"

@@ -42,6 +42,13 @@ def hurried(cli, *arguments):
     return Command(process, log)
 
 
+def run_hurried(cli, *arguments):
+    """Returns the exit status and the output."""
+    (cli.folder / "output.txt").unlink(missing_ok=True)
+    command = hurried(cli, *arguments)
+    return command.wait(), command.log.read_text()
+
+
 def _main(folder, env, arguments, log):
     import botocore.endpoint
 

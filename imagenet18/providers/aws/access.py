@@ -48,7 +48,7 @@ def endpoint(folder: Path, address: str, jump: str | None) -> Endpoint:
 def caller_cidr() -> str:
     from urllib.request import urlopen
 
-    url = os.environ.get("IMAGENET18_ADDRESS_URL", "https://checkip.amazonaws.com")
+    url = _address_url()
     try:
         with urlopen(url, timeout=10) as answer:
             return f"{IPv4Address(answer.read(64).decode().strip())}/32"
@@ -57,16 +57,30 @@ def caller_cidr() -> str:
         raise Error(problem, "give --ssh-cidr ADDRESS/32") from error
 
 
+def address_came_through_proxy() -> bool:
+    """Whether `caller_cidr` gives a web proxy's address, which SSH does not leave from."""
+    from urllib.parse import urlsplit
+    from urllib.request import getproxies, proxy_bypass
+
+    url = urlsplit(_address_url())
+    return url.scheme in getproxies() and not proxy_bypass(url.netloc)
+
+
+def _address_url() -> str:
+    return os.environ.get("IMAGENET18_ADDRESS_URL", "https://checkip.amazonaws.com")
+
+
 def own_groups(account: Account, run_id: str) -> list[dict[str, Any]]:
     return account.describe("DescribeSecurityGroups", "SecurityGroups", {f"tag:{ID_TAG}": run_id})
 
 
 def make_group(account: Account, fleet: FleetRequest) -> str:
-    request = requests.security_group(fleet)
+    request, name = requests.security_group(fleet), fleet.security_group_name
     made = account.call("ec2", "CreateSecurityGroup", request, tolerate=["InvalidGroup.Duplicate"])
     for _ in poll(60):
         try:
-            for group in [made] if made else own_groups(account, fleet.run_id):
+            listed = [] if made else own_groups(account, fleet.run_id)
+            for group in [made] if made else [g for g in listed if g["GroupName"] == name]:
                 for way in ("Ingress", "Egress"):
                     _authorize(account, way, requests.group_rule(group["GroupId"]))
                 admit_only(account, group, fleet.resolved.ssh_cidr)
@@ -74,7 +88,7 @@ def make_group(account: Account, fleet: FleetRequest) -> str:
         except AwsError as error:
             if error.code != "InvalidGroup.NotFound":
                 raise
-    raise Error(f"the security group {fleet.resource_name} never became visible")
+    raise Error(f"the security group {name} never became visible")
 
 
 def admit_only(account: Account, group: dict[str, Any], cidr: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.record import Handle, RunRecord
 from imagenet18.formats.transitions import HandleChanged
-from imagenet18.plan.options import SIZING, OnResume, Scope, option
+from imagenet18.plan.options import CHANGEABLE, SIZING, OnResume, Scope, option, seconds_in
 from imagenet18.providers.aws.instances import INSTANCE_TYPES, InstanceType
 from imagenet18.providers.base import RunContext
 from imagenet18.providers.remote_nodes import RemoteOptions
@@ -17,6 +17,7 @@ LOGIN = "imagenet18"  # made at boot, so that any image will do
 PYTHON = "/opt/pytorch/bin/python"
 SCRATCH = "/opt/imagenet18"
 LEASE_FILE = "/var/lib/imagenet18/lease"
+DEADLINE_FILE = f"{LEASE_FILE}.deadline"  # overrides the one given at boot
 NODE_ROLE = "imagenet18-node"  # the role's name, and its instance profile's
 JOBLESS_SECONDS = 19 * 60
 IMAGE_PARAMETER = (
@@ -42,6 +43,11 @@ def _check_tag(text: str) -> None:
         raise ValueError("write KEY=VALUE, with a key of your own")
 
 
+def _check_types(text: str) -> None:
+    if not all(name.strip() for name in text.split(",")):
+        raise ValueError("give a type, or several such as p5.48xlarge,p4d.24xlarge")
+
+
 def _check_cidr(text: str) -> None:
     if text and IPv4Network(text) and "/" not in text:
         raise ValueError(f"it has no mask; write {text}/32")
@@ -60,8 +66,9 @@ class AwsOptions(RemoteOptions):
     )
     instance_type: str = option(
         "p3.16xlarge",
-        "The machine to rent.",
-        "TYPE",
+        "The machine to rent, or several in order of preference.",
+        "TYPE,...",
+        check=_check_types,
         resets="gpus_per_machine",
         autocompletion=lambda: list(INSTANCE_TYPES),
         **SIZING,
@@ -69,6 +76,12 @@ class AwsOptions(RemoteOptions):
     )
     spot: bool = option(
         False, "Rent cheaper machines that EC2 may take back.", **SIZING, **_MACHINE
+    )
+    wait: str = option(
+        "0", "Keep asking for the machines this long.", "DURATION", check=seconds_in, **CHANGEABLE
+    )
+    on: str | None = option(
+        None, "Use the machines that this run kept.", "RUN", on_resume=OnResume.FORGOTTEN
     )
     zone: str | None = option(None, "The only zone to try.", "NAME", **_MACHINE)
     ami: str | None = option(None, "In place of the Deep Learning AMI.", "ID", **_MACHINE)
@@ -87,6 +100,16 @@ class AwsOptions(RemoteOptions):
     # Not flags: the S3 URLs that `data prepare --on-aws` lets its node use, beyond a run's own.
     node_reads: tuple[str, ...] = ()
     node_writes: tuple[str, ...] = ()
+
+    @property
+    def instance_types(self) -> list[str]:
+        return list(dict.fromkeys(name.strip() for name in self.instance_type.split(",")))
+
+
+class CapacityBlock(NamedTuple):
+    starts: float
+    ends: float  # when EC2 begins to terminate its instances
+    seconds: float  # how much of it was left when it was looked up
 
 
 class Subnet(NamedTuple):
@@ -115,7 +138,7 @@ class ResolvedAwsConfig:
     vpc: str | None = None
     subnets: tuple[Subnet, ...] = (Subnet("<SUBNET>", "<ZONE>"),)
     ssh_cidr: str = "<YOUR_ADDRESS>/32"
-    capacity_block: bool = False
+    capacity_block: CapacityBlock | None = None
     spot_usd_per_hour: float | None = None
     priced_live: bool = False
     bucket_keys: tuple[str, ...] = ()  # ARNs of the KMS keys that encrypt the data and results
@@ -125,13 +148,12 @@ class ResolvedAwsConfig:
 class AwsHandle(Handle):
     grants: bool | None = None  # the run has a policy on the nodes' role; None if that is unknown
     group: str | None = None
-    deadline: int = 0  # as the machines were given it
     token: str | None = None  # of the last RunInstances
     unanswered_since: float | None = None  # that request may or may not have made a fleet
     instances: list[str] = field(default_factory=list)
+    handed_over: list[str] = field(default_factory=list)  # instances that another run now has
     zone: str | None = None
     dry_zone: str | None = None  # where spot machines were last taken back
-    held_until: float = 0
 
     @classmethod
     def of(cls, record: RunRecord) -> Self:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from imagenet18.errors import UsageError
-from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.fleet import (
     Billing,
     Fleet,
@@ -12,7 +11,8 @@ from imagenet18.plan.fleet import (
     Spec,
     UnsuitableHardwareError,
 )
-from imagenet18.providers.aws import config, prices, requests
+from imagenet18.plan.options import seconds_in
+from imagenet18.providers.aws import config, overheads, prices, requests
 from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
 from imagenet18.providers.aws.instances import INSTANCE_TYPES, RETIRED, TABLE_DATE, InstanceType
 from imagenet18.providers.aws.node_role import node_policy
@@ -21,19 +21,23 @@ from imagenet18.providers.remote_nodes import REMOTE_ENV
 
 # Huge pages make libfabric fail when a loader forks.
 NODE_ENV = REMOTE_ENV | {"OMP_NUM_THREADS": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
+# The families in the default image's release notes.
+_IMAGE_LISTS = ("g4dn", "g5", "g6", "gr6", "g6e", "p4d", "p4de", "p5", "p5e", "p5en", "p6-b200")
 _SETUP = (
     "check credentials, type, quota, image, subnet, data and bucket; show the price, and ask",
     "make the bucket and the instance profile if they are missing, and this run's groups and keys",
     "rent all the machines or none, in the first zone that has them; each arms its own deadline",
-    "tune the network and limits, mount the instance store, install missing Python packages",
+    "on each node, all at once: tune it, install missing packages, import torch, copy the data",
 )
-# Assumptions, all four: no fleet was timed.
-_BOOT_SECONDS, _TEARDOWN_SECONDS = 300, 60
-_COPY_GB_PER_SECOND, _FIRST_PHASE_GB_OF_IMAGENET = 0.4, 15
+_SETUP_OF_KEPT = (
+    "check credentials, the kept machines, data and bucket; show the price, and ask",
+    "move the machines' deadline, and tag them and their groups for this run",
+    _SETUP[-1],
+)
 
 
 def unresolved(options: AwsOptions) -> ResolvedAwsConfig:
-    name = options.instance_type
+    name = options.instance_types[0]
     unknown = InstanceType(name, options.gpus_per_machine or 1, "GPU", 0, 10, 0, 0, None)
     return ResolvedAwsConfig(INSTANCE_TYPES.get(name, unknown), region=options.region or "<REGION>")
 
@@ -48,8 +52,12 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
     source = "as AWS quotes it now" if resolved.priced_live else f"by the table of {TABLE_DATE}"
     if options.spot and not resolved.spot_usd_per_hour:
         source += ", on demand: spot prices need credentials"
-    data_gb = resolved.first_phase_gb or _FIRST_PHASE_GB_OF_IMAGENET
-    copying = 0 if options.data in GENERATED_DATA else data_gb / _COPY_GB_PER_SECOND
+    if resolved.capacity_block:
+        source = "for disks and addresses: the Capacity Block is already paid for"
+    upfront = 0 if options.on else prices.initialization_usd(resolved, machines)
+    price = f"${(expected or 0) * machines:,.2f} an hour, {source}"
+    price += f", and up to ${upfront:,.2f} to load the image faster" if upfront else ""
+    overhead = overheads.estimate(options, resolved, spec.earlier)
     node = NodeConfig(options.python or config.PYTHON, env=NODE_ENV, interface=options.interface)
     return Fleet(
         summary=f"{machines} x {instance.name}, each {instance.gpus} x {instance.gpu}, "
@@ -57,7 +65,7 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
         nodes=(node,) * machines,
         gpus_per_machine=options.gpus_per_machine or min(max(instance.gpus, 1), 8),
         on_gpu=on_gpu,
-        setup=_SETUP,
+        setup=_SETUP_OF_KEPT if options.on else _SETUP,
         compile_cache=f"{config.SCRATCH}/compile-cache",
         data_cache=f"{config.SCRATCH}/data",
         key=instance.name,
@@ -67,13 +75,17 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
             hourly_usd=expected and expected * machines,
             ceiling_hourly_usd=ceiling and ceiling * machines,
             source=source,
-            before=(("boot", _BOOT_SECONDS), ("data", copying)),
-            after=(("teardown", _TEARDOWN_SECONDS),),
+            before=(("boot", overhead.boot), ("data", overhead.data)),
+            after=(("teardown", overhead.teardown),),
+            timed_fleets=overhead.timed_fleets,
+            upfront_usd=upfront,
+            wait_seconds=0 if options.on else seconds_in(options.wait),
+            reserved_seconds=resolved.capacity_block and resolved.capacity_block.seconds,
         ),
         ephemeral=True,
-        notes=tuple(_notes(options, resolved)),
+        notes=tuple(_notes(options, resolved, machines)),
         details={
-            "Price": f"${expected * machines:,.2f} an hour, {source}" if expected else "unknown",
+            "Price": price if expected else "unknown",
             "Results": requests.output_root(options, resolved),
             "Profile": options.instance_profile or config.NODE_ROLE,
         },
@@ -85,6 +97,9 @@ def planned_requests(fleet: FleetRequest) -> list[dict[str, Any]]:
     options, resolved = fleet.options, fleet.resolved
     groups = list(options.security_group) or ["<GROUP>"]
     calls = [] if options.instance_profile else [("PutRolePolicy", node_policy(fleet))]
+    if options.on:
+        kept = {"Resources": ["<THE_KEPT_INSTANCES_AND_GROUPS>"], "Tags": requests.tags(fleet)}
+        return _listed([*calls, ("CreateTags", kept)])
     if not options.security_group:
         ssh = requests.ssh_rule(groups[0], options.ssh_cidr or resolved.ssh_cidr)
         calls += [
@@ -93,12 +108,16 @@ def planned_requests(fleet: FleetRequest) -> list[dict[str, Any]]:
             ("AuthorizeSecurityGroupEgress", requests.group_rule(groups[0])),
             ("AuthorizeSecurityGroupIngress", ssh),
         ]
-    if fleet.wants_placement_group:
-        calls.append(("CreatePlacementGroup", requests.placement_group(fleet)))
+    if name := fleet.placement_group_name(resolved.subnets[0]):
+        calls.append(("CreatePlacementGroup", requests.placement_group(fleet, name)))
     user_data = "<cloud-config: setup_scripts/boot.sh, the deadline, and this run's keys>"
     calls += [
         ("RunInstances", requests.run_instances(fleet, resolved.subnets[0], groups, user_data))
     ]
+    return _listed(calls)
+
+
+def _listed(calls: list[tuple[str, requests.Request]]) -> list[dict[str, Any]]:
     return [{"operation": operation, "parameters": request} for operation, request in calls]
 
 
@@ -122,12 +141,26 @@ def _check_options(options: AwsOptions, instance: InstanceType, on_gpu: bool) ->
         )
 
 
-def _notes(options: AwsOptions, resolved: ResolvedAwsConfig) -> list[str]:
+def _notes(options: AwsOptions, resolved: ResolvedAwsConfig, machines: int) -> list[str]:
     name, notes = resolved.instance.name, []
     if name in RETIRED and not resolved.checked:
         notes.append("AWS retired P3; where it is not offered, a launch proposes p4d.24xlarge.")
     if not resolved.instance.vcpus:
         notes.append(f"{name} is not in the offline table; a launch asks for its GPUs and price.")
+    instance = resolved.instance
+    is_listed = name.partition(".")[0] in _IMAGE_LISTS or instance.gpu == "V100"
+    if instance.vcpus and instance.gpus and not (is_listed or options.ami):
+        notes.append(f"The default image does not list {name}; if it fails there, give --ami.")
+    could_have_efa = machines > 1 and instance.efa_cards and options.efa != "off"
+    if could_have_efa and not requests.efa_cards(options, instance, machines):
+        notes.append(f"On {name}, EFA needs --private-ips, so this fleet will use plain TCP.")
+    if options.on and not seconds_in(options.keep):
+        notes.append("Without --keep, the machines are given back when this run ends.")
+    elif seconds_in(options.wait) and not options.on:
+        notes.append(
+            f"With no capacity, this command keeps asking for {options.wait}. The limit and the "
+            "bill count from when the machines come."
+        )
     if options.spot:
         notes.append(
             "EC2 may take spot machines back. While this command follows the run, it restarts it. "

@@ -8,7 +8,7 @@ from typing import Any
 from imagenet18.debug import ignoring
 from imagenet18.providers.aws.account import Account, AwsError
 from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
-from imagenet18.providers.aws.requests import disk_gb
+from imagenet18.providers.aws.requests import disk_gb, initialization_rate
 
 _GP3_USD_PER_GB_HOUR = 0.08 / 730
 _FAST_DISK_USD_PER_HOUR = 625 * 0.04 / 730
@@ -75,7 +75,9 @@ def hourly(options: AwsOptions, resolved: ResolvedAwsConfig) -> tuple[float, flo
     """Returns one machine's expected and highest price, with its disk and address."""
     on_demand = resolved.instance.usd_per_hour
     spot = resolved.spot_usd_per_hour if options.spot else None
-    if not (expected := spot or on_demand):
+    if resolved.capacity_block:  # it was paid for when it was bought
+        expected = 0.0
+    elif not (expected := spot or on_demand or 0):
         return None
     ceiling = min(expected * _SPOT_HEADROOM, on_demand or float("inf")) if spot else expected
     extras = disk_gb(options, resolved) * _GP3_USD_PER_GB_HOUR
@@ -84,3 +86,10 @@ def hourly(options: AwsOptions, resolved: ResolvedAwsConfig) -> tuple[float, flo
     if not options.private_ips:
         extras += _PUBLIC_ADDRESS_USD_PER_HOUR
     return expected + extras, max(expected, ceiling) + extras
+
+
+def initialization_usd(resolved: ResolvedAwsConfig, machines: int) -> float:
+    """Returns the most that a fleet pays for its initialization rate: as if the image were full."""
+    if not (rate := initialization_rate(resolved.instance, machines)):
+        return 0
+    return machines * resolved.image_gb * (0.0036 if rate > 200 else 0.0024)

@@ -1,10 +1,9 @@
 """Runs a job on rented EC2 instances, with its record and results in S3."""
 
-import secrets
 import threading
 import time
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,19 @@ from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError, UsageError, suggest
 from imagenet18.formats.job import LeaseConfig, NodeJob, state_name, stop_name
 from imagenet18.formats.record import Node, RunRecord
+from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import NodeStatus, State
-from imagenet18.formats.transitions import Held, NodeProgressed
-from imagenet18.parallel import in_parallel
+from imagenet18.formats.transitions import Held, NodeProgressed, Timed
 from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
 from imagenet18.plan.options import OnResume, Options, seconds_in
 from imagenet18.plan.plan import Plan
-from imagenet18.polling import poll
 from imagenet18.providers import data
 from imagenet18.providers.aws import (
     access,
+    boot,
     bucket,
     config,
+    kept,
     node_role,
     offer,
     prices,
@@ -33,24 +33,21 @@ from imagenet18.providers.aws import (
     teardown,
 )
 from imagenet18.providers.aws.account import Account, AwsError, has_credentials
-from imagenet18.providers.aws.config import AwsHandle, AwsOptions, ResolvedAwsConfig, save_handle
+from imagenet18.providers.aws.config import AwsHandle, AwsOptions, ResolvedAwsConfig
 from imagenet18.providers.aws.instances import INSTANCE_TYPES
+from imagenet18.providers.aws.node_setup import NodeSetups
 from imagenet18.providers.aws.policy import iam_policy
 from imagenet18.providers.aws.requests import FleetRequest, output_root
+from imagenet18.providers.aws.waiting import FleetRequester, Rented
 from imagenet18.providers.base import Job, Log, RunContext, Search, User
-from imagenet18.providers.deploy import Deployment, call_agent, check_wheelhouse
+from imagenet18.providers.deploy import Deployment, check_wheelhouse
 from imagenet18.providers.nodes import is_fresh, read_status
 from imagenet18.providers.remote_nodes import RemoteProvider, lay_out
-from imagenet18.remote.connection import RefusedError
 from imagenet18.remote.endpoint import Endpoint
-from imagenet18.remote.network import HostInfo, interface_of
+from imagenet18.remote.network import interface_of
 from imagenet18.store.base import Store
 from imagenet18.store.s3 import S3Store
 
-_SSH_SECONDS = 900
-_REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
-_STALE_CLAIM_SECONDS = 300
-_HOLD_SECONDS = 240  # inside the lease that the agent's `hold` gives
 _FRESH_SECONDS = 6
 _DOUBTFUL_SECONDS, _STALE_SECONDS = 30, 300  # the age of a heartbeat, by S3's clock
 
@@ -66,6 +63,9 @@ class AwsProvider(RemoteProvider):
         self._admitted_at = self._listed_at = -float("inf")
         self._ended: dict[str, str] = {}
         self._behind: set[int] = set()  # ranks whose copy in S3 is out of date
+        self._given_back: set[str] = set()
+        self._setups = NodeSetups(self.options.wheelhouse)
+        self._reached: dict[str, tuple[Node, NodeConfig]] = {}  # by instance id
 
     @cached_property
     def account(self) -> Account:
@@ -73,6 +73,9 @@ class AwsProvider(RemoteProvider):
 
     def plan(self, spec: Spec) -> Fleet:
         return offer.make_offer(self.options, spec)
+
+    def choices(self) -> dict[str, Options]:
+        return {n: self.options.changed(instance_type=n) for n in self.options.instance_types}
 
     def dry_run(self, plan: Plan) -> dict[str, Any]:
         return {"requests": offer.planned_requests(self._request(plan, plan.run_id or "<RUN_ID>"))}
@@ -91,7 +94,7 @@ class AwsProvider(RemoteProvider):
         return findings + check_wheelhouse(self.options.wheelhouse), resolved
 
     def quote(self) -> ResolvedAwsConfig:
-        if (name := self.options.instance_type) not in INSTANCE_TYPES:
+        if (name := self.options.instance_types[0]) not in INSTANCE_TYPES:
             problem = f"{name!r} is not in the table of types; `launch` takes any, and estimates it"
             raise UsageError(problem, suggest(name, INSTANCE_TYPES))
         resolved = offer.unresolved(self.options)
@@ -103,7 +106,7 @@ class AwsProvider(RemoteProvider):
 
     def alternatives(self) -> list[Options]:
         names = [name for name, instance in INSTANCE_TYPES.items() if instance.gpus == 8]
-        chosen = dict.fromkeys([*names, self.options.instance_type])
+        chosen = dict.fromkeys([*names, *self.options.instance_types])
         return [self.options.changed(instance_type=name) for name in chosen]
 
     def permissions(self) -> dict[str, Any]:
@@ -124,45 +127,92 @@ class AwsProvider(RemoteProvider):
     def claim(self, plan: Plan, record: RunRecord) -> AwsHandle:
         self._ensure_bucket(plan)
         before = AwsHandle.of(record)
-        machine = [
-            n for n, d in AwsOptions.declarations().items() if d.on_resume == OnResume.NEW_MACHINES
-        ]
-        same = all(record.options.get(name) == getattr(self.options, name) for name in machine)
         handle = replace(
             before,
             region=plan.fleet.resolved.region,
             output=before.output or self._request(plan, record.id).output,
             grants=not self.options.instance_profile,
-            held_until=before.held_until if same else 0,
+            leftovers=False,
             dry_zone=before.zone if self.options.spot and record.state == State.LOST else None,
         )
-        store, name = self.account.store(str(handle.output)), f".claim-{plan.attempt}"
-        # An old claim with no attempt behind it is that of a command that died right here.
-        while not store.create(name, secrets.token_hex().encode()):
-            if (store.age(name) or 0) < _STALE_CLAIM_SECONDS:
-                raise UsageError(f"another command has just resumed {record.run}")
-            name += "+"
+        if not kept.claim(self.account, handle.output, f".claim-{plan.attempt}"):
+            raise UsageError(f"another command has just resumed {record.run}")
         return handle
 
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Fleet]:
-        request = self._request(job.plan, run.record.id)
+    def submit(self, job: Job, run: RunContext, log: Log) -> None:
+        self._setups, self._reached = NodeSetups(self.options.wheelhouse), {}
+        try:
+            super().submit(job, run, log)
+        except Exception:
+            ids = AwsHandle.of(run.record).instances
+            if run.record.state != State.RUNNING and run.record.attempts[-1].instance_type:
+                unreached = [name for name in ids if name not in self._reached]
+                boot.save_consoles(self.account, run, unreached or ids, log)
+            raise
+
+    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
+        fleets = [self._request(plan, run.record.id) for plan in job.plan.choices]
         if self.options.instance_profile is None:
-            node_role.grant_node_access(self.account, request)
-        instances = renting.held_instances(self.account, run.record)
-        log("Using the same machines again" if instances else "Renting the machines")
-        instances = instances or renting.rent(self.account, request, run, log)
-        self._admitted_at = time.monotonic()
-        key = "PrivateIpAddress" if self.options.private_ips else "PublicIpAddress"
-        hosts = [instance[key] for instance in instances]
+            node_role.grant_node_access(self.account, fleets[0])
+        reused = self._reuse(job, fleets, run, log)
+        if not reused:
+            log("Renting the machines")
+            self._admitted_at = time.monotonic()
+        fleet, instances = reused or FleetRequester(self.account, fleets, run, log).acquire()
+        job = replace(job, plan=fleet.plan)
+
+        def log_in(rank: int) -> None:
+            instance = instances[rank]
+            name, address = instance["InstanceId"], instance["PrivateIpAddress"]
+            host = address if self.options.private_ips else instance["PublicIpAddress"]
+            info = self.host_info(self.endpoint(run, host))
+            interface = self.options.interface or interface_of(info, address)
+            node = lay_out(job, run.record.id, rank, host, info, name)
+            self._reached[name] = node, NodeConfig(node.python, address, offer.NODE_ENV, interface)
+            alone = Deployment(job, run, partial(self.connect, run), self.add_hooks, [node])
+            self._setups.start(alone, cold=not reused)
+
         log("Waiting for SSH")
         run.apply(NodeProgressed("booting"))
-        nodes, configs = [], []
-        for rank, info in enumerate(self._wait_for_ssh(run, hosts)):
-            address, name = instances[rank]["PrivateIpAddress"], instances[rank]["InstanceId"]
-            interface = self.options.interface or interface_of(info, address)
-            configs.append(NodeConfig(info["executable"], address, offer.NODE_ENV, interface))
-            nodes.append(lay_out(job, run.record.id, rank, hosts[rank], info, name))
-        return nodes, replace(job.plan.fleet, nodes=tuple(configs))
+        ids = [instance["InstanceId"] for instance in instances]
+        boot.wait_for_ssh(self.account, run, ids, log_in, log)
+        if not reused:
+            run.apply(Timed({TimedStage.BOOT: time.time() - run.record.attempts[-1].started}))
+        nodes, configs = zip(*(self._reached[name] for name in ids), strict=True)
+        return list(nodes), replace(job.plan, fleet=replace(job.plan.fleet, nodes=configs))
+
+    def _reuse(
+        self, job: Job, fleets: list[FleetRequest], run: RunContext, log: Log
+    ) -> Rented | None:
+        """Takes the machines of `--on`, or those that the last attempt kept if they will do."""
+        owner, record = job.kept_by or run, job.kept_by.record if job.kept_by else job.previous
+        if not record or not (job.kept_by or self._kept_the_same(record)):
+            return None
+        same = (f for f in fleets if f.resolved.instance.name == record.attempts[-1].instance_type)
+        if not ((fleet := next(same, None)) and (owner.folder / access.KEY_FILE).exists()):
+            return None
+        fleet = replace(fleet, provisions_rate=False)
+        begin = partial(renting.begin_paying, fleet, run)
+        if not (instances := kept.take(self.account, record, partial(self.connect, owner), begin)):
+            if job.kept_by:
+                problem = f"the machines that {record.run} kept have ended, or do not answer"
+                raise UsageError(problem, "leave --on out, to rent others")
+            return None
+        log(f"Using the machines that {record.run} kept")
+        if job.kept_by:
+            kept.hand_over(self.account, job.kept_by, run, fleet)
+        return fleet, instances
+
+    def _kept_the_same(self, record: RunRecord) -> bool:
+        declared = AwsOptions.declarations()
+        names = [name for name in declared if declared[name].on_resume == OnResume.NEW_MACHINES]
+        same = all(record.options.get(name) == getattr(self.options, name) for name in names)
+        same &= self.options.machines == len(record.nodes)
+        return same and bool(record.kept_until(time.time()))
+
+    def inherit(self, kept_by: RunContext, options: Options) -> Options:
+        assert isinstance(options, AwsOptions)
+        return kept.inherit(self.options, kept_by, options)
 
     def endpoint(self, run: RunContext, host: str) -> Endpoint:
         if not (run.folder / access.KEY_FILE).exists():
@@ -180,11 +230,7 @@ class AwsProvider(RemoteProvider):
         return access.endpoint(run.folder, host, self.options.jump)
 
     def set_up(self, deployment: Deployment) -> None:
-        sudo, user = ["sudo", "-n", "sh"], config.LOGIN
-        deployment.run_setup("system.sh", lambda _: [*sudo, "setup_scripts/system.sh", user])
-        scratch = [*sudo, "setup_scripts/scratch.sh", user, config.SCRATCH]
-        deployment.run_setup("scratch.sh", lambda _: scratch)
-        super().set_up(deployment)
+        deployment.run.apply(Timed(self._setups.finish()))
         for node in deployment.nodes:  # the new limits apply only to a new login
             self.connect(deployment.run, node).close()
 
@@ -194,13 +240,27 @@ class AwsProvider(RemoteProvider):
             job,
             upload_to=handle.output,
             region=handle.region,
-            deadline=handle.deadline,
             lease=LeaseConfig(config.LEASE_FILE, seconds_in(self.options.keep)),
             spot_notices=self.options.spot,
         )
 
     def seed(self, job: Job, run: RunContext) -> None:
         """Does nothing, since each agent downloads its own files from S3."""
+
+    def poll(self, run: RunContext) -> list[NodeStatus]:
+        """Also terminates each node whose results are in S3. Its own shutdown would be billed."""
+        statuses = super().poll(run)
+        done = {
+            str(node.instance_id)
+            for node, status in zip(run.record.nodes, statuses, strict=False)
+            if status.state in (State.SUCCEEDED, State.STOPPED)
+            and not (status.unsaved or node.rank in self._behind)
+        }
+        if not seconds_in(self.options.keep):
+            with ignoring(AwsError):
+                teardown.terminate(self.account, done - self._given_back)
+                self._given_back |= done
+        return statuses
 
     def node_status(self, run: RunContext, node: Node) -> NodeStatus | None:
         """Reads S3 first. If the heartbeat there is late, it asks EC2, and then the node."""
@@ -241,15 +301,9 @@ class AwsProvider(RemoteProvider):
                 return None
         return super().cancel(run, graceful, log)
 
-    def hold(self, run: RunContext) -> bool:
-        def extend_lease(node: Node) -> bool:
-            with ignoring(UnreachableError):
-                return call_agent(self.connect(run, node), node, "hold").status == 0
-            return False
-
-        if held := all(in_parallel(extend_lease, run.record.nodes)):
-            save_handle(run, held_until=time.time() + _HOLD_SECONDS)
-            run.apply(Held(time.time() + _HOLD_SECONDS))
+    def hold(self, run: RunContext, seconds: float) -> bool:
+        if held := kept.hold(run.record.nodes, partial(self.connect, run), seconds):
+            run.apply(Held(time.time() + seconds))
         return held
 
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
@@ -257,7 +311,7 @@ class AwsProvider(RemoteProvider):
             teardown.end_instances(self.account, run, log)
         elif not teardown.all_ended(self.account, run.record):
             return False
-        return teardown.remove_the_rest(self.account, run, timeout=300 * wait)
+        return teardown.remove_the_rest(self.account, run)
 
     def has_machines(self, record: RunRecord) -> bool:
         return bool(AwsHandle.of(record).instances)
@@ -286,30 +340,3 @@ class AwsProvider(RemoteProvider):
                 self._ended = renting.ended_instances(self.account, record)
                 self._listed_at = time.monotonic()
         return self._ended.get(node.instance_id or "")
-
-    def _wait_for_ssh(self, run: RunContext, hosts: list[str]) -> list[HostInfo]:
-        found: dict[str, HostInfo] = {}
-        errors: list[UnreachableError] = []
-        first_refusal = None
-
-        def ask(host: str) -> None:
-            try:
-                found[host] = self.host_info(access.endpoint(run.folder, host, self.options.jump))
-                run.apply(NodeProgressed("reached", hosts.index(host)))
-            except UnreachableError as error:
-                errors.append(error)
-
-        for spent in poll(_SSH_SECONDS, longest_pause=8):
-            errors.clear()
-            in_parallel(ask, [host for host in hosts if host not in found])
-            if not errors:
-                return [found[host] for host in hosts]
-            if refusals := [error for error in errors if isinstance(error, RefusedError)]:
-                first_refusal = spent if first_refusal is None else first_refusal
-                if spent - first_refusal > _REFUSAL_SECONDS:
-                    raise Error(refusals[0].problem, refusals[0].fix)
-            ended = renting.ended_instances(self.account, run.record)
-            if early := sorted(ended.keys() & AwsHandle.of(run.record).instances):
-                raise Error(f"{early[0]} ended before it could be reached: {ended[early[0]]}")
-        fix = "check that this network allows SSH, and --ssh-cidr and --jump"
-        raise Error(errors[0].problem, fix)

@@ -1,24 +1,29 @@
-"""Rents a whole fleet or none of it, and never two."""
+"""Makes one request for machines, which brings a whole fleet or none of it, and never two."""
 
+import math
 import time
 from typing import Any
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error
+from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import RunRecord
+from imagenet18.formats.transitions import Granted, Requested
+from imagenet18.plan.plan import record_fields
 from imagenet18.polling import poll
-from imagenet18.providers.aws import access, requests, teardown
-from imagenet18.providers.aws.account import UNANSWERED, Account, AwsError
-from imagenet18.providers.aws.config import ID_TAG, AwsHandle, save_handle
-from imagenet18.providers.aws.requests import FleetRequest, Request
+from imagenet18.providers.aws import requests, teardown
+from imagenet18.providers.aws.account import UNANSWERED, Account, AwsError, tags_of
+from imagenet18.providers.aws.config import ATTEMPT_TAG, ID_TAG, AwsHandle, Subnet, save_handle
+from imagenet18.providers.aws.requests import FleetRequest, Keys, Request
 from imagenet18.providers.base import Log, RunContext
 
 Instance = dict[str, Any]
 
-_NO_CAPACITY = (
+NO_CAPACITY = (
     "InsufficientInstanceCapacity",
     "InsufficientFreeAddressesInSubnet",
     "InsufficientVolumeCapacity",
+    "ReservationCapacityExceeded",
     "SpotMaxPriceTooLow",
     "UnfulfillableCapacity",
     "Unsupported",
@@ -26,7 +31,7 @@ _NO_CAPACITY = (
     "Server.InsufficientInstanceCapacity",
     "Server.SpotInstanceTermination",
 )
-_OUTCOME_UNKNOWN = (
+OUTCOME_UNKNOWN = (
     UNANSWERED,
     "InternalError",
     "InternalFailure",
@@ -38,19 +43,8 @@ _OUTCOME_UNKNOWN = (
     "504",
 )
 _NOT_YET = ("RequestLimitExceeded", "InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown")
-_OVER_QUOTA = ("VcpuLimitExceeded", "MaxSpotInstanceCountExceeded", "InstanceLimitExceeded")
 _REQUEST_SECONDS = 90
 _BOOT_SECONDS = 900
-
-
-def held_instances(account: Account, record: RunRecord) -> list[Instance]:
-    """Returns the last attempt's fleet, if all of it is being held for this one."""
-    if time.time() >= AwsHandle.of(record).held_until or len(record.nodes) != record.machines:
-        return []
-    filters = {f"tag:{ID_TAG}": record.id, "instance-state-name": "running"}
-    running = {instance["InstanceId"]: instance for instance in account.instances(filters)}
-    held = [running[node.instance_id] for node in record.nodes if node.instance_id in running]
-    return held if len(held) == len(record.nodes) else []
 
 
 def ended_instances(account: Account, record: RunRecord) -> dict[str, str]:
@@ -67,42 +61,47 @@ def ended_instances(account: Account, record: RunRecord) -> dict[str, str]:
     return ended
 
 
-def rent(account: Account, fleet: FleetRequest, run: RunContext, log: Log) -> list[Instance]:
+def rent(
+    account: Account,
+    fleet: FleetRequest,
+    subnet: Subnet,
+    keys: Keys,
+    run: RunContext,
+    number: int,
+    log: Log,
+) -> list[Instance]:
     """Returns running instances, with neighbours in the network next to each other."""
-    if run.record.attempt > 1:
-        teardown.end_instances(account, run, log)
-    if not (groups := list(fleet.options.security_group)):
-        groups = [access.make_group(account, fleet)]
-        save_handle(run, group=groups[0])
-    save_handle(run, deadline=(deadline := int(run.record.attempts[-1].deadline or 0)))
-    user_data = requests.user_data(access.make_keys(run.folder), deadline)
-    if fleet.wants_placement_group:
-        request = requests.placement_group(fleet)
+    if name := fleet.placement_group_name(subnet):
+        exists = ["InvalidPlacementGroup.Duplicate"]
         account.call(
-            "ec2", "CreatePlacementGroup", request, tolerate=["InvalidPlacementGroup.Duplicate"]
+            "ec2", "CreatePlacementGroup", requests.placement_group(fleet, name), tolerate=exists
         )
-    refusals = []
-    dry_zone = AwsHandle.of(run.record).dry_zone
-    for subnet in sorted(fleet.resolved.subnets, key=lambda subnet: subnet.zone == dry_zone):
-        log(f"Asking for {fleet.machines} x {fleet.resolved.instance.name} in {subnet.zone}")
-        try:
-            ids = _request(account, requests.run_instances(fleet, subnet, groups, user_data), run)
-            save_handle(run, zone=subnet.zone)
-            return _in_network_order(account, _wait_until_running(account, fleet, ids, log))
-        except AwsError as error:
-            if error.code in _OVER_QUOTA:
-                fix = "`imagenet18 doctor` names the quota to raise"
-                raise Error(error.problem, fix) from error
-            # Only a plain refusal proves that this zone has no fleet of ours.
-            if error.code not in _NO_CAPACITY or AwsHandle.of(run.record).unanswered_since:
-                raise
-            refusals.append(f"{subnet.zone}: {error.message}")
-            log(refusals[-1])
-            teardown.end_instances(account, run, log)
-    raise Error(
-        "no zone has the capacity\n" + "\n".join(refusals),
-        "try later, or with fewer --machines, another --instance-type or another --region",
+    user_data = requests.user_data(keys, begin_paying(fleet, run))
+    groups = list(fleet.options.security_group) or [str(AwsHandle.of(run.record).group)]
+    ids = _request(account, requests.run_instances(fleet, subnet, groups, user_data, number), run)
+    run.apply(Granted())
+    save_handle(run, zone=subnet.zone)
+    log("Waiting for the machines to start")
+    return _in_network_order(account, _wait_until_running(account, fleet, ids))
+
+
+def begin_paying(fleet: FleetRequest, run: RunContext) -> int:
+    """Counts the attempt's cost and limit from now, at this type's price. Returns the deadline."""
+    now, billing, budget = time.time(), fleet.plan.fleet.billing, fleet.plan.budget
+    assert billing and budget
+    block = fleet.resolved.capacity_block
+    deadline = int(min(now + budget.seconds, block.ends if block else math.inf))
+    attempt = Attempt(
+        now,
+        fleet.machines,
+        billing.hourly_usd,
+        deadline,
+        upfront_usd=billing.upfront_usd if fleet.initialization_rate else 0,
+        instance_type=fleet.resolved.instance.name,
+        first_phase_gb=fleet.resolved.first_phase_gb,
     )
+    run.apply(Requested(attempt, record_fields(fleet.plan)), required=True)
+    return deadline
 
 
 def _request(account: Account, request: Request, run: RunContext) -> list[str]:
@@ -113,15 +112,15 @@ def _request(account: Account, request: Request, run: RunContext) -> list[str]:
         try:
             answer = account.call("ec2", "RunInstances", request, retry=False)
         except AwsError as error:
-            in_doubt |= error.code in _OUTCOME_UNKNOWN
+            in_doubt |= error.code in OUTCOME_UNKNOWN
             transient = error.code in _NOT_YET or (
                 _lacks_profile(error) and AwsHandle.of(run.record).grants
             )
-            if spent < _REQUEST_SECONDS and (transient or error.code in _OUTCOME_UNKNOWN):
+            if spent < _REQUEST_SECONDS and (transient or error.code in OUTCOME_UNKNOWN):
                 continue
             # Had an earlier try made a fleet, its token would have fetched it, not a refusal.
-            if not in_doubt or error.code in _NO_CAPACITY:
-                save_handle(run, unanswered_since=None)
+            is_certain = not in_doubt or error.code in NO_CAPACITY
+            save_handle(run, unanswered_since=None if is_certain else time.time())
             raise
         ids = [instance["InstanceId"] for instance in answer["Instances"]]
         save_handle(run, instances=ids, unanswered_since=None)
@@ -134,16 +133,21 @@ def _lacks_profile(error: AwsError) -> bool:
     return error.code == "InvalidParameterValue" and "profile" in error.message.lower()
 
 
-def _wait_until_running(
-    account: Account, fleet: FleetRequest, ids: list[str], log: Log
-) -> list[Instance]:
+def _wait_until_running(account: Account, fleet: FleetRequest, ids: list[str]) -> list[Instance]:
     needed = ["PrivateIpAddress"]
     if not fleet.options.private_ips:
         needed.append("PublicIpAddress")
     ready: list[Instance] = []
-    log("Waiting for the machines to start")
-    for _ in poll(_BOOT_SECONDS):
+    for _ in poll(_BOOT_SECONDS, longest_pause=3):
         listed = account.instances({f"tag:{ID_TAG}": fleet.run_id})
+        # An earlier request that was held up on its way may have made a fleet after all.
+        late = {
+            i["InstanceId"]
+            for i in listed
+            if i["State"]["Name"] in ("pending", "running")
+            and tags_of(i).get(ATTEMPT_TAG) == str(fleet.plan.attempt)
+        }
+        teardown.terminate(account, late - set(ids))
         ours = [instance for instance in listed if instance["InstanceId"] in ids]
         for instance in ours:
             if instance["State"]["Name"] not in ("pending", "running"):

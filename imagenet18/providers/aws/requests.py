@@ -11,11 +11,16 @@ from imagenet18.plan.fleet import short_hash
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.aws import config
 from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig, Subnet
+from imagenet18.providers.aws.instances import InstanceType
 
 Request = dict[str, Any]
 
 _WORKING_GB = 60  # on top of the image: packages, logs and checkpoints
 _FAST_DISK_MIB_PER_SECOND = 750  # the most that gp3's free IOPS allow
+# EBS initializes a root volume at a rate in this range, in MiB/s, within a total for the region.
+_SLOWEST_RATE, _FASTEST_RATE, _TOTAL_RATE = 100, 300, 5000
+_RATE_PAYS_FROM_USD_PER_HOUR = 3  # below this, its fee is more than a few minutes of the machine
+_NO_EFA_ON_FIRST_CARD = ("p6-b300.48xlarge",)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class FleetRequest:
     options: AwsOptions
     resolved: ResolvedAwsConfig
     run_id: str
+    provisions_rate: bool = True  # False once EC2 has refused the initialization rate
 
     @property
     def machines(self) -> int:
@@ -48,15 +54,39 @@ class FleetRequest:
         return f"{runs_url(root, self.resolved.owner)}/{self.run_id}"
 
     @property
-    def wants_placement_group(self) -> bool:
-        return (
-            self.options.placement_group and self.machines > 1 and not self.resolved.capacity_block
-        )
+    def security_group_name(self) -> str:
+        """An earlier attempt's group may be in use, or belong to the run that took its machines."""
+        return f"{self.resource_name}-{self.plan.attempt}"
+
+    def placement_group_name(self, subnet: Subnet) -> str | None:
+        """A group is bound to a zone, and a reservation may be bound to a group of its own."""
+        wanted = self.options.placement_group and not self.options.capacity_reservation
+        return f"{self.security_group_name}-{subnet.zone}" if wanted and self.machines > 1 else None
 
     @property
-    def efa_cards(self) -> int:
-        wanted = {"off": 0, "one": 1, "all": self.resolved.instance.efa_cards}[self.options.efa]
-        return min(wanted, self.resolved.instance.efa_cards) if self.machines > 1 else 0
+    def efa_cards(self) -> range:
+        return efa_cards(self.options, self.resolved.instance, self.machines)
+
+    @property
+    def initialization_rate(self) -> int | None:
+        rate = initialization_rate(self.resolved.instance, self.machines)
+        return rate if self.provisions_rate else None
+
+
+def efa_cards(options: AwsOptions, instance: InstanceType, machines: int) -> range:
+    """Returns the network cards that get an EFA interface."""
+    first = int(instance.name in _NO_EFA_ON_FIRST_CARD)
+    if machines == 1 or (first and not options.private_ips):  # that would be a second interface
+        return range(0)
+    wanted = {"off": 0, "one": 1, "all": instance.efa_cards}[options.efa]
+    return range(first, first + min(wanted, instance.efa_cards))
+
+
+def initialization_rate(instance: InstanceType, machines: int) -> int | None:
+    """Returns how fast EBS is asked to load the image, which it otherwise does block by block."""
+    rate = min(_FASTEST_RATE, _TOTAL_RATE // machines)
+    pays = (instance.usd_per_hour or math.inf) >= _RATE_PAYS_FROM_USD_PER_HOUR
+    return rate if pays and rate >= _SLOWEST_RATE else None
 
 
 def resource_name(run_id: str) -> str:
@@ -78,7 +108,7 @@ def disk_gb(options: AwsOptions, resolved: ResolvedAwsConfig) -> int:
 
 def security_group(fleet: FleetRequest) -> Request:
     return {
-        "GroupName": fleet.resource_name,
+        "GroupName": fleet.security_group_name,
         "Description": "The nodes of one imagenet18 run",
         "VpcId": fleet.resolved.vpc or "<VPC>",
         "TagSpecifications": _tagging(fleet, "security-group"),
@@ -96,27 +126,29 @@ def ssh_rule(group: str, cidr: str) -> Request:
     return {"GroupId": group, "IpPermissions": [rule]}
 
 
-def placement_group(fleet: FleetRequest) -> Request:
+def placement_group(fleet: FleetRequest, name: str) -> Request:
     return {
-        "GroupName": fleet.resource_name,
+        "GroupName": name,
         "Strategy": "cluster",
         "TagSpecifications": _tagging(fleet, "placement-group"),
     }
 
 
 def run_instances(
-    fleet: FleetRequest, subnet: Subnet, groups: list[str], user_data: str
+    fleet: FleetRequest, subnet: Subnet, groups: list[str], user_data: str, number: int = 1
 ) -> Request:
+    """`number` counts the attempt's requests."""
     options, resolved = fleet.options, fleet.resolved
     disk = {"VolumeType": "gp3", "VolumeSize": disk_gb(options, resolved), "Encrypted": True}
     if resolved.data_gb and not resolved.instance.store_gb:
         disk["Throughput"] = _FAST_DISK_MIB_PER_SECOND
+    if rate := fleet.initialization_rate:
+        disk["VolumeInitializationRate"] = rate
     tagged = ["instance", "volume", "network-interface"]
     if options.spot:
         tagged.append("spot-instances-request")
     request: Request = {
-        # EC2 scopes a token to a zone, so each zone gets its own.
-        "ClientToken": f"{fleet.run_id}-{fleet.plan.attempt}-{subnet.id}",
+        "ClientToken": f"{fleet.run_id}-{fleet.plan.attempt}-{number}",
         "MinCount": fleet.machines,
         "MaxCount": fleet.machines,
         "InstanceType": resolved.instance.name,
@@ -131,8 +163,8 @@ def run_instances(
         "TagSpecifications": _tagging(fleet, *tagged),
         "UserData": user_data,
     }
-    if fleet.wants_placement_group:
-        request["Placement"] = {"GroupName": fleet.resource_name}
+    if group := fleet.placement_group_name(subnet):
+        request["Placement"] = {"GroupName": group}
     if options.spot:
         once = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
         request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": once}
@@ -171,18 +203,21 @@ def _profile(options: AwsOptions) -> Request:
 def _interfaces(fleet: FleetRequest, subnet: Subnet, groups: list[str]) -> list[Request]:
     common = {"SubnetId": subnet.id, "Groups": groups, "DeleteOnTermination": True}
     primary = common | {"DeviceIndex": 0}
-    if fleet.efa_cards <= 1:  # only a lone interface can be given a public address
+    if fleet.efa_cards in (
+        range(0),
+        range(1),
+    ):  # only a lone interface can be given a public address
         kind = "efa" if fleet.efa_cards else "interface"
         public = not fleet.options.private_ips
         return [primary | {"InterfaceType": kind, "AssociatePublicIpAddress": public}]
     return [primary | {"NetworkCardIndex": 0, "InterfaceType": "interface"}] + [
         common
         | {"NetworkCardIndex": card, "DeviceIndex": int(card == 0), "InterfaceType": "efa-only"}
-        for card in range(fleet.efa_cards)
+        for card in fleet.efa_cards
     ]
 
 
-def _tagging(fleet: FleetRequest, *kinds: str) -> list[Request]:
+def tags(fleet: FleetRequest) -> list[Request]:
     ours = {
         config.ID_TAG: fleet.run_id,
         config.RUN_TAG: fleet.plan.run,
@@ -190,6 +225,9 @@ def _tagging(fleet: FleetRequest, *kinds: str) -> list[Request]:
         config.ATTEMPT_TAG: str(fleet.plan.attempt),
         config.OUTPUT_TAG: fleet.output,
     }
-    tags = {"Name": fleet.plan.run} | dict(text.split("=", 1) for text in fleet.options.tag) | ours
-    listed = [{"Key": key, "Value": value} for key, value in tags.items()]
-    return [{"ResourceType": kind, "Tags": listed} for kind in kinds]
+    theirs = dict(text.split("=", 1) for text in fleet.options.tag)
+    return [{"Key": k, "Value": v} for k, v in ({"Name": fleet.plan.run} | theirs | ours).items()]
+
+
+def _tagging(fleet: FleetRequest, *kinds: str) -> list[Request]:
+    return [{"ResourceType": kind, "Tags": tags(fleet)} for kind in kinds]

@@ -16,54 +16,64 @@ from imagenet18.text import plural
 
 _VISIBLE_WITHIN_SECONDS = 90  # how long EC2 is given to list what it may have started
 _LISTED_FOR_SECONDS = 1800  # a terminated instance stays listed for about an hour
-_TERMINATION_SECONDS = 1200
+_CONFIRMATION_SECONDS = 600
+# Neither is billed, and a GPU instance stays in the first for many minutes.
+_ENDED = ("shutting-down", "terminated")
 _IN_USE = ("DependencyViolation", "InvalidPlacementGroup.InUse")
 
 
+class UnconfirmedError(Error):
+    """EC2 has not confirmed that the machines are ended."""
+
+
 def end_instances(account: Account, run: RunContext, log: Log) -> None:
-    """Terminates the instances, and waits for EC2 to confirm it. An empty listing is no proof."""
+    """Terminates the instances, and waits until EC2 says so. An empty listing is no proof."""
     record, handle, now = run.record, AwsHandle.of(run.record), time.time()
     recent = now - record.attempts[-1].started < _LISTED_FOR_SECONDS
     expected = set(handle.instances if recent else [])
     doubt_seconds = _VISIBLE_WITHIN_SECONDS - (now - (handle.unanswered_since or 0))
     why, logged = "", False
-    for spent in poll(_TERMINATION_SECONDS):
+    for spent in poll(_CONFIRMATION_SECONDS):
         try:
             listed = _instances(account, record)
             states = {each["InstanceId"]: each["State"]["Name"] for each in listed}
-            alive = {id for id, state in states.items() if state != "terminated"}
+            alive = {id for id, state in states.items() if state not in _ENDED}
             unseen = expected - states.keys() if spent < 3 * _VISIBLE_WITHIN_SECONDS else set()
-            _terminate(account, unseen | {id for id in alive if states[id] != "shutting-down"})
+            terminate(account, unseen | alive)
         except AwsError as error:
             with ignoring(AwsError):  # the ids that we know need no listing
-                _terminate(account, set(handle.instances))
+                terminate(account, set(handle.instances))
             why = error.problem
             if spent > 60:
                 break
             continue
         asked_for = sum(each.get("ClientToken") == handle.token for each in listed)
         if not (alive or unseen or (spent < doubt_seconds and asked_for < record.machines)):
-            return save_handle(run, instances=[], unanswered_since=None, held_until=0)
+            return save_handle(run, instances=[], unanswered_since=None)
         if alive and not logged:
             logged = True
-            log(f"Terminating {plural(len(alive), 'machine')}; billing stops at shutdown.")
+            log(f"Giving back {plural(len(alive), 'machine')}")
         why = f"{', '.join(sorted(alive))} did not terminate"
-    raise Error(
+    raise UnconfirmedError(
         f"the machines of {record.run} may still be running: {why}",
         "run `imagenet18 down` again. Left alone, they end themselves by their deadline",
     )
 
 
 def all_ended(account: Account, record: RunRecord) -> bool:
-    listed, handle = account.instances({f"tag:{ID_TAG}": record.id}), AwsHandle.of(record)
+    handle, listed = AwsHandle.of(record), account.instances({f"tag:{ID_TAG}": record.id})
+    listed = [each for each in listed if each["InstanceId"] not in handle.handed_over]
     old = time.time() - record.attempts[-1].started > _LISTED_FOR_SECONDS
     accounted_for = set(handle.instances) <= {each["InstanceId"] for each in listed}
     trusted = old or (accounted_for and not handle.unanswered_since)
-    return trusted and all(each["State"]["Name"] == "terminated" for each in listed)
+    return trusted and all(each["State"]["Name"] in _ENDED for each in listed)
 
 
-def remove_the_rest(account: Account, run: RunContext, timeout: float) -> bool:
-    """Removes the groups, the nodes' access and the keys, unless a later attempt uses them."""
+def remove_the_rest(account: Account, run: RunContext) -> bool:
+    """Removes the groups, the nodes' access and the keys, unless a later attempt uses them.
+
+    A group is in use until its instances have terminated. If one is, the handle says `leftovers`.
+    """
     if run.is_superseded():
         return False
     record, handle = run.record, AwsHandle.of(run.record)
@@ -75,40 +85,44 @@ def remove_the_rest(account: Account, run: RunContext, timeout: float) -> bool:
             raise
     ours = {f"tag:{ID_TAG}": record.id}
     groups = {handle.group, *(each["GroupId"] for each in access.own_groups(account, record.id))}
-    for placement in account.describe("DescribePlacementGroups", "PlacementGroups", ours):
-        name = {"GroupName": placement["GroupName"]}
-        _delete(account, "DeletePlacementGroup", "InvalidPlacementGroup.Unknown", name, timeout)
-    for group in filter(None, groups):
+    deleted = [
         _delete(
-            account, "DeleteSecurityGroup", "InvalidGroup.NotFound", {"GroupId": group}, timeout
+            account, "PlacementGroup", "InvalidPlacementGroup.Unknown", GroupName=each["GroupName"]
         )
+        for each in account.describe("DescribePlacementGroups", "PlacementGroups", ours)
+    ]
+    deleted += [
+        _delete(account, "SecurityGroup", "InvalidGroup.NotFound", GroupId=group)
+        for group in filter(None, groups)
+    ]
     for file in (access.KEY_FILE, access.PIN_FILE):
         with ignoring(OSError):
             (run.folder / file).unlink(missing_ok=True)
-    save_handle(run, group=None)
+    save_handle(run, group=None, leftovers=not all(deleted))
     return True
 
 
 def _instances(account: Account, record: RunRecord) -> list[dict[str, Any]]:
-    """Lists a run's instances, less those of a later attempt that another computer started."""
+    """Lists a run's instances, less those that another run or a later attempt now has."""
     listed = account.instances({f"tag:{ID_TAG}": record.id})
     known = record.attempt if record.has_workload else math.inf
-    return [each for each in listed if int(tags_of(each).get(ATTEMPT_TAG, 0)) <= known]
+    ours = [each for each in listed if each["InstanceId"] not in AwsHandle.of(record).handed_over]
+    return [each for each in ours if int(tags_of(each).get(ATTEMPT_TAG, 0)) <= known]
 
 
-def _terminate(account: Account, ids: set[str]) -> None:
+def terminate(account: Account, ids: set[str]) -> None:
     # An id that EC2 does not know yet fails the whole call, and the next round repeats it.
     if ids:
         late = ["InvalidInstanceID.NotFound"]
         account.call("ec2", "TerminateInstances", {"InstanceIds": sorted(ids)}, tolerate=late)
 
 
-def _delete(account: Account, operation: str, gone: str, which: Any, timeout: float) -> None:
-    """Deletes a group, which may stay in use for a while after its instances have ended."""
-    for spent in poll(timeout + 60):
-        try:
-            account.call("ec2", operation, which, tolerate=[gone])
-            return
-        except AwsError as error:
-            if error.code not in _IN_USE or spent >= timeout:
-                raise
+def _delete(account: Account, kind: str, gone: str, **which: str) -> bool:
+    """Deletes a group. Returns False if it is still in use."""
+    try:
+        account.call("ec2", f"Delete{kind}", which, tolerate=[gone])
+    except AwsError as error:
+        if error.code not in _IN_USE:
+            raise
+        return False
+    return True

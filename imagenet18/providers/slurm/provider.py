@@ -220,5 +220,5 @@ class SlurmProvider(SchedulerProvider):
         if self.options.uses_pyxis:  # its image can be entered only in a job
             deployment.send_wheels(self.options.wheelhouse)
         else:
-            deployment.install_packages(self.options.wheelhouse)
+            deployment.install_packages(deployment.send_wheels(self.options.wheelhouse))
         self.send_inputs(deployment, log)

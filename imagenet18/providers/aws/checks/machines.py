@@ -1,10 +1,13 @@
 """Checks the instance type, the quota, the image and the price."""
 
+import math
+import time
 from dataclasses import replace
 from typing import Any
 
 from imagenet18.errors import Error
-from imagenet18.providers.aws import prices, quotas, requests
+from imagenet18.plan.options import seconds_in
+from imagenet18.providers.aws import prices, quotas, requests, reservations
 from imagenet18.providers.aws.account import DENIED, AwsError, tags_of
 from imagenet18.providers.aws.checks.context import (
     AlternativeError,
@@ -19,10 +22,11 @@ from imagenet18.providers.aws.instances import (
     RETIRED,
     InstanceType,
 )
+from imagenet18.text import local_time
 
 
 def check_instance_type(context: CheckContext) -> Found:
-    name = context.options.instance_type
+    name = context.resolved.instance.name
     if not (zones := _offered(context, name)):
         raise _not_offered(context, name)
     (found,) = context.account.describe(
@@ -40,31 +44,39 @@ def check_instance_type(context: CheckContext) -> Found:
 
 
 def check_reservation(context: CheckContext) -> Found:
-    name = context.options.capacity_reservation
-    (found,) = context.account.describe(
-        "DescribeCapacityReservations",
-        "CapacityReservations",
-        {},
-        CapacityReservationIds=[name],
-    )
-    our_own = _running(context, {f"tag:{ID_TAG}": context.plan.run_id or "-"})
-    free = found["AvailableInstanceCount"] + len(our_own)
+    name, now = context.options.capacity_reservation, time.time()
+    found = reservations.describe(context.account, name)
+    block, wait = reservations.block_of(found, now), seconds_in(context.options.wait)
+    ours = _running(context, {f"tag:{ID_TAG}": context.options.on or context.plan.run_id or "-"})
+    ending = context.account.instances({"instance-state-name": "shutting-down"})
+    free = reservations.free_instances(found)
+    free += sum(each.get("CapacityReservationId") == name for each in (*ours, *ending))
     detail = f"{name} is {found['State']}, with {free} x {found['InstanceType']} free"
-    wanted = ("active", context.resolved.instance.name)
-    if (found["State"], found["InstanceType"]) != wanted or free < context.request.machines:
-        raise Error(detail, "match --instance-type and --machines to an active reservation")
+    is_coming = block and found["State"] in reservations.NOT_STARTED
+    is_usable = found["State"] == "active" or is_coming
+    if not is_usable or found["InstanceType"] != context.resolved.instance.name:
+        raise Error(detail, "match --instance-type to an active reservation")
+    # Waiting can bring back a reservation's places, but not more than it has.
+    most = max(free, found.get("TotalInstanceCount", 0) if wait else 0)
+    if most < context.request.machines:
+        raise Error(detail, "give fewer --machines, or --wait for those in use to end")
+    if block:
+        detail += f", from {local_time(block.starts)} until {local_time(block.ends)}"
+        if block.seconds < 60:
+            raise Error(detail, "EC2 takes a block's machines back 30 minutes before its end")
+        if is_coming and block.starts - now >= wait:
+            minutes = max(0, math.ceil((block.starts - now) / 60)) + 10
+            raise Error(detail, f"give --wait {minutes}m, or launch once it has started")
     zones = context.resolved.zones & {found["AvailabilityZone"]}
-    return detail, {
-        "zones": zones,
-        "capacity_block": found.get("ReservationType") == "capacity-block",
-    }
+    return detail, {"zones": zones, "capacity_block": block}
 
 
 def check_name(context: CheckContext) -> Found:
     """Checks for a live run of the same name that another computer started."""
     for instance in _running(context, {f"tag:{OWNER_TAG}": context.resolved.owner}):
         tags = tags_of(instance)
-        if tags.get(RUN_TAG) == context.plan.run and tags.get(ID_TAG) != context.plan.run_id:
+        is_ours = tags.get(ID_TAG, "") in (context.plan.run_id, context.options.on)
+        if tags.get(RUN_TAG) == context.plan.run and not is_ours:
             raise Error(
                 f"{context.plan.run} is still live", "give another --name; see `imagenet18 ls`"
             )
@@ -76,7 +88,7 @@ def check_quota(context: CheckContext) -> Found:
     if not (code := quotas.quota_code(instance.name, context.options.spot)):
         raise CheckWarning(f"the quota for {instance.name} was not checked")
     try:
-        quota = quotas.read_quota(context.account, code, except_runs=[context.plan.run_id])
+        quota = quotas.read_quota(context.account, code, [context.plan.run_id, context.options.on])
     except AwsError as error:
         raise CheckWarning(f"quota {code} could not be read: {error.message}") from error
     needed = context.request.machines * instance.vcpus
@@ -124,6 +136,8 @@ def check_price(context: CheckContext) -> Found:
 
 
 def check_permission(context: CheckContext) -> Found:
+    if context.options.on:
+        return _check_kept_machines(context)
     groups = list(context.options.security_group)
     request = requests.run_instances(context.request, context.resolved.subnets[0], groups, "")
     for absent_so_far in ("IamInstanceProfile", "Placement", "ClientToken", "UserData"):
@@ -138,6 +152,23 @@ def check_permission(context: CheckContext) -> Found:
         # Without its profile and groups this is not quite the request, and a policy may mind.
         raise CheckWarning(error.problem, error.fix) from error
     return "RunInstances is allowed", {}
+
+
+def _check_kept_machines(context: CheckContext) -> Found:
+    ids = [
+        each["InstanceId"] for each in _running(context, {f"tag:{ID_TAG}": str(context.options.on)})
+    ]
+    if len(ids) < context.request.machines:
+        problem = f"only {len(ids)} of the {context.request.machines} kept machines are left"
+        raise Error(problem, "leave --on out, to rent others")
+    tagging = {"Resources": ids, "Tags": requests.tags(context.request), "DryRun": True}
+    try:
+        context.account.call("ec2", "CreateTags", tagging, tolerate=["DryRunOperation"])
+    except AwsError as error:
+        raise Error(
+            f"--on must tag the machines for the new run. {error.problem}", error.fix
+        ) from error
+    return "the kept machines can be used", {}
 
 
 def _offered(context: CheckContext, name: str) -> set[str]:

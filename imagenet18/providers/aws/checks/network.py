@@ -52,7 +52,7 @@ def check_jump_host(context: CheckContext) -> Found:
     from imagenet18.remote.transport import connect
 
     if not (jump := resolve(Host("*"), jump=context.options.jump).jump):
-        return "direct", {}
+        return "direct; it cannot be tried until a machine is up", {}
     connect(jump).close()
     return f"through {jump}", {}
 
@@ -61,6 +61,11 @@ def check_firewall(context: CheckContext) -> Found:
     options = context.options
     if not options.security_group:
         cidr = options.ssh_cidr or access.caller_cidr()
+        if not options.ssh_cidr and access.address_came_through_proxy():
+            problem = f"SSH will be open to {cidr} only, but that address is a web proxy's"
+            raise CheckWarning(
+                problem, "if SSH leaves from another, give --ssh-cidr", ssh_cidr=cidr
+            )
         return f"SSH will be open to {cidr} only", {"ssh_cidr": cidr}
     groups = context.account.describe(
         "DescribeSecurityGroups", "SecurityGroups", {}, GroupIds=list(options.security_group)
