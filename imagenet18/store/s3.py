@@ -1,17 +1,17 @@
 """A store under an S3 prefix."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from functools import cache
 from typing import IO, Any
 
 from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.store.base import FileInfo, MissingError, Store
+from imagenet18.store.s3_client import get_client
 
 PACKAGES = ("boto3=boto3",)
+_CHUNK_BYTES = 1 << 20
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -23,29 +23,24 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def open_url(url: str, profile: str | None, region: str | None) -> "S3Store":
-    return S3Store(_client(profile, region, os.getpid()), url)
-
-
-@cache
-def _client(profile: str | None, region: str | None, process: int) -> Any:
-    """Returns this process's client. A fork must not share its parent's connections."""
-    import boto3
-    from botocore.config import Config
-
-    config = Config(
-        connect_timeout=10,
-        read_timeout=30,
-        retries={"mode": "standard", "total_max_attempts": 3},
-        max_pool_connections=128,
-    )
     with _translating("S3"):
-        return boto3.Session(profile_name=profile).client("s3", region_name=region, config=config)
+        get_client(profile, region)  # now, so that a wrong profile is reported at once
+    return S3Store(url, profile, region)
 
 
 @dataclass(frozen=True)
 class S3Store(Store):
-    client: Any
     url: str
+    profile: str | None
+    region: str | None
+
+    @property
+    def client(self) -> Any:
+        from botocore.exceptions import NoCredentialsError
+
+        if (client := get_client(self.profile, self.region)) is None:
+            raise NoCredentialsError()
+        return client
 
     def walk(self, deep: bool = True) -> Iterator[FileInfo]:
         for page in self._pages(**({} if deep else {"Delimiter": "/"})):
@@ -95,10 +90,16 @@ class S3Store(Store):
             self.client.copy_object(CopySource=self._at(name), **self._at(new_name))
 
     def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
+        from s3transfer import exceptions
+
+        replaced = getattr(exceptions, "S3DownloadFailedError", ())  # a node's may be too old
         with self._calling(name):
-            self.client.download_fileobj(
-                **self._at(name), Fileobj=sink, Callback=on_bytes, Config=_transfer()
-            )
+            try:
+                self.client.download_fileobj(
+                    **self._at(name), Fileobj=sink, Callback=on_bytes, Config=_transfer()
+                )
+            except replaced:
+                self._read_in_one_request(name, sink, on_bytes)
 
     def age(self, name: str) -> float | None:
         """Returns the seconds since a file was written, by S3's own clock."""
@@ -114,6 +115,17 @@ class S3Store(Store):
         for name in names:
             with self._calling(name):
                 self.client.delete_object(**self._at(name))
+
+    def _read_in_one_request(
+        self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None
+    ) -> None:
+        """Starts a download again. One request gets one version, however often it is replaced."""
+        sink.seek(0)
+        sink.truncate()
+        for chunk in self.client.get_object(**self._at(name))["Body"].iter_chunks(_CHUNK_BYTES):
+            sink.write(chunk)
+            if on_bytes:
+                on_bytes(len(chunk))
 
     def _at(self, name: str) -> dict[str, str]:
         bucket, prefix = split_url(self.url)
@@ -153,9 +165,18 @@ def _translating(place: str) -> Iterator[None]:
         raise UnreachableError(f"{place}: {error}") from error
     except (BotoCoreError, Boto3Error, ResponseParserError) as error:
         raise UnreachableError(f"{place}: {error}") from error
+    except Exception as error:
+        # s3transfer's errors have no common base, and differ between its versions.
+        if type(error).__module__ != "s3transfer.exceptions":
+            raise
+        raise UnreachableError(f"{place}: {getattr(error, 'last_exception', error)}") from error
 
 
 def _transfer() -> Any:
     from boto3.s3.transfer import TransferConfig
 
-    return TransferConfig(multipart_threshold=32 << 20, multipart_chunksize=16 << 20)
+    config = TransferConfig(multipart_threshold=32 << 20, multipart_chunksize=16 << 20)
+    # On large instances boto3 would use the CRT client, whose threads do not survive the agent's
+    # fork. A node's boto3 may be too old to take this as an argument.
+    config.preferred_transfer_client = "classic"
+    return config
