@@ -47,7 +47,7 @@ def headline(forecast: Forecast, seconds: float) -> str:
 def print_estimate(plan: Plan, forecast: Forecast) -> None:
     say(f"{plan.fleet.summary}; schedule {_schedule(plan)}")
     if price := plan.fleet.details.get("Price"):
-        say(price)
+        say(price if forecast.hourly_usd else "Its price is unknown.")
     say()
     print_table(
         ["part", ">time", ">cost"], [(n, duration(s), _usd(forecast, s)) for n, s in forecast.parts]
@@ -65,33 +65,35 @@ def print_comparison(pairs: list[tuple[Plan, Forecast]]) -> None:
     documents: list[dict[str, Any]] = [
         estimate_document(*pair) | {"basis": pair[1].basis.kind} for pair in pairs
     ]
-    by_cost = sorted(documents, key=lambda document: document["usd"])
+    by_cost = sorted((d for d in documents if d["usd"]), key=lambda document: document["usd"])
     rows = [
         (
             place,
-            by_cost.index(each) + 1,
+            by_cost.index(each) + 1 if each["usd"] else None,
             f"{each['machines']} x {each['instance_type']}",
             each["schedule"],
             duration(each["seconds"]),
-            f"${each['usd']:,.0f}",
-            "${:,.0f}-{:,.0f}".format(*each["usd_range"]),
+            f"${each['usd']:,.0f}" if each["usd"] else None,
+            "${:,.0f}-{:,.0f}".format(*each["usd_range"]) if each["usd"] else None,
             each["basis"],
         )
         for place, each in enumerate(documents, 1)
     ]
     print_table([">#time", ">#cost", "fleet", ">recipe", ">time", ">cost", ">range", "basis"], rows)
     # What doubling buys the largest fleet, of the type that the model was fitted to if it is there.
-    large = max(documents, key=lambda d: (d["basis"] == "fitted", d["machines"], -d["usd"]))
+    large = max(by_cost, key=lambda d: (d["basis"] == "fitted", d["machines"], -d["usd"]))
     name, machines = large["instance_type"], large["machines"]
     for small in (
-        d for d in documents if (d["instance_type"], d["machines"]) == (name, machines // 2)
+        d for d in by_cost if (d["instance_type"], d["machines"]) == (name, machines // 2)
     ):
         saved = 1 - large["seconds"] / small["seconds"]
         say(
             f"\n{machines} x {name} take {abs(saved):.0%} {'less' if saved > 0 else 'more'} time "
             f"than {machines // 2}, for {large['usd'] / small['usd']:.1f} times the bill."
         )
-    say(f"Prices are {', or '.join(sorted({each['priced'] for each in documents}))}.")
+    say(f"Prices are {', or '.join(sorted({each['priced'] for each in by_cost}))}.")
+    if unpriced := sorted({each["instance_type"] for each in documents if not each["usd"]}):
+        say(f"No price is known for {', '.join(unpriced)}.")
     _print_retired([plan for plan, _ in pairs])
 
 
