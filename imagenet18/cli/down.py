@@ -8,6 +8,7 @@ from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options, Scope
+from imagenet18.providers.accounts import NotSearchedError
 from imagenet18.runs import registry, stop
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run
@@ -53,10 +54,13 @@ def down(
             warn(f"Warning: {each.name}'s record is not updated: {each.write_error}")
 
     in_parallel(take_down, runs)
-    if problems:
-        raise Error("\n".join(map(str, problems)))
+    unsearched = [each for each in problems if isinstance(each, NotSearchedError)]
+    for each in unsearched:
+        warn(f"Warning: {each.problem}.")
+    if failures := [each for each in problems if each not in unsearched]:
+        raise Error("\n".join(map(str, failures)))
     if not runs:
-        say("Nothing is up.")
+        say("Nothing is up that this computer knows of." if unsearched else "Nothing is up.")
 
 
 def _all_runs(where: Options, purge: bool) -> tuple[list[Run], list[Error]]:

@@ -5,6 +5,7 @@ from imagenet18.debug import run_folder
 from imagenet18.errors import Error
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options, Scope
+from imagenet18.providers.accounts import UnusedCloudError
 from imagenet18.runs.registry import all_runs, discover
 from imagenet18.runs.run import Run
 from imagenet18.runs.status import status_of
@@ -29,14 +30,19 @@ def ls(where: Options, json: Json = False) -> None:
             problems.append(Error(f"{run.name}: {error}"))
             return None
 
-    _, problems = discover(where)
+    _, problems = discover(where, quick=True)
     runs, damaged = all_runs()
     statuses = list(filter(None, in_parallel(look, runs, width=8)))
+    # Those who never use a cloud are told of it only if the list is empty.
+    unused = [each for each in problems if isinstance(each, UnusedCloudError)]
     for problem in [*problems, *damaged.values()]:
-        warn(f"Warning: {problem}")
+        if problem not in unused or (json and not statuses):
+            warn(f"Warning: {problem}")
     if json:
         print_json({"runs": statuses})
     elif statuses:
         print_runs(statuses)
+    elif problems:
+        say(" ".join(["No runs were found.", *(f"{each}." for each in unused)]))
     else:
         say("No runs yet.")

@@ -14,6 +14,7 @@ from imagenet18.formats.transitions import Released, Replaced
 from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import Options
 from imagenet18.providers import FALLBACK, load_options, provider_class, providers_with
+from imagenet18.providers.accounts import UnusedCloudError, cloud_account
 from imagenet18.providers.base import Discoverable
 from imagenet18.runs.run import Run, read_record
 from imagenet18.text import warn
@@ -58,14 +59,22 @@ def salvage(folder: Path) -> Run:
     return Run(folder, record)
 
 
-def discover(where: Options) -> tuple[list[Run], list[Error]]:
+def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error]]:
     """Searches for runs that this computer lacks, and saves them. Also returns what failed.
 
-    A run that is found under a damaged record's name is returned in its place.
+    A run that is found under a damaged record's name is returned in its place. A cloud with no
+    credentials gives a NotSearchedError. `quick` does not look for those of one that seems unused.
     """
     runs, damaged = all_runs()
     known, found, problems = {run.record.id: run for run in runs}, [], []
     for provider in providers_with(Discoverable, where):
+        has_runs = any(run.record.provider == provider.options.provider for run in runs)
+        account = cloud_account(provider.options)
+        if quick and account and not (has_runs or account.seems_used()):
+            problems.append(
+                UnusedCloudError(f"{account.title} was not searched: no credentials were seen")
+            )
+            continue
         try:
             records, holding, failures = provider.find_runs(set(known), warn)
         except Exception as error:  # the runs that are known here can still be ended
@@ -100,7 +109,7 @@ def find_run(name: str | None, where: Options | None = None, to_end: bool = Fals
     run = _pick(runs + [salvage(folder) for folder in damaged if to_end], name)
     problems: list[Error] = []
     if not run or run.folder in damaged:
-        found, problems = discover(where or load_options({}))
+        found, problems = discover(where or load_options({}), quick=not to_end)
         run = _pick(found, run.name if run else name) or run
     if not run:
         caveat = f" ({problems[0].problem})" if problems else ""

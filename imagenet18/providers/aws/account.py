@@ -9,27 +9,76 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from imagenet18.debug import ignoring
 from imagenet18.errors import Error
 from imagenet18.store.s3 import S3Store, open_url
 
 DEFAULT_REGION = "us-east-1"
 UNANSWERED = "Unanswered"  # in place of a code: the request may or may not have been carried out
 DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
+NO_CREDENTIALS = "NoCredentialsError"
+
+# The fix for each error code that has one. botocore's own errors go by their class's name.
+_FIXES = {
+    code: fix
+    for codes, fix in {
+        DENIED: "grant what `imagenet18 doctor --iam-policy` prints",
+        (UNANSWERED,): "check this computer's network, any proxy, and the region's name",
+        (NO_CREDENTIALS,): "run `aws configure` or `aws sso login`, or give --profile",
+        ("MissingDependencyException",): "pip install 'botocore[crt]', which `aws login` needs",
+        ("LoginRefreshRequired", "LoginTokenLoadError", "LoginInvalidCachedTokenError"): (
+            "run `aws login` again"
+        ),
+        ("SSOTokenLoadError", "UnauthorizedSSOTokenError", "TokenRetrievalError"): (
+            "run `aws sso login`"
+        ),
+        ("ProfileNotFound",): "give a --profile or AWS_PROFILE from `aws configure list-profiles`",
+        ("ConfigParseError", "InvalidConfigError"): "correct ~/.aws/config or ~/.aws/credentials",
+        ("PartialCredentialsError",): "give both the access key's id and its secret",
+        ("CredentialRetrievalError",): (
+            "check the source that it names: a credential_process, or a container's role"
+        ),
+        ("ExpiredToken", "ExpiredTokenException", "RequestExpired"): (
+            "renew the credentials, and check this computer's clock"
+        ),
+        ("InvalidClientTokenId", "UnrecognizedClientException", "AuthFailure"): (
+            "check that the access key is active, and that the account has enabled the region"
+        ),
+        ("SignatureDoesNotMatch",): "check the secret access key, and this computer's clock",
+    }.items()
+    for code in codes
+}
+_CREDENTIAL_FILES = ("~/.aws/config", "~/.aws/credentials", "~/.boto", "/etc/boto.cfg")
+# On EC2 the first reads "Amazon EC2", or under Xen the second begins with "ec2".
+_FIRMWARE_FILES = (Path("/sys/class/dmi/id/sys_vendor"), Path("/sys/hypervisor/uuid"))
 
 
 class AwsError(Error):
     def __init__(self, operation: str, code: str, message: str) -> None:
-        fix = "grant what `imagenet18 doctor --iam-policy` prints" if code in DENIED else ""
-        super().__init__(f"{operation}: {message} ({code})", fix)
+        super().__init__(f"{operation}: {message} ({code})", _FIXES.get(code, ""))
         self.code = code
         self.message = message
 
 
 def has_credentials() -> bool:
-    """Guesses without boto3, so that users who never touch AWS never wait for its import."""
-    names = ("ACCESS_KEY_ID", "PROFILE", "CONFIG_FILE", "SHARED_CREDENTIALS_FILE", "ROLE_ARN")
-    in_files = any((Path.home() / ".aws" / name).exists() for name in ("config", "credentials"))
-    return in_files or any(f"AWS_{name}" in os.environ for name in names)
+    """Guesses whether boto3 may find credentials, in a variable, a file or an instance's role.
+
+    Asking boto3 costs its import, and off EC2 two timeouts of the metadata service as well.
+    """
+    no_metadata = "AWS_EC2_METADATA_DISABLED"
+    return (
+        any(name.startswith(("AWS_", "BOTO_")) and name != no_metadata for name in os.environ)
+        or any(os.path.lexists(Path(name).expanduser()) for name in _CREDENTIAL_FILES)
+        or (os.environ.get(no_metadata, "").lower() != "true" and _is_on_ec2())
+    )
+
+
+def _is_on_ec2() -> bool:
+    for path in _FIRMWARE_FILES:
+        with ignoring(OSError):
+            if path.read_bytes().lower().startswith((b"amazon ec2", b"ec2")):
+                return True
+    return False
 
 
 class Account:

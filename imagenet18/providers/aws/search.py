@@ -9,7 +9,8 @@ from imagenet18.errors import Error
 from imagenet18.formats import record as record_format
 from imagenet18.formats.record import RunRecord
 from imagenet18.parallel import in_parallel
-from imagenet18.providers.aws.account import Account, AwsError, has_credentials, tags_of
+from imagenet18.providers.accounts import NotSearchedError
+from imagenet18.providers.aws.account import NO_CREDENTIALS, Account, AwsError, tags_of
 from imagenet18.providers.aws.config import ID_TAG, OUTPUT_TAG, OWNER_TAG, RUN_TAG, AwsOptions
 from imagenet18.providers.aws.requests import runs_url
 from imagenet18.providers.base import Log, Search
@@ -24,14 +25,15 @@ _UNFINISHED = {
 def find_runs(options: AwsOptions, known: set[str], log: Log) -> Search:
     """Searches as much as it can. No failed look-up hides what another one finds."""
     found = Search([], set(), [])
-    if not ((asked := options.profile or options.region or options.output) or has_credentials()):
-        return found
+    asked = options.profile or options.region or options.output
     try:
         account = Account(options.profile, options.region)
         mine = {f"tag:{OWNER_TAG}": account.owner}
     except AwsError as error:
-        if error.code == "NoCredentialsError" and not asked:
-            log("Warning: AWS was not searched, since there are no credentials for it.")
+        if error.code == NO_CREDENTIALS and not asked:
+            found.problems.append(
+                NotSearchedError("AWS was not searched: there are no credentials")
+            )
         else:
             found.problems.append(Error(f"AWS could not be searched: {error.problem}", error.fix))
         return found

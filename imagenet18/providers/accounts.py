@@ -1,0 +1,32 @@
+"""The table of cloud accounts: what a cloud can be asked apart from any run."""
+
+from pkgutil import resolve_name
+from typing import Protocol
+
+from imagenet18.errors import Error
+from imagenet18.plan.options import Options
+
+# By the provider's name, as MODULE:NAME.
+_ACCOUNTS = {"aws": "aws.cloud_account:AwsCloudAccount"}
+
+
+class NotSearchedError(Error):
+    """A cloud was not searched, since there are no credentials for it. That is no failure."""
+
+
+class UnusedCloudError(NotSearchedError):
+    """A cloud was not searched, since nothing on this computer suggests that it is used."""
+
+
+class CloudAccount(Protocol):
+    title: str
+
+    def seems_used(self) -> bool:
+        """Guesses, with no slow import and no network, whether there may be credentials."""
+
+
+def cloud_account(options: Options) -> CloudAccount | None:
+    if options.provider not in _ACCOUNTS:
+        return None
+    account: CloudAccount = resolve_name(f"{__package__}.{_ACCOUNTS[options.provider]}")(options)
+    return account
