@@ -21,6 +21,7 @@ from imagenet18.text import say, warn
 COMMANDS = {
     "launch": ("launch", "launch", "Get a fleet, train on it, and bring the model home."),
     "estimate": ("estimate", "estimate", "Estimate a launch's time and price."),
+    "capacity": ("capacity", "capacity", "Show where a fleet could be had, and at what price."),
     "doctor": ("doctor", "doctor", "Check that a launch could go ahead."),
     "status": ("status", "status", "Say how a run is doing, and what it has cost."),
     "ls": ("ls", "ls", "List your runs."),

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from imagenet18.errors import Error
 from imagenet18.plan.options import Options
+from imagenet18.providers.capacity import CapacityReport, Demand
 
 # By the provider's name, as MODULE:NAME.
 _ACCOUNTS = {"aws": "aws.cloud_account:AwsCloudAccount"}
@@ -23,6 +24,9 @@ class CloudAccount(Protocol):
 
     def seems_used(self) -> bool:
         """Guesses, with no slow import and no network, whether there may be credentials."""
+
+    def capacity(self, demand: Demand) -> CapacityReport:
+        """Asks where a fleet could be had, and changes nothing. Raises if it is found nowhere."""
 
 
 def cloud_account(options: Options) -> CloudAccount | None:

@@ -66,7 +66,7 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
     credentials gives a NotSearchedError. `quick` does not look for those of one that seems unused.
     """
     runs, damaged = all_runs()
-    known, found, problems = {run.record.id: run for run in runs}, [], []
+    known, found, problems = {run.record.id: run for run in runs}, [], list[Error]()
     for provider in providers_with(Discoverable, where):
         has_runs = any(run.record.provider == provider.options.provider for run in runs)
         account = cloud_account(provider.options)

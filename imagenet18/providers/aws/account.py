@@ -1,5 +1,6 @@
 """Calls AWS as the user, and translates its errors."""
 
+import copy
 import getpass
 import os
 import re
@@ -56,6 +57,7 @@ _FIRMWARE_FILES = (Path("/sys/class/dmi/id/sys_vendor"), Path("/sys/hypervisor/u
 class AwsError(Error):
     def __init__(self, operation: str, code: str, message: str) -> None:
         super().__init__(f"{operation}: {message} ({code})", _FIXES.get(code, ""))
+        self.operation = operation
         self.code = code
         self.message = message
 
@@ -95,6 +97,12 @@ class Account:
         self._profile = profile
         self._clients: dict[tuple[str, str, bool], Any] = {}
         self._lock = threading.Lock()  # making a client is not thread-safe; using one is
+
+    def in_region(self, region: str) -> "Account":
+        """Returns the account with another default region. Credentials and clients are shared."""
+        other = copy.copy(self)
+        other.region = region
+        return other
 
     def call(
         self,
@@ -147,6 +155,9 @@ class Account:
             if not page.get("NextToken"):
                 return found
             parameters["NextToken"] = page["NextToken"]
+
+    def enabled_regions(self) -> list[str]:
+        return [each["RegionName"] for each in self.describe("DescribeRegions", "Regions", {})]
 
     def instances(self, filters: dict[str, Any], region: str | None = None) -> list[dict[str, Any]]:
         groups = self.describe(

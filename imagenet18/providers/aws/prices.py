@@ -28,6 +28,13 @@ def quote(account: Account, options: AwsOptions, resolved: ResolvedAwsConfig) ->
 
 
 def on_demand_price(account: Account, instance_type: str) -> float | None:
+    with ignoring(AwsError):
+        return listed_price(account, instance_type)
+    return None
+
+
+def listed_price(account: Account, instance_type: str) -> float | None:
+    """Returns the price on demand, or None if AWS lists none. Raises if it cannot be asked."""
     terms = {
         "instanceType": instance_type,
         "regionCode": account.region,
@@ -37,13 +44,13 @@ def on_demand_price(account: Account, instance_type: str) -> float | None:
         "capacitystatus": "Used",
     }
     filters = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms.items()]
-    with ignoring(AwsError, KeyError, ValueError):
-        answer = account.call(
-            "pricing",
-            "GetProducts",
-            {"ServiceCode": "AmazonEC2", "Filters": filters},
-            region="us-east-1",
-        )
+    answer = account.call(
+        "pricing",
+        "GetProducts",
+        {"ServiceCode": "AmazonEC2", "Filters": filters},
+        region="us-east-1",
+    )
+    with ignoring(KeyError, ValueError):
         prices = [
             float(dimension["pricePerUnit"]["USD"])
             for product in answer["PriceList"]
@@ -57,18 +64,23 @@ def on_demand_price(account: Account, instance_type: str) -> float | None:
 def spot_price(account: Account, instance_type: str, zones: set[str]) -> float | None:
     """Returns the highest price among the zones, since the fleet may be put in any."""
     with ignoring(AwsError, ValueError):
-        history = account.describe(
-            "DescribeSpotPriceHistory",
-            "SpotPriceHistory",
-            {},
-            InstanceTypes=[instance_type],
-            ProductDescriptions=["Linux/UNIX"],
-            StartTime=datetime.now(UTC),
-        )
-        return max(
-            float(h["SpotPrice"]) for h in history if not zones or h["AvailabilityZone"] in zones
-        )
+        by_zone = spot_prices(account, instance_type)
+        return max(usd for zone, usd in by_zone.items() if not zones or zone in zones)
     return None
+
+
+def spot_prices(account: Account, instance_type: str) -> dict[str, float]:
+    """Returns each zone's present price."""
+    history = account.describe(
+        "DescribeSpotPriceHistory",
+        "SpotPriceHistory",
+        {},
+        InstanceTypes=[instance_type],
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.now(UTC),
+    )
+    history.sort(key=lambda change: change["Timestamp"])
+    return {change["AvailabilityZone"]: float(change["SpotPrice"]) for change in history}
 
 
 def hourly(options: AwsOptions, resolved: ResolvedAwsConfig) -> tuple[float, float] | None:

@@ -34,6 +34,7 @@ def read_quota(account: Account, code: str, except_runs: Collection[str | None] 
         each["CpuOptions"]["CoreCount"] * each["CpuOptions"]["ThreadsPerCore"]
         for each in account.instances({"instance-state-name": ["pending", "running"]})
         if quota_code(each["InstanceType"], each.get("InstanceLifecycle") == "spot") == code
+        and each.get("InstanceLifecycle") != "capacity-block"  # which uses no vCPU quota
         and tags_of(each).get(ID_TAG, "") not in except_runs
     )
     return Quota(code, int(allowed), used)

@@ -63,14 +63,9 @@ def find_runs(options: AwsOptions, known: set[str], log: Log) -> Search:
                 ours = {"profile": options.profile}
                 found.records.append(replace(record, options=record.options | ours))
 
-    enabled = (each["RegionName"] for each in _regions(account))
-    regions = [options.region] if options.region else look("other regions", lambda: enabled)
+    regions = [options.region] if options.region else look("other regions", account.enabled_regions)
     in_parallel(search, regions or [account.region])
     return found._replace(records=list({record.id: record for record in found.records}.values()))
-
-
-def _regions(account: Account) -> Iterable[dict[str, Any]]:
-    yield from account.describe("DescribeRegions", "Regions", {})
 
 
 def _stored_runs(account: Account, options: AwsOptions, region: str) -> list[tuple[str, str]]:
