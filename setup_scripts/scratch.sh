@@ -9,9 +9,12 @@ disks=$(lsblk -dnpo NAME,MODEL | awk '/Instance Storage/ { print $1 }')
 place=/var/lib/imagenet18
 if [ -n "$disks" ]; then
   place=/opt/dlami/nvme
-  # The Deep Learning AMI mounts the store itself, in its own time.
+  # The Deep Learning AMI mounts the store itself, and its service allows 300 s for that.
   if systemctl is-enabled --quiet dlami-nvme.service 2>/dev/null; then
-    for _ in $(seq 120); do mountpoint -q "$place" || sleep 1; done
+    for _ in $(seq 300); do
+      mountpoint -q "$place" && break
+      sleep 1
+    done
   elif ! mountpoint -q "$place"; then
     count=$(echo "$disks" | wc -l)
     device=$disks
