@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ from training.data.sampler import load_batches, plan_epochs
 from training.data.source import Dataset
 from training.devices import choose_device
 from training.devices.base import MEAN, STD, Device
-from training.distributed.transport import log_nccl_to, read_transport, slow_transport_warning
+from training.distributed.transport import logging_nccl_to, read_transport, slow_transport_warning
 from training.distributed.world import World
 from training.engine.compiling import precompiling
 from training.engine.engine import Engine
@@ -86,11 +86,11 @@ def _join(device: Device, config: TrainConfig) -> World:
         os.environ.update(STRIPING_ENV | dict(os.environ))
     elif config.bench == "network":  # its plain rows must be what plain training gets
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    if device.is_gpu and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        log_nccl_to(_nccl_log(config))
     if (local_size := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
         device.bind_to_numa_node(local_size)
-    return World.join(device, config.dist_backend, config.dist_url)
+    uses_nccl = device.is_gpu and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    with logging_nccl_to(_nccl_log(config)) if uses_nccl else nullcontext():
+        return World.join(device, config.dist_backend, config.dist_url)
 
 
 def _nccl_log(config: TrainConfig) -> Path:

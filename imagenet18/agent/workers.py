@@ -18,8 +18,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from imagenet18.agent import efa, redaction
 from imagenet18.agent import rank as script_rank
-from imagenet18.agent import redaction
 from imagenet18.formats import job as names
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
@@ -43,13 +43,17 @@ _WATCHDOG_ABORT = (
 
 def write_task(job: NodeJob) -> None:
     """Saves the node's command as a shell script that replays it from any folder."""
-    folder, env = Path.cwd() / (names.CODE_FOLDER if job.script else ""), dict(job.env)
+    folder, env = _task_folder(job), dict(job.env)
     for name in env.keys() & _PATH_VARIABLES if job.script else ():  # it may change folder
         paths = env[name].split(os.pathsep) if name == "PYTHONPATH" else [env[name]]
         env[name] = os.pathsep.join(os.path.normpath(folder / Path(p).expanduser()) for p in paths)
     command = shell_command(env, job.argv)
     text = f"#!/bin/sh\ncd {shlex.quote(str(folder))} || exit\nexec env {command}\n"
     atomic_write(Path(job.results, names.task_name(job.node)), os.fsencode(text), mode=0o777)
+
+
+def _task_folder(job: NodeJob) -> Path:
+    return Path.cwd() / (names.CODE_FOLDER if job.script else "")
 
 
 class Workers:
@@ -68,6 +72,9 @@ class Workers:
             env |= script_rank.install(Path(job.results, f".python-{job.node}"), Path.cwd())
         elif job.script:  # by a relative path, since a local run's folder may be moved
             env |= script_rank.install(FOLDER / "python", Path(".."))
+        # Only now, since `--pip` may have brought another torch. In the task, so a replay has it.
+        if for_efa := efa.prepare(os.environ | job.env, _task_folder(job)):
+            write_task(replace(job, env=job.env | for_efa))
         task = Path(job.results, names.task_name(job.node))
         self._launcher = subprocess.Popen(
             ["sh", "-c", f'export {names.LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', task],

@@ -53,10 +53,12 @@ def _node_env(plan: Plan, rank: int) -> dict[str, str]:
         rings = nccl_rings(fleet.machines, fleet.gpus_per_machine)
         env |= {"NCCL_RINGS": rings, "NCCL_SINGLE_RING_THRESHOLD": "10"}
         env |= STRIPING_ENV if plan.training and plan.training.settings.striped else {}
-    env["NCCL_DEBUG"] = "VERSION"
+    env["NCCL_DEBUG"] = "WARN"
     if name := node.interface:  # or NCCL may pick a container's bridge, and gloo the loopback
         env |= {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name}
     theirs = parse_env(plan.options.env)
+    if not workload.script and fleet.on_gpu and "NCCL_DEBUG" not in theirs:
+        env["IMAGENET18_NCCL_LOG"] = "1"  # the trainer may raise the level, to learn the transport
     ours = [
         "setup_scripts/loopback" if master_address(plan) == LOOPBACK and rank == 0 else "",
         workload.env.get("PYTHONPATH", ""),

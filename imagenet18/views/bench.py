@@ -28,6 +28,7 @@ def network_document(events: list[Event]) -> dict[str, Any]:
     best = min(seconds, key=seconds.__getitem__)
     rings, compress = best if seconds[best] < _WORTH_A_CHANGE * seconds[default] else default
     return setting | {
+        "transport": _rows(events, "start", ("transport",))[-1]["transport"],
         "allreduce": reductions,
         "links": links,
         "slowest_link": min(links, key=lambda link: link["gbit"], default=None),
@@ -64,6 +65,8 @@ def print_network(document: dict[str, Any]) -> None:
         ["rings", "compress", *sizes], [[*mode, *timings] for mode, timings in cells.items()]
     )
     say()
+    if transport := document["transport"]:
+        say(f"NCCL's transport between machines: {transport}")
     if link := document["slowest_link"]:
         say("Slowest link: node {sender} to node {receiver}, {gbit:.1f} Gbit/s".format_map(link))
     say(f"Recommended: imagenet18 launch ... {' '.join(document['recommended'])}")

@@ -23,6 +23,7 @@ def test_bench_network_covers_every_mode_and_recommends_flags_that_work(cli):
         == 2 * 4 * 4
     )
     assert [(link["sender"], link["receiver"]) for link in found["links"]] == [(0, 1), (1, 0)]
+    assert found["transport"] is None  # gloo
     cli("launch", "--dry-run", *found["recommended"])
 
 

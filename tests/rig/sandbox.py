@@ -103,6 +103,8 @@ class Sandbox:
         private = {"etc": "/etc", "opt": "/opt", "run": "/run", "tmp": "/tmp", "var": "/var/lib"}
         mounts = [("--bind", folder / name, place) for name, place in private.items()]
         mounts.append(("--bind", self.home, "/home"))
+        if (folder / "sys-class").exists():  # devices that the test has added
+            mounts.append(("--ro-bind", folder / "sys-class", "/sys/class"))
         if disk_bytes:
             mounts.append(("--size", disk_bytes, "--tmpfs", f"/home/{LOGIN}/imagenet18-work"))
         visible = [

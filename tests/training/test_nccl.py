@@ -11,7 +11,7 @@ from imagenet18.recipe.settings import COMPRESSIONS
 from tests.support.engines import batch, flat_state, small_engine
 from training.devices import choose_device
 from training.devices.numa import cores_to_bind
-from training.distributed.transport import log_nccl_to, read_transport, slow_transport_warning
+from training.distributed.transport import logging_nccl_to, read_transport, slow_transport_warning
 from training.distributed.world import World
 
 
@@ -20,19 +20,11 @@ def write(path, text):
     path.write_text(text)
 
 
-def test_nccl_logs_to_a_file_unless_the_user_has_set_its_level(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", {"NCCL_DEBUG": "WARN"})
-    log_nccl_to(tmp_path / "nccl-0.log")
-    assert os.environ == {"NCCL_DEBUG": "WARN"}
-    os.environ["NCCL_DEBUG"] = "VERSION"
-    log_nccl_to(log := tmp_path / "results/nccl-0.log")
-    assert (os.environ["NCCL_DEBUG"], os.environ["NCCL_DEBUG_FILE"]) == ("INFO", str(log))
-    assert read_transport(log) is None
-    write(
-        log,
-        "a:1:1 [0] NCCL INFO NET/IB : No device found.\na:1:1 [0] NCCL INFO Using network Socket\n",
-    )
-    assert read_transport(log) == "Socket"
+def test_a_trainer_started_by_hand_logs_nccl_to_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    with logging_nccl_to(log := tmp_path / "results/nccl-0.log"):
+        assert (os.environ["NCCL_DEBUG"], os.environ["NCCL_DEBUG_FILE"]) == ("INFO", str(log))
+        assert read_transport(log) is None
 
 
 def test_sockets_are_warned_of_only_on_a_fast_network(tmp_path):

@@ -2,27 +2,42 @@
 
 import os
 import re
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _SYS_CLASS = Path("/sys/class")
 _FAST_MBIT = 50_000
 
 
-def log_nccl_to(path: Path) -> None:
-    """Sends NCCL's start-up lines to a file, unless the user has asked for them elsewhere."""
-    if os.environ.get("NCCL_DEBUG", "VERSION") == "VERSION" and "NCCL_DEBUG_FILE" not in os.environ:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(b"")
-            file = str(path).replace("%", "%%")  # NCCL expands %h and %p
-            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=file)
+@contextmanager
+def logging_nccl_to(path: Path) -> Iterator[None]:
+    """Sends NCCL's start-up lines to a file, unless the user has asked for them elsewhere.
+
+    After the block, in which NCCL starts, its warnings are repeated in this rank's own output.
+    """
+    # The launcher sets the second variable if the first is only its default.
+    users_level = "NCCL_DEBUG" in os.environ and os.environ.get("IMAGENET18_NCCL_LOG") != "1"
+    if users_level or "NCCL_DEBUG_FILE" in os.environ:
+        yield
+        return
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+        file = str(path).replace("%", "%%")  # NCCL expands %h and %p
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=file)
+    try:
+        yield
+    finally:
+        for line in _read(path).splitlines():
+            if " NCCL WARN " in line:
+                print(line, file=sys.stderr, flush=True)
 
 
 def read_transport(path: Path) -> str | None:
     """Returns NCCL's name for it, such as Socket, IB or Libfabric."""
-    log = path.read_text(errors="replace") if path.exists() else ""
-    found = re.findall(r"NCCL INFO Using network (.+)", log)
+    found = re.findall(r"NCCL INFO Using network (.+)", _read(path))
     return found[-1].strip() if found else None
 
 
@@ -41,3 +56,7 @@ def slow_transport_warning(transport: str | None, sys_class: Path = _SYS_CLASS) 
         f"NCCL is using plain TCP sockets, although this node has {fast[0]}. "
         "Check its InfiniBand or EFA libraries; nccl-0-0.log in the results says what NCCL tried"
     )
+
+
+def _read(path: Path) -> str:
+    return path.read_text(errors="replace") if path.exists() else ""

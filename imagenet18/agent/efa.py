@@ -1,0 +1,65 @@
+"""Lets NCCL load its EFA plugin, aws-ofi-nccl, on a node that has an EFA device.
+
+The plugin opens `libcudart.so`, but the CUDA wheel has only a versioned name such as
+`libcudart.so.13`. If that fails, or the plugin is not found, NCCL falls back to TCP.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from imagenet18.formats.files import replacing
+
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+_INSTALLED = Path("/opt/amazon")
+_LIBRARIES = ("ofi-nccl/lib*/**/libnccl-net*.so", "efa/lib*/libfabric.so*")
+_LINK_FOLDER = Path("efa-lib")  # in the node's folder
+
+
+def prepare(env: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """Links torch's CUDA runtime, and returns the variables to add. Without EFA it does nothing.
+
+    `env` is the workers' environment, and `folder` is where they start.
+    """
+    if not any(link.resolve().name == "efa" for link in _RDMA_DEVICES.glob("*/device/driver")):
+        return {}
+    paths = [env.get("LD_LIBRARY_PATH", "")]
+    theirs = [folder / path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
+    if runtime := _find_cuda_runtime([*theirs, *map(Path, sys.path)]):
+        with replacing(_LINK_FOLDER / "libcudart.so") as tmp:
+            tmp.symlink_to(runtime.resolve())
+        paths.insert(0, str(_LINK_FOLDER.absolute()))
+    # The installer lists these in ld.so.conf, but a container may only mount them. They go last,
+    # so that a user's own build wins.
+    paths += [str(file.parent) for name in _LIBRARIES for file in sorted(_INSTALLED.glob(name))]
+    variables = {
+        "LD_LIBRARY_PATH": os.pathsep.join(dict.fromkeys(filter(None, paths))),
+        # With huge pages, a loader's fork can fail with "Cannot allocate memory".
+        "FI_EFA_USE_HUGE_PAGE": env.get("FI_EFA_USE_HUGE_PAGE", "0"),
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def _find_cuda_runtime(python_path: list[Path]) -> Path | None:
+    """Returns the libcudart that torch loads, without importing torch."""
+    spec = PathFinder.find_spec("torch", list(map(str, python_path)))
+    if not (spec and spec.origin and (major := _cuda_major(torch := Path(spec.origin).parent))):
+        return None
+    folders = [
+        torch / "lib",
+        *(lib for site in (torch.parent, *python_path) for lib in site.glob("nvidia/*/lib")),
+        Path(sys.prefix, "lib"),  # conda's
+    ]
+    found = (file for folder in folders for file in folder.glob(f"libcudart*.so.{major}"))
+    return next(found, None)
+
+
+def _cuda_major(torch: Path) -> str | None:
+    with suppress(OSError):
+        if found := re.search(r"(?m)^cuda\b.*= *['\"](\d+)\.", (torch / "version.py").read_text()):
+            return found[1]
+    return None
