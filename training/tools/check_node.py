@@ -11,6 +11,7 @@ from typing import Any
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import INITIAL_WEIGHTS
 from training.extras import missing
+from training.fabric_manager import wait_for_fabric_manager
 
 
 def check_node(
@@ -18,12 +19,14 @@ def check_node(
 ) -> dict[str, Any]:
     """Imports torch, which takes seconds, only to try `gpus` or an unlisted model.
 
-    `argv` is the trainer's. With None, for a user's script, it only looks for torch.
+    `argv` is the trainer's. With None, for a user's script, it only looks for torch and waits
+    for the CUDA driver.
     A user's model may need secrets, which come as JSON on standard input.
     """
     distributed = _package_folder("torch") / "distributed"
     found = {"has_launch_module": (distributed / "launch.py").exists(), "data": "its own copy"}
     if argv is None:
+        wait_for_fabric_manager()
         return found
     from imagenet18.recipe.architectures import is_users, listed
     from training.args import parse_args
@@ -46,6 +49,7 @@ def check_node(
     if gpus:
         from training.devices.cuda import try_every_gpu
 
+        wait_for_fabric_manager()  # after the import, which the service's start overlaps
         try_every_gpu(gpus)
     if is_users(args.arch):
         os.environ.update(json.load(sys.stdin))
