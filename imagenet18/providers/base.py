@@ -185,7 +185,7 @@ class Search(NamedTuple):
 class Discoverable(Protocol):
     """Its runs are kept in an artifact store, and can be found from another computer."""
 
-    def find_runs(self, known: set[str], log: Log) -> Search: ...
+    def find_runs(self, known: set[str]) -> Search: ...
 
 
 @runtime_checkable

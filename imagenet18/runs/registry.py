@@ -76,7 +76,7 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
             )
             continue
         try:
-            records, holding, failures = provider.find_runs(set(known), warn)
+            records, holding, failures = provider.find_runs(set(known))
         except Exception as error:  # the runs that are known here can still be ended
             problems.append(Error(f"{provider.options.provider} could not be searched: {error!r}"))
             continue

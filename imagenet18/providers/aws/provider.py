@@ -88,7 +88,9 @@ class AwsProvider(RemoteProvider):
             context = CheckContext(self.account, plan, self.options, plan.fleet.resolved)
         except AwsError as error:
             return [
-                Finding("credentials", "failure", error.message, "give another --profile")
+                Finding(
+                    "credentials", "failure", error.message, error.fix or "give another --profile"
+                )
             ], None
         findings, resolved = run_checks(context)
         return findings + check_wheelhouse(self.options.wheelhouse), resolved
@@ -119,10 +121,10 @@ class AwsProvider(RemoteProvider):
         )
         return data.stage(plan, user, root, lambda: self._ensure_bucket(plan), profile)
 
-    def find_runs(self, known: set[str], log: Log) -> Search:
+    def find_runs(self, known: set[str]) -> Search:
         from imagenet18.providers.aws.search import find_runs
 
-        return find_runs(self.options, known, log)
+        return find_runs(self.options, known)
 
     def claim(self, plan: Plan, record: RunRecord) -> AwsHandle:
         self._ensure_bucket(plan)

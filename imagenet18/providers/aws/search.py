@@ -13,16 +13,14 @@ from imagenet18.providers.accounts import NotSearchedError
 from imagenet18.providers.aws.account import NO_CREDENTIALS, Account, AwsError, tags_of
 from imagenet18.providers.aws.config import ID_TAG, OUTPUT_TAG, OWNER_TAG, RUN_TAG, AwsOptions
 from imagenet18.providers.aws.requests import runs_url
-from imagenet18.providers.base import Log, Search
+from imagenet18.providers.base import Search
 from imagenet18.store.base import MissingError
 
 T = TypeVar("T")
-_UNFINISHED = {
-    "instance-state-name": ["pending", "running", "shutting-down", "stopping", "stopped"]
-}
+_UNFINISHED = {"instance-state-name": ["pending", "running", "stopping", "stopped"]}
 
 
-def find_runs(options: AwsOptions, known: set[str], log: Log) -> Search:
+def find_runs(options: AwsOptions, known: set[str]) -> Search:
     """Searches as much as it can. No failed look-up hides what another one finds."""
     found = Search([], set(), [])
     asked = options.profile or options.region or options.output

@@ -2,6 +2,7 @@ import base64
 import json
 import os
 import pty
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -146,6 +147,8 @@ def test_the_dry_run_shows_the_request_that_is_sent_and_no_secret(cli, dry_cloud
     dry_cloud.ec2.reservations["cr-1"] = block | {
         "AvailabilityZone": "us-east-1c",
         "ReservationType": "capacity-block",
+        "StartDate": datetime.now(UTC),
+        "EndDate": datetime.now(UTC) + timedelta(days=1),
     }
     for extra in (["--spot"], ["--capacity-reservation", "cr-1"]):
         hurried(cli, *launch("demo", "demo", 2, *extra)).wait()
