@@ -34,6 +34,7 @@ from werkzeug.wrappers import Request, Response
 from imagenet18.providers.aws.config import IMAGE_PARAMETER, AwsOptions
 from imagenet18.providers.aws.policy import iam_policy
 from tests.rig.ec2 import IMAGE, REGIONS, StrictEc2
+from tests.rig.kms import Kms
 from tests.rig.markets import Markets
 from tests.rig.refusal import Refusal
 
@@ -69,7 +70,7 @@ class Cloud:
     def __init__(self, folder, show=()):
         self.folder, self.show = folder, show
         self.account = str(random.SystemRandom().randrange(10**11, 10**12))
-        self.ec2, self.markets = StrictEc2(self), Markets()
+        self.ec2, self.markets, self.kms = StrictEc2(self), Markets(), Kms(self)
         self.calls, self.denied, self._seen = [], [], Counter()
         self.policy = iam_policy(AwsOptions(data="s3://data-*"))
         self.interfere = lambda call, perform: (
@@ -129,6 +130,25 @@ class Cloud:
         except ClientError:
             return None
         return roles[0]["RoleName"] if roles else None
+
+    def permits(self, caller, needed, context):
+        """Whether IAM allows each action on its resource. `context` has the condition keys.
+
+        The user has the policy that `doctor` prints, and a node has only its profile's.
+        """
+        documents = [self.policy]
+        if caller != USER:
+            role = self.role_of(self.ec2.instances[caller].request["IamInstanceProfile"]["Name"])
+            read = self.moto("iam").get_role_policy
+            documents = [
+                read(RoleName=role, PolicyName=n)["PolicyDocument"]
+                for n in self._policy_names(role)
+            ]
+        statements = [statement for document in documents for statement in document["Statement"]]
+        return all(
+            {s["Effect"] for s in statements if _covers(s, action, resource, context)} == {"Allow"}
+            for action, resource in needed
+        )
 
     def leftovers(self):
         """All that runs have left, but for the bucket and the profile."""
@@ -229,10 +249,11 @@ class Cloud:
             return _refusal(service, refusal)
 
     def _perform(self, call, region, request):
-        if call.service in ("ssm", "servicequotas", "pricing"):
+        if call.service in ("ssm", "servicequotas", "pricing", "kms"):
             answer = self._answer_in_json(call, region, request.get_json(force=True))
             return Response(json.dumps(answer))
-        owner = next((o for o in (self.ec2, self.markets) if hasattr(o, call.operation)), None)
+        owners = (self.ec2, self.markets, self.kms)
+        owner = next((each for each in owners if hasattr(each, call.operation)), None)
         if call.service == "ec2" and owner:
             model = get_service_model("ec2").operation_model(call.operation)
             parameters = EC2QueryParser(model).parse(
@@ -241,6 +262,10 @@ class Cloud:
             try:
                 with self.ec2.lock:
                     result = getattr(owner, call.operation)(region, dict(parameters))
+                    if call.operation == "RunInstances" and not self.kms.allows_a_volume(USER):
+                        for each in result["Instances"]:  # EC2 tries the key only afterwards
+                            instance = self.ec2.instances[each["InstanceId"]]
+                            self.ec2.end(instance, "Client.InternalError")
             except ClientError as error:
                 raise Refusal(error.response["Error"]["Code"]) from error
             return Response(EC2Serializer(model).serialize(result)["body"])
@@ -258,20 +283,11 @@ class Cloud:
             if request["Name"] != IMAGE_PARAMETER:
                 raise Refusal("ParameterNotFound")
             return {"Parameter": {"Value": IMAGE}}
-        return getattr(self.markets, call.operation)(region, request)
+        owner = self.kms if call.service == "kms" else self.markets
+        return getattr(owner, call.operation)(region, request)
 
     def _is_allowed(self, call, request):
-        """The user has the policy that `doctor` prints, and a node has only its profile's."""
-        documents, needed = [self.policy], [(call.name, call.resource)]
-        if call.caller != USER:
-            role = self.role_of(
-                self.ec2.instances[call.caller].request["IamInstanceProfile"]["Name"]
-            )
-            read = self.moto("iam").get_role_policy
-            documents = [
-                read(RoleName=role, PolicyName=n)["PolicyDocument"]
-                for n in self._policy_names(role)
-            ]
+        needed = [(call.name, call.resource)]
         if "TagSpecification.1.ResourceType" in request.values:
             needed.append(("ec2:CreateTags", "*"))
         if (
@@ -279,28 +295,24 @@ class Cloud:
             or call.operation == "AddRoleToInstanceProfile"
         ):
             needed.append(("iam:PassRole", "*"))
-        listed = [statement for document in documents for statement in document["Statement"]]
-        statements = [statement for statement in listed if statement["Effect"] == "Allow"]
-        prefix = request.args.get("prefix", "")
-        if any(_covers(s, call.name, call.resource, prefix) for s in listed if s not in statements):
-            return False
-        return all(
-            any(_covers(s, action, resource, prefix) for s in statements)
-            for action, resource in needed
-        )
+        allowed = self.permits(call.caller, needed, {"s3:prefix": request.args.get("prefix", "")})
+        return allowed and (call.service != "s3" or self.kms.allows_s3(call, request))
 
 
-def _covers(statement, action, resource, prefix):
-    def listed(value):
-        return [value] if isinstance(value, str) else value
+def _covers(statement, action, resource, context):
+    def matches(value, patterns):
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        return any(fnmatchcase(value, pattern) for pattern in patterns)
 
-    wanted_prefix = statement.get("Condition", {}).get("StringLike", {}).get("s3:prefix", "*")
+    conditions = [pair for test in statement.get("Condition", {}).values() for pair in test.items()]
     return (
-        any(fnmatchcase(action, pattern) for pattern in listed(statement["Action"]))
-        and (
-            resource == "*" or any(fnmatchcase(resource, p) for p in listed(statement["Resource"]))
+        matches(action, statement["Action"])
+        and (resource == "*" or matches(resource, statement["Resource"]))
+        and all(
+            matches(context.get(key, ""), wanted)
+            for key, wanted in conditions
+            if key.startswith(("s3:", "kms:"))
         )
-        and fnmatchcase(prefix, wanted_prefix)
     )
 
 
@@ -323,7 +335,7 @@ def _s3_action(request):
         }
         action = settings[next(iter(request.args))] if request.args else "CreateBucket"
     else:
-        action = "ListBucket"
+        action = "GetEncryptionConfiguration" if "encryption" in request.args else "ListBucket"
     return action, f"arn:aws:s3:::{path}"
 
 

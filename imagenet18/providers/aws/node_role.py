@@ -7,6 +7,7 @@ from imagenet18.formats import record
 from imagenet18.polling import poll
 from imagenet18.providers.aws.account import Account, AwsError
 from imagenet18.providers.aws.config import NODE_ROLE
+from imagenet18.providers.aws.policy import BUCKET_KEY_USE, via_service
 from imagenet18.providers.aws.requests import FleetRequest, Request, resource_name
 from imagenet18.store.s3 import split_url
 
@@ -49,6 +50,10 @@ def node_policy(fleet: FleetRequest) -> Request:
         # Resized copies stand beside class folders, as PREFIX-sz/160. A script's may be one file.
         for tail in ("",) if fleet.plan.workload.script else ("/", "-sz/"):
             statements += allow(["s3:GetObject"], source, tail)
+    if keys := list(fleet.resolved.bucket_keys):
+        statements.append(
+            {"Action": BUCKET_KEY_USE.split(), "Resource": keys, "Condition": via_service("s3")}
+        )
     document = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow"} | s for s in statements]}
     return {
         "RoleName": NODE_ROLE,

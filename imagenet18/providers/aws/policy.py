@@ -5,6 +5,8 @@ from typing import Any
 from imagenet18.providers.aws.config import ID_TAG, NODE_ROLE, AwsOptions
 from imagenet18.store.s3 import split_url
 
+BUCKET_KEY_USE = "kms:Decrypt kms:GenerateDataKey"
+
 
 def iam_policy(options: AwsOptions) -> dict[str, Any]:
     """Returns the policy, narrowed if the options give a profile, groups or a bucket."""
@@ -18,6 +20,10 @@ def iam_policy(options: AwsOptions) -> dict[str, Any]:
         ),
         _allow("UseWhatWeTagged", "ec2:CreateTags ec2:GetConsoleOutput", condition=_OURS),
         _allow("FirstSpotRequest", "iam:CreateServiceLinkedRole", condition=_FOR_SPOT),
+        _allow("CheckKeys", _KEY_CHECKS),
+        _allow("UseKeysForDisks", "kms:Decrypt kms:ReEncrypt*", condition=via_service("ec2")),
+        _allow("GrantKeysToDisks", "kms:CreateGrant", condition=via_service("ec2") | _FOR_AWS),
+        _allow("UseKeysForBuckets", BUCKET_KEY_USE, condition=via_service("s3")),
     ]
     if not options.security_group:
         statements.append(_allow("CreateGroups", "ec2:CreateSecurityGroup"))
@@ -38,6 +44,11 @@ def iam_policy(options: AwsOptions) -> dict[str, Any]:
     if options.data and options.data.startswith("s3://"):
         statements.append(_allow("ReadData", _READ, *_buckets(split_url(options.data)[0])))
     return {"Version": "2012-10-17", "Statement": statements}
+
+
+def via_service(service: str) -> dict[str, Any]:
+    """Returns the condition that a KMS key is used by that service, on the caller's behalf."""
+    return {"StringLike": {"kms:ViaService": f"{service}.*.amazonaws.com"}}
 
 
 def _allow(name: str, actions: str, *resources: str, condition: Any = None) -> dict[str, Any]:
@@ -63,6 +74,9 @@ _LOOK = """
     ec2:DescribeAvailabilityZones pricing:GetProducts
     servicequotas:GetServiceQuota sts:GetCallerIdentity
 """
+# EBS needs the last two as well. The last is tried as a dry run, so it has no kms:ViaService; its
+# answer is encrypted, and of no use without kms:Decrypt.
+_KEY_CHECKS = "ec2:GetEbsDefaultKmsKeyId kms:DescribeKey kms:GenerateDataKeyWithoutPlaintext"
 _GROUP_CHANGES = """
     ec2:AuthorizeSecurityGroupEgress ec2:AuthorizeSecurityGroupIngress
     ec2:RevokeSecurityGroupIngress ec2:DeleteSecurityGroup
@@ -72,8 +86,9 @@ _ROLE_UPKEEP = """
     iam:PutRolePolicy iam:DeleteRolePolicy
 """
 _BUCKET_SETUP = "s3:CreateBucket s3:PutBucketPublicAccessBlock s3:PutLifecycleConfiguration"
-_READ = "s3:ListBucket s3:GetObject "
+_READ = "s3:ListBucket s3:GetObject s3:GetEncryptionConfiguration "
 _WRITE = "s3:PutObject s3:AbortMultipartUpload s3:DeleteObject"
 _OURS = {"Null": {f"aws:ResourceTag/{ID_TAG}": "false"}}
 _FOR_SPOT = {"StringEquals": {"iam:AWSServiceName": "spot.amazonaws.com"}}
+_FOR_AWS = {"Bool": {"kms:GrantIsForAWSResource": "true"}}
 _TO_EC2 = {"StringEquals": {"iam:PassedToService": "ec2.amazonaws.com"}}

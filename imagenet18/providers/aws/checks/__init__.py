@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from imagenet18.errors import Error
 from imagenet18.plan.fleet import Finding
-from imagenet18.providers.aws.checks import machines, network, storage
+from imagenet18.providers.aws.checks import encryption, machines, network, storage
 from imagenet18.providers.aws.checks.context import (
     AlternativeError,
     CheckContext,
@@ -31,6 +31,7 @@ def run_checks(context: CheckContext) -> tuple[list[Finding], ResolvedAwsConfig]
         "ssh": network.check_jump_host,
         "data": storage.check_data,
         "bucket": storage.check_bucket,
+        "encryption": encryption.check_encryption,
         "instance profile": storage.check_instance_profile,
         "price": machines.check_price,
         "permission": machines.check_permission,

@@ -19,7 +19,7 @@ def check_data(context: CheckContext) -> Found:
     data, resolved = context.plan.workload.data, context.resolved
     if not (data and (source := data.source) and source.startswith("s3://")):
         return (data.source or data.path) if data else "none", {}
-    region = _bucket_region(context, split_url(source)[0])
+    region = bucket_region(context, split_url(source)[0])
     store, found = context.account.store(source, region), dict[str, Any]()
     if data.variants and (manifest := pack.Manifest.decode(store.read(pack.FILE), source)):
         first, later = manifest.transfer_order(data.variants)
@@ -53,7 +53,7 @@ def check_bucket(context: CheckContext) -> Found:
     resolved = context.resolved
     output = context.options.output
     if output:
-        _bucket_region(context, split_url(output)[0])
+        bucket_region(context, split_url(output)[0])
         return output, {}
     # Anyone could have taken the name, so its owner is checked before anything is put there.
     mine = {"Bucket": resolved.bucket, "ExpectedBucketOwner": context.account.identity["Account"]}
@@ -85,7 +85,7 @@ def _has_class_folders(store: S3Store) -> bool:
     return "train" in folders and bool(folders & {"val", "validation"})
 
 
-def _bucket_region(context: CheckContext, bucket: str) -> str:
+def bucket_region(context: CheckContext, bucket: str) -> str:
     try:
         head = context.account.call("s3", "HeadBucket", {"Bucket": bucket})
     except AwsError as error:
