@@ -100,6 +100,7 @@ class AwsOptions(RemoteOptions):
     # Not flags: the S3 URLs that `data prepare --on-aws` lets its node use, beyond a run's own.
     node_reads: tuple[str, ...] = ()
     node_writes: tuple[str, ...] = ()
+    download_gb: float = 0  # what that node will download to its disk, if known
 
     @property
     def instance_types(self) -> list[str]:
