@@ -178,6 +178,12 @@ def with_changes(command: Command) -> Command:
     return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})(command)
 
 
+def with_flags(names: list[str]) -> Callable[[Command], Command]:
+    """Gives a command these options' flags, and passes those given as a dict."""
+    extra = {name: (annotation_of(name), None) for name in names}
+    return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})
+
+
 def with_run(command: Command) -> Command:
     """Gives a command the RUN argument and the flags to find it, and passes it as a Run."""
     extra: dict[str, tuple[Any, Any]] = {"run": (RunName, None)}
