@@ -93,4 +93,5 @@ def _failure(rank: int, status: int, ended: float, stderr: bytes) -> Failure:
     lines = redact_text(stderr.decode(errors="replace")).strip().splitlines()[-_TAIL_LINES:]
     last = "\n".join(line[-500:] for line in lines) if status != -signal.SIGKILL else ""
     message = f"the script {describe_exit(status)}\n{last}".strip()
-    return Failure(message, ended, rank, secondary=bool(SECONDARY_ERROR.search(last)))
+    secondary = bool(SECONDARY_ERROR.search(last))
+    return Failure(message, ended, rank, secondary, non_retryable=status == os.EX_DATAERR)
