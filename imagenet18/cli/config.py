@@ -25,6 +25,7 @@ _ONLY_IN_A_SECTION = {
     "eval": {"data", "labels", "label_column", "val_on_test", "skip_bad"},
     "predict": {"size", "arch"},
     "export": {"arch"},
+    "data": {"name", "instance_type", "capacity_reservation", "zone", "ami", "python", "disk_gb"},
     **{name: {"val_fraction", "skip_bad"} for name in ("launch", "doctor", "estimate", "bench")},
 }
 

@@ -4,6 +4,7 @@ import typer
 from typer import Argument, Option
 
 from imagenet18.cli.options import (
+    Detach,
     Json,
     LabelColumn,
     Labels,
@@ -12,10 +13,17 @@ from imagenet18.cli.options import (
     SkipBad,
     ValFraction,
     ValOnTest,
+    Yes,
+    declared,
+    read_options,
     reading,
+    with_flags,
 )
+from imagenet18.errors import UsageError
 from imagenet18.formats import pack
+from imagenet18.formats.packing_job import is_web_url
 from imagenet18.paths import absolute, located
+from imagenet18.plan.options import flag
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.remote.tools import call_tool
 from imagenet18.store import is_url
@@ -24,11 +32,28 @@ from imagenet18.text import amount, plural, print_json, say
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
 
 _CLASSIC_VARIANTS = ("-sz/160", "-sz/352", "")
+# With --on-aws, prepare takes these of every provider's options, and AWS's own but for a few.
+_FOR_ANY_RUN = ("name", "python", "max_cost", "max_hours", "max_restarts")
+_NOT_FOR_PACKING = ("efa", "placement_group", "on")
+
+
+def _machine_options() -> list[str]:
+    return [
+        name
+        for name, (_, _, owners) in declared().items()
+        if name in _FOR_ANY_RUN
+        or ("aws" in owners and "local" not in owners and name not in _NOT_FOR_PACKING)
+    ]
 
 
 @app.command()
+@with_flags(_machine_options())
 def prepare(
-    source: Annotated[str, Argument(metavar="SOURCE", help="A download as it is, here or in S3.")],
+    given: dict[str, Any],
+    context: typer.Context,
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A download as it is: here, in S3, or at a URL.")
+    ],
     destination: Annotated[str, Argument(metavar="DEST", help="A new folder, or an S3 prefix.")],
     schedule: Annotated[
         str | None,
@@ -44,19 +69,24 @@ def prepare(
         bool, Option("--apply-exif", help="Turn images as their EXIF says.")
     ] = False,
     shard_images: Annotated[int | None, Option(min=1, max=2**31, help="Left out, 16,384.")] = None,
-    profile: Profile = None,
+    on_aws: Annotated[
+        bool, Option(help="Rent one CPU machine beside DEST's bucket, and pack there.")
+    ] = False,
+    dry_run: Annotated[bool, Option(help="With --on-aws, print the plan.")] = False,
+    detach: Detach = False,
+    yes: Yes = False,
     json: Json = False,
 ) -> None:
     """Decode every image, and pack the dataset for fast loading. Run it again to continue.
+
+    A URL needs --on-aws, as do the options for the machine. That is a c7i.8xlarge, for at most
+    4 hours, unless you say otherwise.
 
     \b
     Example: imagenet18 data prepare ~/Downloads/imagenet s3://my-bucket/imagenet
     """
     variants = load_schedule(schedule).variants if schedule else _CLASSIC_VARIANTS
-    found = call_tool(
-        "prepare",
-        source=located(source),
-        destination=destination.rstrip("/") if is_url(destination) else absolute(destination),
+    arguments = dict(
         resolutions=pack.resolutions_for(variants),
         max_side=max_side,
         **reading(
@@ -68,12 +98,57 @@ def prepare(
         ),
         apply_exif=apply_exif,
         shard_images=shard_images,
-        profile=profile,
     )
-    if json:
-        print_json(found)
+    place = destination.rstrip("/") if is_url(destination) else absolute(destination)
+    if on_aws:
+        found = _pack_on_aws(source, place, arguments, given, dry_run, detach, yes, json)
     else:
+        _refuse_what_needs_a_machine(context, source)
+        profile = given.get("profile")
+        found = call_tool(
+            "prepare", source=located(source), destination=place, profile=profile, **arguments
+        )
+    if found and json:
+        print_json(found)
+    elif found:
         _summarise(found, f"Packed in {destination}")
+
+
+def _refuse_what_needs_a_machine(context: typer.Context, source: str) -> None:
+    """Raises for a flag that only --on-aws uses. A config's keys may be meant for a launch."""
+    if is_web_url(source):
+        raise UsageError("a URL is read only with --on-aws", "add it, or download the file first")
+    for name in ("dry_run", "detach", "yes", *_machine_options()):
+        origin = context.get_parameter_source(name)
+        if origin and origin.name == "COMMANDLINE" and name != "profile":
+            raise UsageError(f"{flag(name)} is for --on-aws", "add --on-aws, or leave it out")
+
+
+def _pack_on_aws(
+    source: str,
+    destination: str,
+    arguments: dict[str, Any],
+    given: dict[str, Any],
+    dry_run: bool,
+    detach: bool,
+    yes: bool,
+    json: bool,
+) -> dict[str, Any] | None:
+    """Returns the pack's summary. If there is none yet, it prints the plan or the run's status."""
+    from imagenet18.cli.launch import show_dry_run
+    from imagenet18.cli.terminal import launch_run, raise_unless_well, show_outcome
+    from imagenet18.runs.packing import packing_options, read_summary
+
+    with packing_options(source, destination, arguments, read_options(given), dry_run) as options:
+        if dry_run:
+            show_dry_run(options, json)
+            return None
+        run = launch_run(options, yes, detach)
+    if not detach and (summary := read_summary(run)):
+        return summary
+    show_outcome(run, json)
+    raise_unless_well(run)
+    return None
 
 
 @app.command()

@@ -87,7 +87,7 @@ class Cloud:
         ]
         for thread in self._threads:
             thread.start()
-        self._add_a_way_out(REGIONS[0])
+        self.add_a_way_out(REGIONS[0])
 
     def close(self):
         self._closed.set()
@@ -184,7 +184,7 @@ class Cloud:
     def _policy_names(self, role):
         return self.moto("iam").list_role_policies(RoleName=role)["PolicyNames"]
 
-    def _add_a_way_out(self, region):
+    def add_a_way_out(self, region):
         ec2 = self.moto("ec2", region)
         (table,) = ec2.describe_route_tables()["RouteTables"]
         gateway = ec2.create_internet_gateway()["InternetGateway"]["InternetGatewayId"]

@@ -125,3 +125,4 @@ def _start_worker(tree: Tree) -> None:
     _tree = tree
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a broken pool ends its workers with it

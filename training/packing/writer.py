@@ -63,6 +63,10 @@ class Destination:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._scratch).free
 
+    def read(self, name: str) -> bytes:
+        """Returns b"" for a missing file, whose read S3 may deny to a role with only a prefix."""
+        return self.store.read(name) if not self.remote or self._find(name) else b""
+
     def begun(self) -> float:
         """Returns when the pack that is here was begun or finished, or 0 if there is none."""
         found = self._find(pack.FILE) or self._find(pack.UNFINISHED)
@@ -79,7 +83,7 @@ class Destination:
 
     def begin(self, fingerprints: list[str]) -> None:
         """Raises unless DEST is empty, or holds an unfinished pack with one of the fingerprints."""
-        if theirs := self.store.read(pack.UNFINISHED).decode(errors="replace"):
+        if theirs := self.read(pack.UNFINISHED).decode(errors="replace"):
             taken = theirs not in fingerprints
         elif self.remote:
             taken = any(file.name[0] != "." for file in self.store.walk())
@@ -99,7 +103,7 @@ class Destination:
     def stored_volumes(self, split: str) -> list[Volume]:
         volumes: list[Volume] = []
         sizes = self.store.sizes()
-        while raw := self.store.read(_receipt_name(split, len(volumes))):
+        while raw := self.read(_receipt_name(split, len(volumes))):
             with np.load(io.BytesIO(raw)) as saved:
                 about = json.loads(saved["about"].tobytes())
                 volume = Volume(**about, rows=saved["rows"], names=saved["names"])

@@ -135,7 +135,7 @@ def damaged_files(store: Store, manifest: Manifest) -> list[str]:
 
 def _finished_pack(target: Destination, marks: list[str]) -> Manifest | None:
     """Returns the pack that was asked for, if it is there and sound. Raises if another one is."""
-    raw = target.store.read(pack.FILE)
+    raw = target.read(pack.FILE)
     try:
         manifest = Manifest.decode(raw, target.place)
     except NewerFormatError:

@@ -1,6 +1,7 @@
 """The nodes' role, which runs share, and the policy that each run adds to it."""
 
 import json
+import re
 
 from imagenet18.errors import Error
 from imagenet18.formats import record
@@ -21,6 +22,8 @@ _TRUST = {
         }
     ],
 }
+_READ_AND_WRITE = ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"]
+_DATASET_FILE = re.compile(r"(?i)(s3://.+)/[^/]*\.(zip|tar|tgz|tbz2|txz|tar\.(gz|bz2|xz)|parquet)")
 
 
 def node_policy(fleet: FleetRequest) -> Request:
@@ -29,7 +32,7 @@ def node_policy(fleet: FleetRequest) -> Request:
 
     def allow(actions: list[str], url: str, tail: str) -> list[Request]:
         bucket, prefix = split_url(url)
-        pattern = prefix and prefix[:-1] + tail
+        pattern = prefix and re.sub(r"[*?$]", r"${\g<0>}", prefix[:-1]) + tail  # IAM's escapes
         return [
             {"Action": actions, "Resource": f"arn:{partition}:s3:::{bucket}/{pattern}*"},
             {
@@ -39,9 +42,7 @@ def node_policy(fleet: FleetRequest) -> Request:
             },
         ]
 
-    statements = allow(
-        ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"], fleet.output, "/"
-    )
+    statements = allow(_READ_AND_WRITE, fleet.output, "/")
     # The record tells the user's computer what to run, so no node may write it.
     bucket, prefix = split_url(fleet.output)
     own_record = f"arn:{partition}:s3:::{bucket}/{prefix}{record.FILE}"
@@ -50,6 +51,10 @@ def node_policy(fleet: FleetRequest) -> Request:
         # Resized copies stand beside class folders, as PREFIX-sz/160. A script's may be one file.
         for tail in ("",) if fleet.plan.workload.script else ("/", "-sz/"):
             statements += allow(["s3:GetObject"], source, tail)
+    for url in fleet.options.node_reads:
+        statements += allow(["s3:GetObject"], source_folder(url), "/")
+    for url in fleet.options.node_writes:  # packing deletes its receipts at the end
+        statements += allow([*_READ_AND_WRITE, "s3:DeleteObject"], url, "/")
     if keys := list(fleet.resolved.bucket_keys):
         statements.append(
             {"Action": BUCKET_KEY_USE.split(), "Resource": keys, "Condition": via_service("s3")}
@@ -60,6 +65,12 @@ def node_policy(fleet: FleetRequest) -> Request:
         "PolicyName": fleet.resource_name,
         "PolicyDocument": json.dumps(document, separators=(",", ":")),
     }
+
+
+def source_folder(source: str) -> str:
+    """Returns the prefix that packing reads. A file's is its folder, for the shards beside it."""
+    found = _DATASET_FILE.fullmatch(source)
+    return found[1] if found else source
 
 
 def grant_node_access(account: Account, fleet: FleetRequest) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from imagenet18.errors import Error
 from imagenet18.plan.fleet import Finding
-from imagenet18.providers.aws.checks import encryption, machines, network, storage
+from imagenet18.providers.aws.checks import encryption, machines, network, packing, storage
 from imagenet18.providers.aws.checks.context import (
     AlternativeError,
     CheckContext,
@@ -12,6 +12,12 @@ from imagenet18.providers.aws.checks.context import (
     Found,
 )
 from imagenet18.providers.aws.config import ResolvedAwsConfig
+
+_PACKING = {
+    "source": packing.check_source,
+    "destination": packing.check_destination,
+    "disk": packing.check_disk,
+}
 
 
 def run_checks(context: CheckContext) -> tuple[list[Finding], ResolvedAwsConfig]:
@@ -29,7 +35,7 @@ def run_checks(context: CheckContext) -> tuple[list[Finding], ResolvedAwsConfig]
         "subnet": network.check_subnets,
         "firewall": network.check_firewall,
         "ssh": network.check_jump_host,
-        "data": storage.check_data,
+        **(_PACKING if context.options.node_writes else {"data": storage.check_data}),
         "bucket": storage.check_bucket,
         "encryption": encryption.check_encryption,
         "instance profile": storage.check_instance_profile,

@@ -12,7 +12,7 @@ from imagenet18.providers.aws.config import NODE_ROLE
 from imagenet18.store import list_data
 from imagenet18.store.s3 import S3Store, split_url
 
-_CROSS_REGION_USD_PER_GB = 0.02
+CROSS_REGION_USD_PER_GB = 0.02
 
 
 def check_data(context: CheckContext) -> Found:
@@ -42,7 +42,7 @@ def check_data(context: CheckContext) -> Found:
             "give a larger type or --disk-gb, or shrink the pack with --max-side",
         )
     if region != resolved.region:
-        usd = gb * context.request.machines * _CROSS_REGION_USD_PER_GB
+        usd = gb * context.request.machines * CROSS_REGION_USD_PER_GB
         problem = f"{source} is in {region}; copying it to the fleet would cost about ${usd:,.2f}"
         fix = f"give --region {region}, or copy it once to a bucket in {resolved.region}"
         raise Error(problem, fix) if usd >= 1 else CheckWarning(problem, fix, data_gb=gb, **found)

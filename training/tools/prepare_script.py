@@ -1,0 +1,70 @@
+"""prepare.py SOURCE DEST: the script that `data prepare --on-aws` runs on its machine."""
+
+import gzip
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from imagenet18.errors import Error, UsageError
+from imagenet18.formats import packing_job
+from imagenet18.formats.files import atomic_write
+from imagenet18.formats.packing_job import URL_VARIABLE, PackingJob, is_web_url
+from imagenet18.text import warn
+from training.packing.http_download import download
+from training.tools.prepare import prepare
+
+
+def main(source: str, destination: str) -> int:
+    # Unwinding finishes the upload in progress, whose parts S3 would otherwise keep and bill.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    job = PackingJob(**json.loads(Path(packing_job.FILE).read_bytes()))
+    answer = Path(os.environ["IMAGENET18_RESULTS"], packing_job.ANSWER_FILE)
+    answer.unlink(missing_ok=True)  # an earlier attempt's
+    try:
+        summary = _pack(source, destination, job)
+    except UsageError as error:
+        fix = error.fix.replace("make room", "give a larger --disk-gb")
+        atomic_write(answer, json.dumps({"problem": error.problem, "fix": fix}).encode())
+        warn(f"Error: {UsageError(error.problem, fix)}")
+        return os.EX_DATAERR  # the run is not restarted
+    except (Error, OSError) as error:
+        warn(f"Error: {error}")
+        return 1
+    atomic_write(answer, json.dumps(summary).encode())
+    warn(f"The pack in {destination} is complete")
+    return 0
+
+
+def _pack(source: str, destination: str, job: PackingJob) -> dict[str, Any]:
+    scratch = Path(job.scratch)
+    shutil.rmtree(temporary := scratch / "tmp", ignore_errors=True)
+    temporary.mkdir(parents=True)
+    tempfile.tempdir = str(temporary)  # shards are made there, and /tmp may be in memory
+    here = {given: _unpack_table(given, copy, temporary) for given, copy in job.tables.items()}
+    if is_web_url(source):
+        here[source] = str(download(os.environ.get(URL_VARIABLE, source), scratch / "download"))
+    arguments = dict(job.arguments)
+    arguments["labels"] = [here.get(given, given) for given in arguments["labels"]]
+    try:
+        return prepare(here.get(source, source), destination, **arguments)
+    except Error as error:
+        for given, path in here.items():  # the user knows these files by other names
+            error.problem = error.problem.replace(path, given)
+        raise
+
+
+def _unpack_table(given: str, copy: str, folder: Path) -> str:
+    """Returns the table's path here. It keeps its name, which may say what split it is for."""
+    path = Path(tempfile.mkdtemp(dir=folder), Path(given).name)
+    with gzip.open(copy) as packed, path.open("wb") as table:
+        shutil.copyfileobj(packed, table)
+    return str(path)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
