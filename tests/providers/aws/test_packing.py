@@ -133,6 +133,7 @@ def test_a_detached_run_that_failed_half_way_is_resumed(cli, cloud, colours):
     assert cli.json("data", "prepare", *places, *options)["run"] == "pack-1"
     wait_for(lambda: not cloud.ec2.alive())
     cloud.interfere = lambda call, perform: perform()
+    assert "2 processes would each write" in cli.error("resume", "--yes", "--machines", 2)
     assert "from 63% on" in cli("resume", "--yes").stderr
     assert "manifest.json" in keys_in(cloud, bucket, "pack/")
     assert cloud.leftovers() == []

@@ -35,6 +35,11 @@ def check_source(context: CheckContext) -> Found:
 
 def check_destination(context: CheckContext) -> Found:
     (destination,) = context.options.node_writes
+    if (writers := context.plan.fleet.world) > 1:  # as a resume may ask
+        raise Error(
+            f"{writers} processes would each write {destination}",
+            "give --machines 1 and --gpus-per-machine 1",
+        )
     region = bucket_region(context, split_url(destination)[0])
     store = context.account.store(destination, region)
     is_a_pack = store.has(pack.FILE) or store.has(pack.UNFINISHED)
