@@ -22,6 +22,7 @@ FILE = "imagenet18.yaml"
 _ONLY_IN_A_SECTION = {
     "down": {"all", "purge", "region"},
     "ls": {"region"},
+    "capacity": {"region"},
     "eval": {"data", "labels", "label_column", "val_on_test", "skip_bad"},
     "predict": {"size", "arch"},
     "export": {"arch"},
@@ -110,6 +111,8 @@ def _reader(option: Any, negated: bool, context: typer.Context) -> Reader[tuple[
             return option.name, boolean(value) != negated
         if isinstance(value, Table) and option.multiple:
             raise ValueError("a list, such as [team=vision]")
+        if isinstance(value, list) and str(option.metavar).endswith(",..."):
+            value = ",".join(map(text, value))
         given: Any = value if isinstance(value, list) and option.multiple else [value]
         given = list(map(text, given)) if option.multiple else text(value)
         try:

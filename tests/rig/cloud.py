@@ -295,7 +295,9 @@ class Cloud:
             or call.operation == "AddRoleToInstanceProfile"
         ):
             needed.append(("iam:PassRole", "*"))
-        allowed = self.permits(call.caller, needed, {"s3:prefix": request.args.get("prefix", "")})
+        context = {"s3:prefix": request.args.get("prefix", "")}
+        context["ec2:CreateAction"] = str(call.operation == "CreateTags").lower()  # whether null
+        allowed = self.permits(call.caller, needed, context)
         return allowed and (call.service != "s3" or self.kms.allows_s3(call, request))
 
 
@@ -311,7 +313,7 @@ def _covers(statement, action, resource, context):
         and all(
             matches(context.get(key, ""), wanted)
             for key, wanted in conditions
-            if key.startswith(("s3:", "kms:"))
+            if key.startswith(("s3:", "kms:", "ec2:"))
         )
     )
 

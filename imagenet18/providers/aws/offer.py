@@ -58,10 +58,10 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
     price = f"${(expected or 0) * machines:,.2f} an hour, {source}"
     price += f", and up to ${upfront:,.2f} to load the image faster" if upfront else ""
     overhead = overheads.estimate(options, resolved, spec.earlier)
+    gpus = f"each {instance.gpus} x {instance.gpu}, " if instance.vcpus and instance.gpus else ""
     node = NodeConfig(options.python or config.PYTHON, env=NODE_ENV, interface=options.interface)
     return Fleet(
-        summary=f"{machines} x {instance.name}, each {instance.gpus} x {instance.gpu}, "
-        f"{market}, in {resolved.region}",
+        summary=f"{machines} x {instance.name}, {gpus}{market}, in {resolved.region}",
         nodes=(node,) * machines,
         gpus_per_machine=options.gpus_per_machine or min(max(instance.gpus, 1), 8),
         on_gpu=on_gpu,

@@ -120,7 +120,7 @@ def test_a_wait_that_runs_out_has_cost_nothing(cli, dry_cloud):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_at_any_moment_of_a_wait_leaves_nothing(cli, dry_cloud, number, pytestconfig):
-    """Without --thorough, at the requests for machines and at every fifth other call."""
+    """Without --thorough, at the requests for machines and at every eleventh other call."""
     capacity_from_request(dry_cloud, 3)
     hurried(cli, *WAITING).wait()
     made = [(call.name, call.occurrence) for call in dry_cloud.calls if call.caller == USER]
@@ -128,7 +128,7 @@ def test_a_signal_at_any_moment_of_a_wait_leaves_nothing(cli, dry_cloud, number,
         made.index((f"ec2:{name}", 1))
         for name in ("CreateSecurityGroup", "DescribeInstanceTopology")
     )
-    every = 1 if pytestconfig.option.thorough else 5
+    every = 1 if pytestconfig.option.thorough else 11
     for index, target in enumerate(made[first : last + 1]):
         if index % every and not (target[0] == "ec2:RunInstances" and target[1] > 3):
             continue

@@ -62,12 +62,7 @@ def run_checks(context: CheckContext) -> tuple[list[Finding], ResolvedAwsConfig]
 
 
 def _check_credentials(context: CheckContext) -> Found:
-    account = context.account
-    try:
-        identity = account.identity
-    except Error as error:
-        fix = "run `aws configure` or `aws sso login`, or give --profile"
-        raise Error(error.problem, fix) from error
+    account, identity = context.account, context.account.identity
     return f"{account.owner} in account {identity['Account']}, {account.region}", {
         "region": account.region,
         "owner": account.owner,
