@@ -20,6 +20,7 @@ from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import (
     LAUNCHER_PID_VARIABLE,
+    NO_RESTART_VARIABLE,
     SECONDARY_ERROR,
     WORKERS_FOLDER,
     WORKERS_FOLDER_VARIABLE,
@@ -93,5 +94,6 @@ def _failure(rank: int, status: int, ended: float, stderr: bytes) -> Failure:
     lines = redact_text(stderr.decode(errors="replace")).strip().splitlines()[-_TAIL_LINES:]
     last = "\n".join(line[-500:] for line in lines) if status != -signal.SIGKILL else ""
     message = f"the script {describe_exit(status)}\n{last}".strip()
+    non_retryable = str(status) == os.environ.get(NO_RESTART_VARIABLE)
     secondary = bool(SECONDARY_ERROR.search(last))
-    return Failure(message, ended, rank, secondary, non_retryable=status == os.EX_DATAERR)
+    return Failure(message, ended, rank, secondary, non_retryable)

@@ -10,7 +10,7 @@ from imagenet18.providers import providers_with
 from imagenet18.providers.base import Cloud, HasRole
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import examine
-from imagenet18.text import print_json, say
+from imagenet18.text import print_json, say, warn
 from imagenet18.views.plan import as_yaml, print_findings
 
 
@@ -28,6 +28,7 @@ def doctor(
     """
     if policy:
         print_json(providers_with(Cloud, options)[0].permissions())
+        warn("Create it as a managed policy: it is too long for a user's inline one.")
         return
     if role:
         document = providers_with(HasRole, options)[0].role()

@@ -15,6 +15,8 @@ JOIN_SECONDS = 120
 # Set by the agent: the folder for each worker's lock, heartbeat and outcome.
 WORKERS_FOLDER_VARIABLE = "IMAGENET18_WORKERS"
 LAUNCHER_PID_VARIABLE = "IMAGENET18_LAUNCHER_PID"
+# Set with --env: the exit status of a script that a restart would only repeat.
+NO_RESTART_VARIABLE = "IMAGENET18_NO_RESTART_STATUS"
 # Set by a scheduler's job: the cores that a node was granted, which its affinity may not show.
 CORES_VARIABLE = "IMAGENET18_CORES"
 

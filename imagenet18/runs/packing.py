@@ -15,6 +15,7 @@ from imagenet18 import bundle
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import packing_job
+from imagenet18.formats.job import NO_RESTART_VARIABLE
 from imagenet18.formats.outputs import RESULTS_FOLDER
 from imagenet18.formats.packing_job import URL_VARIABLE, PackingJob, is_web_url, public_url
 from imagenet18.plan.code import MAX_BYTES
@@ -54,6 +55,7 @@ def packing_options(
             os.environ[URL_VARIABLE] = source  # where a run's secrets are read from
             values["secret"], source = [URL_VARIABLE], public_url(source)
     env = ["PYTHONPATH=.."]  # the node's folder, which has `training/`
+    env.append(f"{NO_RESTART_VARIABLE}={os.EX_DATAERR}")
     if region := values.get("region"):  # an S3 gateway endpoint serves only its own region's name
         env.append(f"AWS_DEFAULT_REGION={region}")
     with TemporaryDirectory(prefix="imagenet18-") as code:

@@ -4,7 +4,7 @@ from typing import Any
 
 from imagenet18.plan.forecast import Forecast
 from imagenet18.plan.plan import Plan
-from imagenet18.text import duration, print_table, say
+from imagenet18.text import duration, plural, print_table, say
 
 _RETIRED = "Retired, and perhaps not offered to you: {}."
 
@@ -57,6 +57,10 @@ def print_estimate(plan: Plan, forecast: Forecast) -> None:
         say(f"To the target   {headline(forecast, forecast.seconds_to_target)}")
     say(f"Whole schedule  {headline(forecast, forecast.seconds)}")
     say(f"\nThis is an estimate, {forecast.basis.text}.")
+    if (billing := plan.fleet.billing) and billing.timed_fleets:
+        say(f"Boot and teardown are as timed on {plural(billing.timed_fleets, 'fleet')} of yours.")
+    elif billing:
+        say("Boot, data and teardown are assumed, until you have run this type.")
     _print_retired([plan])
 
 

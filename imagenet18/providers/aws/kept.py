@@ -1,7 +1,10 @@
 """Keeps a fleet after its attempt has ended, and passes it to the next attempt or to a new run."""
 
 import secrets
+import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from imagenet18.debug import ignoring
@@ -10,17 +13,15 @@ from imagenet18.formats.files import atomic_write
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.transitions import Released
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import flag
-from imagenet18.providers.aws import access, config, requests, teardown
+from imagenet18.plan.options import OnResume, Options, flag
+from imagenet18.providers.aws import access, config, renting, requests, teardown
 from imagenet18.providers.aws.account import Account
 from imagenet18.providers.aws.config import ID_TAG, AwsHandle, AwsOptions, save_handle
-from imagenet18.providers.aws.renting import Instance
+from imagenet18.providers.aws.renting import Instance, Rented
 from imagenet18.providers.aws.requests import FleetRequest
-from imagenet18.providers.base import RunContext
+from imagenet18.providers.base import Job, Log, RunContext
 from imagenet18.providers.deploy import call_agent
 from imagenet18.remote.connection import Connection
-
-Connect = Callable[[Node], Connection]
 
 _STALE_CLAIM_SECONDS = 300
 _SET_UP_SECONDS = 600  # the lease of a fleet that has just been taken
@@ -57,14 +58,6 @@ def inherit(old: AwsOptions, kept: RunContext, new: AwsOptions) -> AwsOptions:
     return new.changed(on=record.id, **{k: had[k] for k in (*_FIXED, "instance_type", *defaults)})
 
 
-def running(account: Account, record: RunRecord) -> list[Instance]:
-    """Returns the run's instances in the order of their ranks, if every one is still running."""
-    filters = {f"tag:{ID_TAG}": record.id, "instance-state-name": "running"}
-    listed = {instance["InstanceId"]: instance for instance in account.instances(filters)}
-    found = [listed[node.instance_id] for node in record.nodes if node.instance_id in listed]
-    return found if len(found) == len(record.nodes) else []
-
-
 def claim(account: Account, output: str | None, name: str) -> bool:
     """Returns True to only one of the commands that claim `name`, on any computer."""
     store = account.store(str(output))
@@ -76,7 +69,12 @@ def claim(account: Account, output: str | None, name: str) -> bool:
     return True
 
 
-def hold(nodes: list[Node], connect: Connect, seconds: float, deadline: int | None = None) -> bool:
+def hold(
+    nodes: list[Node],
+    connect: Callable[[Node], Connection],
+    seconds: float,
+    deadline: int | None = None,
+) -> bool:
     """Ends all that runs on the nodes, and sets their leases. False if one is ending or silent."""
 
     def hold_one(node: Node) -> bool:
@@ -95,18 +93,58 @@ def hold(nodes: list[Node], connect: Connect, seconds: float, deadline: int | No
     return all(in_parallel(hold_one, nodes))
 
 
-def take(
-    account: Account, record: RunRecord, connect: Connect, deadline: Callable[[], int]
-) -> list[Instance]:
-    """Takes the machines that an ended attempt kept. Returns none if they have begun to end."""
-    if not (instances := running(account, record)):
-        return []
-    if not claim(account, AwsHandle.of(record).output, f".machines-{record.attempt}"):
+def reuse(
+    account: Account,
+    job: Job,
+    fleets: list[FleetRequest],
+    run: RunContext,
+    connect: Callable[[RunContext, Node], Connection],
+    log: Log,
+) -> Rented | None:
+    """Takes the machines of `--on`, or those that the last attempt kept if they will do."""
+    owner, record = (job.kept_by, job.kept_by.record) if job.kept_by else (run, job.previous)
+    if not record or not (job.kept_by or _kept_the_same(record, job.plan.options)):
+        return None
+    same = (f for f in fleets if f.resolved.instance.name == record.attempts[-1].instance_type)
+    fleet, has_key = next(same, None), (owner.folder / access.KEY_FILE).exists()
+    if fleet and has_key and (instances := _running(account, record)):
+        _claim_machines(account, record, run)
+        deadline = renting.begin_paying(replace(fleet, provisions_rate=False), run)
+        if hold(record.nodes, partial(connect, owner), _SET_UP_SECONDS, deadline):
+            log(f"Using the machines that {record.run} kept")
+            if job.kept_by:
+                _hand_over(account, owner, run, fleet)
+            return fleet, instances
+    if job.kept_by:
+        problem = f"the machines that {record.run} kept have ended, or do not answer"
+        raise UsageError(problem, "leave --on out, to rent others")
+    return None
+
+
+def _kept_the_same(record: RunRecord, options: Options) -> bool:
+    declared = options.declarations()
+    names = [name for name in declared if declared[name].on_resume == OnResume.NEW_MACHINES]
+    same = all(record.options.get(name) == getattr(options, name) for name in names)
+    return same and options.machines == len(record.nodes) and bool(record.kept_until(time.time()))
+
+
+def _running(account: Account, record: RunRecord) -> list[Instance]:
+    """Returns the run's instances in the order of their ranks, if every one is still running."""
+    filters = {f"tag:{ID_TAG}": record.id, "instance-state-name": "running"}
+    listed = {instance["InstanceId"]: instance for instance in account.instances(filters)}
+    found = [listed[node.instance_id] for node in record.nodes if node.instance_id in listed]
+    return found if len(found) == len(record.nodes) else []
+
+
+def _claim_machines(account: Account, record: RunRecord, run: RunContext) -> None:
+    handle = AwsHandle.of(record)
+    if not claim(account, handle.output, f".machines-{record.attempt}"):
+        if run.record.id == record.id:  # so that this resume's rollback leaves them alone
+            save_handle(run, instances=[], group=None, handed_over=handle.instances)
         raise UsageError(f"another launch has just taken the machines of {record.run}")
-    return instances if hold(record.nodes, connect, _SET_UP_SECONDS, deadline()) else []
 
 
-def hand_over(account: Account, old: RunContext, new: RunContext, fleet: FleetRequest) -> None:
+def _hand_over(account: Account, old: RunContext, new: RunContext, fleet: FleetRequest) -> None:
     """Makes the machines, their groups and their keys the new run's."""
     handle, theirs = AwsHandle.of(old.record), {f"tag:{ID_TAG}": old.record.id}
     for file in (access.KEY_FILE, access.PIN_FILE):

@@ -27,7 +27,7 @@ _SETUP = (
     "check credentials, type, quota, image, subnet, data and bucket; show the price, and ask",
     "make the bucket and the instance profile if they are missing, and this run's groups and keys",
     "rent all the machines or none, in the first zone that has them; each arms its own deadline",
-    "on each node, all at once: tune it, install missing packages, import torch, copy the data",
+    "once a node answers, tune it, install missing packages and import torch, beside the copies",
 )
 _SETUP_OF_KEPT = (
     "check credentials, the kept machines, data and bucket; show the price, and ask",

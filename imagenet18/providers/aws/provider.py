@@ -17,7 +17,7 @@ from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.formats.transitions import Held, NodeProgressed, Timed
 from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
-from imagenet18.plan.options import OnResume, Options, seconds_in
+from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
 from imagenet18.providers.aws import (
@@ -38,7 +38,7 @@ from imagenet18.providers.aws.instances import INSTANCE_TYPES
 from imagenet18.providers.aws.node_setup import NodeSetups
 from imagenet18.providers.aws.policy import iam_policy
 from imagenet18.providers.aws.requests import FleetRequest, output_root
-from imagenet18.providers.aws.waiting import FleetRequester, Rented
+from imagenet18.providers.aws.waiting import FleetRequester
 from imagenet18.providers.base import Job, Log, RunContext, Search, User
 from imagenet18.providers.deploy import Deployment, check_wheelhouse
 from imagenet18.providers.nodes import is_fresh, read_status
@@ -156,7 +156,7 @@ class AwsProvider(RemoteProvider):
         fleets = [self._request(plan, run.record.id) for plan in job.plan.choices]
         if self.options.instance_profile is None:
             node_role.grant_node_access(self.account, fleets[0])
-        reused = self._reuse(job, fleets, run, log)
+        reused = kept.reuse(self.account, job, fleets, run, self.connect, log)
         if not reused:
             log("Renting the machines")
             self._admitted_at = time.monotonic()
@@ -182,35 +182,6 @@ class AwsProvider(RemoteProvider):
             run.apply(Timed({TimedStage.BOOT: time.time() - run.record.attempts[-1].started}))
         nodes, configs = zip(*(self._reached[name] for name in ids), strict=True)
         return list(nodes), replace(job.plan, fleet=replace(job.plan.fleet, nodes=configs))
-
-    def _reuse(
-        self, job: Job, fleets: list[FleetRequest], run: RunContext, log: Log
-    ) -> Rented | None:
-        """Takes the machines of `--on`, or those that the last attempt kept if they will do."""
-        owner, record = job.kept_by or run, job.kept_by.record if job.kept_by else job.previous
-        if not record or not (job.kept_by or self._kept_the_same(record)):
-            return None
-        same = (f for f in fleets if f.resolved.instance.name == record.attempts[-1].instance_type)
-        if not ((fleet := next(same, None)) and (owner.folder / access.KEY_FILE).exists()):
-            return None
-        fleet = replace(fleet, provisions_rate=False)
-        begin = partial(renting.begin_paying, fleet, run)
-        if not (instances := kept.take(self.account, record, partial(self.connect, owner), begin)):
-            if job.kept_by:
-                problem = f"the machines that {record.run} kept have ended, or do not answer"
-                raise UsageError(problem, "leave --on out, to rent others")
-            return None
-        log(f"Using the machines that {record.run} kept")
-        if job.kept_by:
-            kept.hand_over(self.account, job.kept_by, run, fleet)
-        return fleet, instances
-
-    def _kept_the_same(self, record: RunRecord) -> bool:
-        declared = AwsOptions.declarations()
-        names = [name for name in declared if declared[name].on_resume == OnResume.NEW_MACHINES]
-        same = all(record.options.get(name) == getattr(self.options, name) for name in names)
-        same &= self.options.machines == len(record.nodes)
-        return same and bool(record.kept_until(time.time()))
 
     def inherit(self, kept_by: RunContext, options: Options) -> Options:
         assert isinstance(options, AwsOptions)

@@ -18,6 +18,7 @@ from imagenet18.providers.aws.requests import FleetRequest, Keys, Request
 from imagenet18.providers.base import Log, RunContext
 
 Instance = dict[str, Any]
+Rented = tuple[FleetRequest, list[Instance]]
 
 NO_CAPACITY = (
     "InsufficientInstanceCapacity",

@@ -12,9 +12,9 @@ from imagenet18.formats.transitions import Queued, Refused
 from imagenet18.plan.options import seconds_in
 from imagenet18.polling import poll
 from imagenet18.providers.aws import access, boot, renting, reservations, teardown
-from imagenet18.providers.aws.account import DENIED, Account, AwsError
+from imagenet18.providers.aws.account import DENIED, UNANSWERED, Account, AwsError
 from imagenet18.providers.aws.config import AwsHandle, Subnet, save_handle
-from imagenet18.providers.aws.renting import NO_CAPACITY, OUTCOME_UNKNOWN, Instance
+from imagenet18.providers.aws.renting import NO_CAPACITY, OUTCOME_UNKNOWN, Rented
 from imagenet18.providers.aws.requests import FleetRequest
 from imagenet18.providers.base import Log, RunContext
 from imagenet18.text import duration, local_time
@@ -24,8 +24,6 @@ _TRANSIENT = (*OUTCOME_UNKNOWN, "RequestLimitExceeded")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 60
 _TERMINATION_SECONDS = 1200  # until then an instance may count against a quota or a reservation
 _KMS_FIX = "this is how EC2 reports a KMS key for EBS that you may not use; see `imagenet18 doctor`"
-
-Rented = tuple[FleetRequest, list[Instance]]
 
 
 class FleetRequester:
@@ -64,7 +62,7 @@ class FleetRequester:
             self._end_any_fleet()
             return next(filter(None, map(self._ask_for, range(len(self._fleets)))), None)
         except teardown.UnconfirmedError as error:
-            transient = AwsError("EC2", OUTCOME_UNKNOWN[0], error.problem)
+            transient = AwsError("EC2", UNANSWERED, error.problem)
             if not self._wait:
                 raise
         except AwsError as error:
@@ -120,8 +118,11 @@ class FleetRequester:
         self._run.apply(Refused())
 
     def _raise_if_stopped(self) -> None:
-        if stop_was_requested(self._account, self._run):
-            raise StoppedError("it was stopped while it waited for machines")
+        """Looks for a `stop` or a `down` from another computer."""
+        record = self._run.record
+        with ignoring(UnreachableError):
+            if self._account.store(str(AwsHandle.of(record).output)).has(stop_name(record.attempt)):
+                raise StoppedError("it was stopped while it waited for machines")
 
     def _is_over_quota(self) -> bool:
         return all(error.code in _OVER_QUOTA for _, error in self._refusals)
@@ -163,14 +164,6 @@ class FleetRequester:
     def _log_first_round(self, text: str) -> None:
         if self._rounds == 1:
             self._log(text)
-
-
-def stop_was_requested(account: Account, run: RunContext) -> bool:
-    """Whether `stop` or `down` has been run on another computer."""
-    with ignoring(UnreachableError):
-        store = account.store(str(AwsHandle.of(run.record).output))
-        return store.has(stop_name(run.record.attempt))
-    return False
 
 
 def _may_be_about_the_rate(error: AwsError) -> bool:

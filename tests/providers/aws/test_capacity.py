@@ -18,7 +18,7 @@ from imagenet18.providers.capacity import (
     best_choices,
 )
 from tests.rig.refusal import Refusal
-from tests.support.hurried import hurried
+from tests.support.hurried import run_hurried
 
 P4, P5 = "p4d.24xlarge", "p5.48xlarge"
 EAST, WEST = "us-east-1", "us-west-2"
@@ -31,10 +31,9 @@ NEW_CALLS = (
 
 
 def run(cli, *options, status=0):
-    (cli.folder / "output.txt").unlink(missing_ok=True)
-    command = hurried(cli, "capacity", *options)
-    assert command.wait() == status
-    return command.log.read_text()
+    ended, said = run_hurried(cli, "capacity", *options)
+    assert ended == status
+    return said
 
 
 def last_command(said):
@@ -82,6 +81,8 @@ def test_it_shows_each_region_ends_with_a_launch_and_only_reads(cli, cloud):
     assert max(map(len, said.splitlines())) <= 100
     launch = f"imagenet18 launch --region {WEST} --machines 4 --instance-type {P5},{P4} --wait 1h"
     assert last_command(said) == [*launch.split(), "--max-hours", "30", "--data", data]
+    pasted = [*last_command(said)[1:-2], "--dry-run", "--json"]
+    assert len(json.loads(run_hurried(cli, *pasted)[1])["instance_types"]) == 2
 
     document = json.loads(run(cli, *options, "--json"))
     assert (shlex.split(document["launch"]), document["quota_request"]) == (

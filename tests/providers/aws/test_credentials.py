@@ -16,7 +16,7 @@ from tests.rig.cloud import USER
 from tests.rig.refusal import Refusal
 from tests.support.aws import launch
 from tests.support.datasets import write_files
-from tests.support.hurried import hurried
+from tests.support.hurried import hurried, run_hurried
 from tests.support.release import install_released_run
 
 CREDENTIALS = {
@@ -50,10 +50,9 @@ def role_server():
 
 
 def run(cli, *arguments, status=0):
-    (cli.folder / "output.txt").unlink(missing_ok=True)
-    command = hurried(cli, *arguments)
-    assert command.wait() == status
-    return command.log.read_text()
+    ended, said = run_hurried(cli, *arguments)
+    assert ended == status
+    return said
 
 
 @pytest.mark.parametrize("role", ["container", "instance"])

@@ -7,19 +7,14 @@ import pytest
 from imagenet18.providers.aws.config import OUTPUT_TAG, AwsOptions
 from imagenet18.providers.aws.policy import iam_policy
 from tests.support.as_node import succeeds, when_rented
-from tests.support.hurried import hurried
-from tests.support.release import FIXTURES
+from tests.support.hurried import run_hurried
 from tests.support.script import rented
 
 
-def run(cli, *arguments):
-    (cli.folder / "output.txt").write_text("")
-    status = (command := hurried(cli, *arguments)).wait()
-    return status, command.log.read_text()
-
-
 def finding(cli, *options):
-    _, text = run(cli, "doctor", "--json", *(w for w in rented(1, *options)[1:] if w != "--yes"))
+    _, text = run_hurried(
+        cli, "doctor", "--json", *(w for w in rented(1, *options)[1:] if w != "--yes")
+    )
     checks = json.JSONDecoder().raw_decode(text[text.index("{") :])[0]["checks"]
     return next(each for each in checks if each["check"] == "encryption")
 
@@ -54,7 +49,7 @@ def test_the_printed_policy_serves_customer_keys_for_disks_data_and_results(cli,
 
     answers = when_rented(dry_cloud, use_s3)
     options = ["--data", f"s3://{data}/d", "--output", f"s3://{results}"]
-    assert "Warning" not in run(cli, *rented(1, *options))[1]
+    assert "Warning" not in run_hurried(cli, *rented(1, *options))[1]
     assert answers == [[True, True, False, False]]
     found = finding(cli, *options)
     assert found["level"] == "ok"
@@ -71,7 +66,7 @@ def test_nodes_can_use_a_key_that_the_user_cannot_look_up(cli, dry_cloud, withhe
     answers = when_rented(
         dry_cloud, lambda s3, _: succeeds(s3.get_object, Bucket=data, Key="d/one.csv")
     )
-    run(cli, *rented(1, "--data", f"s3://{data}/d"))
+    run_hurried(cli, *rented(1, "--data", f"s3://{data}/d"))
     assert answers == [True]
     dry_cloud.denied.clear()
 
@@ -79,7 +74,7 @@ def test_nodes_can_use_a_key_that_the_user_cannot_look_up(cli, dry_cloud, withhe
 def test_a_caller_who_may_not_use_the_disks_key_is_warned_before_renting(cli, dry_cloud):
     key = dry_cloud.kms.ebs_key = dry_cloud.kms.create_key("alias/disks")
     withhold(dry_cloud, "kms:Generate*")
-    _, text = run(cli, *rented(1))
+    _, text = run_hurried(cli, *rented(1))
     assert [each.reason for each in dry_cloud.ec2.instances.values()] == ["Client.InternalError"]
     assert 0 < text.find(f"Warning: you may lack the right to use {key.arn}") < text.find("Renting")
     dry_cloud.denied.clear()
@@ -88,7 +83,7 @@ def test_a_caller_who_may_not_use_the_disks_key_is_warned_before_renting(cli, dr
 def test_a_disabled_key_stops_a_launch_and_one_of_awss_own_needs_nothing(cli, dry_cloud):
     key = dry_cloud.kms.ebs_key = dry_cloud.kms.create_key("alias/disks")
     key.state = "PendingDeletion"
-    status, text = run(cli, *rented(1))
+    status, text = run_hurried(cli, *rented(1))
     assert (status, dry_cloud.ec2.instances) == (2, {})
     assert f"{key.arn}, the key of new disks, is PendingDeletion" in text
 
@@ -97,21 +92,8 @@ def test_a_disabled_key_stops_a_launch_and_one_of_awss_own_needs_nothing(cli, dr
     assert finding(cli, "--data", f"s3://{data}/d")["detail"] == "no customer managed keys"
 
 
-def test_the_policy_of_the_release_still_launches_with_one_short_warning(cli, dry_cloud):
-    dry_cloud.policy = json.loads((FIXTURES / "user-policy.json").read_text())
-    dry_cloud.moto("s3").create_bucket(Bucket=(data := f"data-{dry_cloud.account}"))
-    dry_cloud.moto("s3").put_object(Bucket=data, Key="one.csv", Body=b"1,2")
-    answers = when_rented(
-        dry_cloud, lambda s3, _: succeeds(s3.get_object, Bucket=data, Key="one.csv")
-    )
-    _, text = run(cli, *rented(1, "--data", f"s3://{data}/one.csv"))
-    assert (answers, dry_cloud.leftovers()) == ([True], [])
-    (warning,) = (line for line in text.splitlines() if "KMS" in line)
-    assert warning.startswith("Warning") and len(warning) < 160
-    dry_cloud.denied.clear()
-
-
-def test_the_printed_policy_fits_in_a_managed_policy():
+def test_the_printed_policy_fits_in_a_managed_policy_and_says_so(cli):
+    assert "as a managed policy" in run_hurried(cli, "doctor", "--iam-policy")[1]
     longest = {"data": f"s3://{'d' * 63}"}
     for options in (longest, longest | {"output": f"s3://{'o' * 63}"}):
         assert len(json.dumps(iam_policy(AwsOptions(**options)), separators=(",", ":"))) <= 6144

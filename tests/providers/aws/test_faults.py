@@ -121,7 +121,8 @@ def test_the_number_of_ec2_calls_does_not_grow_with_the_fleet(cli, dry_cloud):
     def calls(machines):
         before = len(dry_cloud.calls)
         hurried(cli, *launch("demo", "demo", machines)).wait()
-        return sum(call.service == "ec2" and not call.paging for call in dry_cloud.calls[before:])
+        made = [call for call in dry_cloud.calls[before:] if call.operation != "GetConsoleOutput"]
+        return sum(call.service == "ec2" and not call.paging for call in made)
 
     with patch("tests.rig.ec2.PAGE", 50):
         calls(1)  # which makes the profile

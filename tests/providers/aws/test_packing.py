@@ -10,7 +10,7 @@ from tests.rig.cloud import USER, Refusal
 from tests.support.as_node import succeeds, when_rented
 from tests.support.aws import published
 from tests.support.cli import wait_for
-from tests.support.hurried import hurried
+from tests.support.hurried import hurried, run_hurried
 from tests.support.web import SIGNATURE, serving
 from training.tools.prepare import prepare
 
@@ -34,9 +34,7 @@ tag: [team=vision]
 
 
 def run(cli, *arguments):
-    (cli.folder / "output.txt").write_text("")
-    status = (command := hurried(cli, "data", "prepare", *arguments)).wait()
-    return status, command.log.read_text()
+    return run_hurried(cli, "data", "prepare", *arguments)
 
 
 def make_bucket(cloud, files, region="us-east-1"):
