@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests.rig import sandbox
+from tests.support.aws import launch
 from tests.support.cli import GUARD, MALLOC_TUNING, Cli
 from tests.support.datasets import SMALL_ARCH, TINY_SCHEDULE, make_dataset
 
@@ -109,6 +110,23 @@ def dry_cloud(cli, colours):
 @pytest.fixture
 def cloud(dry_cloud, sandboxes):
     dry_cloud.ec2.boots = True
+    return dry_cloud
+
+
+@pytest.fixture
+def abandoned(cli, dry_cloud):
+    """Two running instances, whose launch was killed."""
+    from tests.support.hurried import hurried
+
+    def abandon(call, perform):
+        if call.name == "ec2:DescribeInstanceTopology":
+            os.kill(command.pid, signal.SIGKILL)
+        return perform()
+
+    dry_cloud.interfere = abandon
+    (command := hurried(cli, *launch("demo", "demo", 2))).wait()
+    dry_cloud.interfere = lambda call, perform: perform()
+    assert len(dry_cloud.ec2.alive()) == 2
     return dry_cloud
 
 

@@ -1,9 +1,7 @@
 """Nothing keeps a machine alive, no cap is dropped, and nothing is rented that cannot work."""
 
 import json
-import os
 import shutil
-import signal
 import subprocess
 
 import pytest
@@ -14,7 +12,7 @@ from tests.rig.sandbox import find
 from tests.support.aws import launch
 from tests.support.cli import wait_for
 from tests.support.datasets import write_files
-from tests.support.hurried import hurried, run_hurried
+from tests.support.hurried import run_hurried
 from tests.support.release import install_released_run
 from tests.support.script import local, wait_until_counting
 
@@ -31,22 +29,6 @@ def damage(run, how):
     record = json.loads((run / "run.json").read_text())
     how(record)
     (run / "run.json").write_text(json.dumps(record))
-
-
-@pytest.fixture
-def abandoned(cli, dry_cloud):
-    """Two running instances, whose launch was killed."""
-
-    def abandon(call, perform):
-        if call.name == "ec2:DescribeInstanceTopology":
-            os.kill(command.pid, signal.SIGKILL)
-        return perform()
-
-    dry_cloud.interfere = abandon
-    (command := hurried(cli, *launch("demo", "demo", 2))).wait()
-    dry_cloud.interfere = lambda call, perform: perform()
-    assert len(dry_cloud.ec2.alive()) == 2
-    return dry_cloud
 
 
 @pytest.mark.slow

@@ -47,7 +47,9 @@ def wait_for_ssh(
         in_parallel(ask, [rank for rank in waiting if spent >= next_try.get(rank, 0)])
         if not (error := next(iter(waiting.values()), None)):
             return
-        problem, ended = error.problem, renting.ended_instances(account, run.record)
+        problem, ended = error.problem, {}
+        with ignoring(AwsError):
+            ended = renting.ended_instances(account, run.record)
         if early := sorted(ended.keys() & ids):
             raise Error(f"{early[0]} ended before it could be reached: {ended[early[0]]}")
         is_silent = len(waiting) == len(ids) and not first_refusal

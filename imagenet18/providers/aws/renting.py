@@ -140,7 +140,12 @@ def _wait_until_running(account: Account, fleet: FleetRequest, ids: list[str]) -
         needed.append("PublicIpAddress")
     ready: list[Instance] = []
     for _ in poll(_BOOT_SECONDS, longest_pause=3):
-        listed = account.instances({f"tag:{ID_TAG}": fleet.run_id})
+        try:
+            listed = account.instances({f"tag:{ID_TAG}": fleet.run_id})
+        except AwsError as error:  # a fleet is too scarce to give up for one lost listing
+            if error.code in OUTCOME_UNKNOWN:
+                continue
+            raise
         # An earlier request that was held up on its way may have made a fleet after all.
         late = {
             i["InstanceId"]

@@ -8,6 +8,7 @@ from itertools import count
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, StoppedError, UnreachableError
 from imagenet18.formats.job import stop_name
+from imagenet18.formats.record import FILE as RECORD_FILE
 from imagenet18.formats.transitions import Queued, Refused
 from imagenet18.plan.options import seconds_in
 from imagenet18.polling import poll
@@ -118,10 +119,11 @@ class FleetRequester:
         self._run.apply(Refused())
 
     def _raise_if_stopped(self) -> None:
-        """Looks for a `stop` or a `down` from another computer."""
+        """Looks for a `stop` or a `down` from another computer. `--purge` leaves no file at all."""
         record = self._run.record
         with ignoring(UnreachableError):
-            if self._account.store(str(AwsHandle.of(record).output)).has(stop_name(record.attempt)):
+            store = self._account.store(str(AwsHandle.of(record).output))
+            if store.has(stop_name(record.attempt)) or not store.has(RECORD_FILE):
                 raise StoppedError("it was stopped while it waited for machines")
 
     def _is_over_quota(self) -> bool:

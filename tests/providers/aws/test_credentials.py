@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import threading
 from importlib.util import find_spec
 
@@ -14,9 +13,8 @@ from werkzeug.wrappers import Request, Response
 from imagenet18.providers.aws import account
 from tests.rig.cloud import USER
 from tests.rig.refusal import Refusal
-from tests.support.aws import launch
 from tests.support.datasets import write_files
-from tests.support.hurried import hurried, run_hurried
+from tests.support.hurried import run_hurried
 from tests.support.release import install_released_run
 
 CREDENTIALS = {
@@ -56,17 +54,9 @@ def run(cli, *arguments, status=0):
 
 
 @pytest.mark.parametrize("role", ["container", "instance"])
-def test_a_fleet_is_found_priced_and_ended_under_a_role(cli, dry_cloud, role_server, role):
-    def abandon(call, perform):
-        if call.name == "ec2:DescribeInstanceTopology":
-            os.kill(command.pid, signal.SIGKILL)
-        return perform()
-
-    dry_cloud.interfere = abandon
-    (command := hurried(cli, *launch("demo", "demo", 2))).wait()
-    dry_cloud.interfere = lambda call, perform: perform()
-    assert len(dry_cloud.ec2.alive()) == 2
-
+def test_a_fleet_is_found_priced_and_ended_under_a_role(
+    cli, dry_cloud, abandoned, role_server, role
+):
     del cli.env["AWS_ACCESS_KEY_ID"], cli.env["AWS_SECRET_ACCESS_KEY"]
     if role == "container":
         cli.env["AWS_CONTAINER_CREDENTIALS_FULL_URI"] = f"{role_server}/container"

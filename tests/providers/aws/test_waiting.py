@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.rig.cloud import USER, Cloud
+from tests.rig.cloud import USER, Cloud, Refusal
 from tests.support.aws import calls, launch, published, record_of
 from tests.support.cli import Cli, wait_for
 from tests.support.hurried import hurried, run_hurried
@@ -171,6 +171,41 @@ def test_lost_replies_and_a_lost_network_never_make_two_fleets(cli, dry_cloud):
     _, said = run_hurried(cli, *WAITING)
     assert "Waiting for SSH" in said
     assert (len(ec2.tokens), ec2.most_at_once, dry_cloud.leftovers()) == (2, 2, [])
+
+
+def test_a_request_that_arrives_after_its_refusal_has_its_fleet_ended(cli, dry_cloud):
+    """EC2 carries out the first round's request only once the second has brought a fleet."""
+    ec2, delayed = dry_cloud.ec2, []
+
+    def delay_the_first(call, perform):
+        if call.operation == "RunInstances" and call.occurrence == 3:  # the first that is valid
+            delayed.append(perform)
+            raise Refusal("InsufficientInstanceCapacity", status=500)
+        answer = perform()
+        if call.operation == "RunInstances" and delayed:
+            delayed.pop()()
+        return answer
+
+    dry_cloud.interfere = delay_the_first
+    run_hurried(cli, *WAITING)
+    *wanted, first, second = ec2.instances.values()
+    assert max(first.ended, second.ended) < min(instance.ended for instance in wanted)
+    operations = [call.operation for call in dry_cloud.calls]
+    assert operations.index("TerminateInstances") < operations.index("DescribeInstanceTopology")
+
+
+def test_a_wait_ends_when_its_run_is_purged_elsewhere(cli, dry_cloud):
+    def purge(call, perform):
+        if call.operation == "ListBucket" and dry_cloud.ec2.asked:
+            bucket = f"imagenet18-{dry_cloud.account}-us-east-1"
+            for key in dry_cloud.stored():
+                dry_cloud.moto("s3").delete_object(Bucket=bucket, Key=key)
+        return perform()
+
+    capacity_from_request(dry_cloud, 2)
+    dry_cloud.interfere = purge
+    assert "stopped while it waited" in run_hurried(cli, *WAITING)[1]
+    assert (dry_cloud.ec2.instances, dry_cloud.leftovers()) == ({}, [])
 
 
 def test_another_computer_sees_a_wait_and_can_stop_it(cli, dry_cloud):
