@@ -17,7 +17,7 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import HeartbeatWriter
-from imagenet18.formats.job import LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE
+from imagenet18.formats.job import BARRIER_FILE, LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.pdeathsig import die_if_gone, die_with_parent
 from training.args import parse_args
@@ -60,6 +60,7 @@ def _attempt(
         args = parse_args(sys.argv[1:], int(os.environ.get("WORLD_SIZE", 1)))
         with needing("train"), importing():
             from training.build import train
+        _wait_at_barrier()
         if train(args, stop.is_set, heartbeat) == "stopped":
             return 130, NodeStatus(State.STOPPED, time.time())
         return 0, NodeStatus(State.SUCCEEDED, time.time())
@@ -71,6 +72,13 @@ def _attempt(
             print(f"Error on rank {rank}: {failure.message}", file=sys.stderr)
         status = error.exit_status if isinstance(error, Error) else 1
         return status, NodeStatus(State.FAILED, time.time(), failure)
+
+
+def _wait_at_barrier() -> None:
+    """Waits for every node's data, if the agent has started this rank ahead of it."""
+    if folder := os.environ.get(WORKERS_FOLDER_VARIABLE):
+        while Path(folder, BARRIER_FILE).exists():
+            time.sleep(0.05)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,14 @@ from imagenet18.agent.steps import SetupSteps
 from imagenet18.agent.uploader import ResultUploader
 from imagenet18.agent.workers import Workers
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import TIME_LIMIT_FILE, NodeJob, save_seconds, state_name, stop_margin
+from imagenet18.formats.job import (
+    IMPORT_SECONDS_FILE,
+    TIME_LIMIT_FILE,
+    NodeJob,
+    save_seconds,
+    state_name,
+    stop_margin,
+)
 from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import Failure, NodeStatus, State
 from imagenet18.text import duration
@@ -35,6 +42,7 @@ class Supervisor:
         self._uploader: ResultUploader | None = None
         self._downloader: DataDownloader | None = None
         self._workers: Workers | None = None
+        self._early_workers: Workers | None = None  # at their barrier, until every node has data
         self.signalled = threading.Event()
         self._spot_notice = spot.watch_for_notice() if job.spot_notices else threading.Event()
         self._started = time.monotonic()
@@ -56,8 +64,8 @@ class Supervisor:
         if outcome.state == State.FAILED or (outcome.failure and outcome.failure.non_retryable):
             self._peers.broadcast("failed")
         self._peers.close()
-        if self._workers:
-            self._workers.kill()
+        if workers := self._workers or self._early_workers:
+            workers.kill()
         if self._downloader:
             self._downloader.cancel()
         self._reserve.unlink(missing_ok=True)
@@ -91,6 +99,9 @@ class Supervisor:
             stages[TimedStage.DATA_WAIT] = started - self._started
             if seconds := self._downloader.copy_seconds:
                 stages[TimedStage.DATA_COPY] = seconds
+        with suppress(OSError, ValueError):
+            stages[TimedStage.IMPORT] = float(Path(IMPORT_SECONDS_FILE).read_text())
+            Path(IMPORT_SECONDS_FILE).unlink()  # a restart on this node imports nothing cold
         return stages
 
     def _watch(self) -> NodeStatus:
@@ -99,6 +110,8 @@ class Supervisor:
         self._downloader = DataDownloader(job.data, job.attempt) if job.data else None
         tracker = outputs.OutputTracker(job) if job.script else None
         inputs = [each for each in (self._downloader, tracker, self._steps) if each]
+        if job.data and job.data.source and not (job.script or self._steps):
+            self._early_workers = Workers(job, at_barrier=True)  # they import beside the download
         self._reserve.write_bytes(bytes(1 << 16))
         # Our own workers come first, since a peer's failure may be a result of theirs.
         checks = (self._check_workers, self._check_peers, self._check_stop, self._start_workers)
@@ -163,7 +176,9 @@ class Supervisor:
         if self._workers:
             return None
         if "go" in self._peers.heard:
-            self._workers, self._workers_started = Workers(job), time.monotonic()
+            self._workers = self._early_workers or Workers(job)
+            self._workers.lift_barrier()
+            self._workers_started = time.monotonic()
         elif self._peers.absent and time.monotonic() - self._started > job.join_seconds:
             absent = f"node {', '.join(map(str, self._peers.absent))}"
             if job.first_attempt and job.node == 0:

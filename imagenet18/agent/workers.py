@@ -57,7 +57,8 @@ def _task_folder(job: NodeJob) -> Path:
 
 
 class Workers:
-    def __init__(self, job: NodeJob) -> None:
+    def __init__(self, job: NodeJob, at_barrier: bool = False) -> None:
+        """With `at_barrier`, the trainer imports its modules, and then waits for `lift_barrier`."""
         self._log = Path(job.results, names.log_name(job.node))
         self._log_start = self._log.stat().st_size
         self._asked_to_stop: set[int] = set()
@@ -66,6 +67,8 @@ class Workers:
         FOLDER.mkdir(exist_ok=True)
         for leftover in FOLDER.iterdir():
             leftover.unlink()
+        if at_barrier:
+            (FOLDER / names.BARRIER_FILE).touch()
         env = _QUIET | os.environ | redaction.environment(job.secrets)
         env[names.WORKERS_FOLDER_VARIABLE] = str(FOLDER)
         if job.script and job.shares_results:  # code/ may be a link, and /tmp may be noexec
@@ -89,6 +92,10 @@ class Workers:
             arguments = self._launcher.stdout, 1, list(job.secrets.values())
             self._redactor = threading.Thread(target=redaction.copy_redacted, args=arguments)
             self._redactor.start()
+
+    def lift_barrier(self) -> None:
+        (FOLDER / names.BARRIER_FILE).unlink(missing_ok=True)
+        self.reset_stall_timer()
 
     def ask_to_stop(self) -> None:
         """Sends SIGTERM once to each worker. A repeat reaches those that have started since."""

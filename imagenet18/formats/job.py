@@ -23,6 +23,8 @@ CORES_VARIABLE = "IMAGENET18_CORES"
 # In a node's folder.
 JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
 WORKERS_FOLDER = "workers"
+BARRIER_FILE = "barrier"  # in WORKERS_FOLDER: while it exists, the trainer waits after its imports
+IMPORT_SECONDS_FILE = "import-seconds"  # how long the node's first import of torch took
 DATA_LINK = "data"  # leads to the cache of this run's data
 CODE_FOLDER = "code"
 CODE_FILE = "code.tar.gz"  # the same as an archive; also in the run's folder and store

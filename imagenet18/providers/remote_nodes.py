@@ -64,6 +64,10 @@ class RemoteProvider(NodeProvider):
 
         return self._connections.setdefault(endpoint, SshConnection(endpoint, self.python))
 
+    def disconnect(self, endpoint: Endpoint) -> None:
+        if connection := self._connections.pop(endpoint, None):
+            connection.close()
+
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
         remote = shlex.join(super().shell_command(run, node, action, tty))
         return [*openssh_command(self.endpoint(run, node.host), terminal=tty), remote]

@@ -18,19 +18,24 @@ _SSH_SECONDS = 900
 _REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
 _REFUSAL_PAUSE_SECONDS = 8  # sshd blocks an address whose logins fail more often
 _SILENCE_SECONDS = 120  # after every status check has passed
-_STATUS_PAUSE_SECONDS = 15
+_EC2_PAUSE_SECONDS = 15  # between looks at the instances
 _MOST_IDS = 100  # in one DescribeInstanceStatus
 _NETWORK_FIX = "check that this network allows SSH, and --ssh-cidr and --jump"
 
 
 def wait_for_ssh(
-    account: Account, run: RunContext, ids: list[str], log_in: Callable[[int], None], log: Log
+    account: Account,
+    run: RunContext,
+    ids: list[str],
+    log_in: Callable[[int], None],
+    pause: float,
+    log: Log,
 ) -> None:
-    """Calls `log_in` with each rank, until it no longer raises UnreachableError."""
+    """Calls `log_in` with each rank every `pause` seconds, until it raises no UnreachableError."""
     waiting: dict[int, UnreachableError | None] = dict.fromkeys(range(len(ids)))
     first_refusal: dict[int, float] = {}
     next_try: dict[int, float] = {}
-    checks = _StatusChecks(account, ids, log)
+    checks, next_look = _StatusChecks(account, ids, log), float(_EC2_PAUSE_SECONDS)
 
     def ask(rank: int) -> None:
         try:
@@ -43,11 +48,14 @@ def wait_for_ssh(
                 if spent - first_refusal.setdefault(rank, spent) > _REFUSAL_SECONDS:
                     raise Error(error.problem, error.fix) from error
 
-    for spent in poll(_SSH_SECONDS, longest_pause=3):
+    for spent in poll(_SSH_SECONDS, pause):
         in_parallel(ask, [rank for rank in waiting if spent >= next_try.get(rank, 0)])
         if not (error := next(iter(waiting.values()), None)):
             return
         problem, ended = error.problem, {}
+        if spent < next_look:
+            continue
+        next_look = spent + _EC2_PAUSE_SECONDS
         with ignoring(AwsError):
             ended = renting.ended_instances(account, run.record)
         if early := sorted(ended.keys() & ids):
@@ -61,20 +69,17 @@ def wait_for_ssh(
 class _StatusChecks:
     def __init__(self, account: Account, ids: list[str], log: Log) -> None:
         self._account, self._ids, self._log = account, ids[:_MOST_IDS], log
-        self._next_look, self._passed_at = float(_STATUS_PAUSE_SECONDS), math.inf
+        self._passed_at, self._is_denied = math.inf, False
 
     def passed_for(self, now: float) -> float:
         """Returns how long all of them have been passing."""
-        if self._next_look <= now < self._passed_at:
-            self._next_look = now + _STATUS_PAUSE_SECONDS
-            try:
-                self._passed_at = now if self._all_pass() else math.inf
-            except AwsError as error:
-                if error.code in DENIED:
-                    self._next_look = math.inf
-                    self._log(
-                        "Note: without ec2:DescribeInstanceStatus, a blocked SSH is found late."
-                    )
+        try:
+            if now < self._passed_at and not self._is_denied and self._all_pass():
+                self._passed_at = now
+        except AwsError as error:
+            if error.code in DENIED:
+                self._is_denied = True
+                self._log("Note: without ec2:DescribeInstanceStatus, a blocked SSH is found late.")
         return now - self._passed_at
 
     def _all_pass(self) -> bool:

@@ -5,13 +5,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
+from functools import partial
 
+from imagenet18.formats.job import IMPORT_SECONDS_FILE
+from imagenet18.formats.record import Node
 from imagenet18.formats.stages import TimedStage, slowest
 from imagenet18.parallel import in_parallel
 from imagenet18.providers.aws import config
 from imagenet18.providers.deploy import Deployment
 
 _SUDO = ("sudo", "-n", "sh")
+_IN_BACKGROUND = 'nice -n 19 "$@" </dev/null >"$0" 2>/dev/null &'
+_TIMED_IMPORT = "import time; began = time.time(); import {}; print(time.time() - began)"
 
 
 class NodeSetups:
@@ -37,36 +42,30 @@ class NodeSetups:
         return slowest(in_parallel(Future.result, self._started, len(self._started)))
 
     def _set_up(self, node: Deployment, cold: bool) -> dict[str, float]:
-        stages: dict[str, float] = {}
-
-        def timed(stage: TimedStage, action: Callable[[], object]) -> None:
-            began = time.monotonic()
-            action()
-            stages[stage] = time.monotonic() - began
-
-        def install_and_copy() -> None:
-            wheels = node.send_wheels(self._wheelhouse)
-            _at_once(
-                lambda: timed(TimedStage.PACKAGES, lambda: _install(node, wheels)),
-                lambda: _begin_copy(node, wheels),
+        node.upload_code()
+        if cold:
+            node.run_setup(
+                "importing torch", partial(_import_command, node.job.plan.workload.script)
             )
+        wheels, stages = node.send_wheels(self._wheelhouse), {}
 
-        def set_up() -> None:
-            node.upload_code()
-            system = [*_SUDO, "setup_scripts/system.sh", config.LOGIN]
-            _at_once(install_and_copy, lambda: node.run_setup("system.sh", lambda _: system))
+        def install() -> None:
+            began = time.monotonic()
+            node.install_missing(list(node.job.plan.workload.packages), wheels)
+            node.install_requirements(wheels)
+            stages[TimedStage.PACKAGES.value] = time.monotonic() - began
 
-        _at_once(set_up, *([lambda: timed(TimedStage.IMPORT, lambda: _import_torch(node))] * cold))
+        system = [*_SUDO, "setup_scripts/system.sh", config.LOGIN]
+        _at_once(
+            lambda: _begin_copy(node, wheels),
+            install,
+            lambda: node.run_setup("system.sh", lambda _: system),
+        )
         return stages
 
 
 def _at_once(*actions: Callable[[], object]) -> None:
     in_parallel(lambda action: action(), actions)
-
-
-def _install(node: Deployment, wheels: str) -> None:
-    node.install_missing(list(node.job.plan.workload.packages), wheels)
-    node.install_requirements(wheels)
 
 
 def _begin_copy(node: Deployment, wheels: str) -> None:
@@ -78,8 +77,7 @@ def _begin_copy(node: Deployment, wheels: str) -> None:
     node.prefetch()
 
 
-def _import_torch(deployment: Deployment) -> None:
-    """Has EBS load torch's files, which is slow the first time. The node's check reports errors."""
-    (node,) = deployment.nodes
-    modules = "torch" if deployment.job.plan.workload.script else "torch, torchvision"
-    deployment.connect(node).run([node.python, "-c", f"import {modules}"], timeout=1800)
+def _import_command(is_script: bool, node: Node) -> list[str]:
+    """Has EBS load torch's files, which is slow the first time. Nothing waits for this."""
+    program = _TIMED_IMPORT.format("torch" if is_script else "torch, torchvision")
+    return ["sh", "-c", _IN_BACKGROUND, IMPORT_SECONDS_FILE, node.python, "-c", program]

@@ -167,7 +167,8 @@ class AwsProvider(RemoteProvider):
             instance = instances[rank]
             name, address = instance["InstanceId"], instance["PrivateIpAddress"]
             host = address if self.options.private_ips else instance["PublicIpAddress"]
-            info = self.host_info(self.endpoint(run, host))
+            self.disconnect(endpoint := self.endpoint(run, host))  # or it repeats its last failure
+            info = self.host_info(endpoint)
             interface = self.options.interface or interface_of(info, address)
             node = lay_out(job, run.record.id, rank, host, info, name)
             self._reached[name] = node, NodeConfig(node.python, address, offer.NODE_ENV, interface)
@@ -177,7 +178,8 @@ class AwsProvider(RemoteProvider):
         log("Waiting for SSH")
         run.apply(NodeProgressed("booting"))
         ids = [instance["InstanceId"] for instance in instances]
-        boot.wait_for_ssh(self.account, run, ids, log_in, log)
+        pause = 3 if self.options.private_ips else 1  # each try may be a login to a jump host
+        boot.wait_for_ssh(self.account, run, ids, log_in, pause, log)
         if not reused:
             run.apply(Timed({TimedStage.BOOT: time.time() - run.record.attempts[-1].started}))
         nodes, configs = zip(*(self._reached[name] for name in ids), strict=True)

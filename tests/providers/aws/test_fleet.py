@@ -19,10 +19,23 @@ from tests.support.trainer import assert_started_from_the_hub
 def test_four_machines_train_and_leave_only_the_bucket_and_the_profile(
     cli, cloud, colours, tiny, hub
 ):
+    importing = set()
+
+    def hold_shards_until_the_trainer_runs(call, perform):
+        if call.caller != USER and call.resource.endswith(".shard"):
+            machine = cloud.ec2.instances[call.caller].sandbox
+            wait_for(
+                lambda: call.caller in importing or machine.processes("-u -m training"), pause=2
+            )
+            importing.add(call.caller)
+        return perform()
+
+    cloud.interfere = hold_shards_until_the_trainer_runs
     fine_tuning = ["--pretrained", hub, "--freeze-epochs", 1]
     done = cli(*launch(colours, tiny, 4, "--json", "--rings", "striped"), *fine_tuning)
     status = json.loads(done.stdout)
     assert (status["state"], status["val_images"], status["released"]) == ("succeeded", 7, True)
+    assert (status["attempt"], len(importing)) == (1, 4)
     assert 0 < status["usd"] < 0.75 * 4 * 600 / 3600
     assert torch.load(Path(status["dir"], "final.pt"))["classes"] == ["blue", "green", "red"]
     assert cloud.leftovers() == []

@@ -64,11 +64,11 @@ def test_each_host_has_its_own_time_in_which_to_accept_logins(monkeypatch, refus
         record = None
 
     if is_reached:
-        boot.wait_for_ssh(None, Run, ["i-0", "i-1"], log_in, print)
+        boot.wait_for_ssh(None, Run, ["i-0", "i-1"], log_in, 1, print)
         assert 330 <= clock.now < 400
     else:
         with pytest.raises(Error, match="node 0 refused"):
-            boot.wait_for_ssh(None, Run, ["i-0", "i-1"], log_in, print)
+            boot.wait_for_ssh(None, Run, ["i-0", "i-1"], log_in, 1, print)
 
 
 @pytest.mark.parametrize(
@@ -162,10 +162,13 @@ def test_a_node_copies_imports_and_installs_at_once_while_another_still_boots(cl
 SLOW = """
 import os, time
 line = " ".join(sys.orig_argv)
-for words, mark in (("-c import torch", "importing"), ("find_spec(module)", "installing")):
+for words, mark in (("; import torch;", "importing"), ("find_spec(module)", "installing")):
     if words in line and "boto3=" not in line:
+        sys.modules["torch"] = sys  # at its low priority, the real one may outlast the run
         open(f"/tmp/{mark}", "w").close()
         while not os.path.exists("/tmp/go"):
+            time.sleep(0.1)
+        while mark == "installing" and not os.path.getsize("import-seconds"):
             time.sleep(0.1)
 """
 
