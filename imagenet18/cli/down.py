@@ -6,6 +6,7 @@ from imagenet18.cli.options import RunName, Yes, with_options
 from imagenet18.cli.terminal import Terminal
 from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
+from imagenet18.formats.states import State
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options, Scope
 from imagenet18.providers.accounts import NotSearchedError
@@ -87,6 +88,8 @@ def _risk(run: Run, purge: bool) -> str | None:
         observe(run)
     if purge:
         return f"{run.name}'s checkpoints and logs will be deleted"
+    if run.record.state == State.QUEUED:
+        return f"{run.name} is queued, and will not start"
     if not run.record.final:
         return f"{run.name} is live: work since its last checkpoint will be lost; `stop` saves it"
     if run.record.unsaved and not run.record.released:

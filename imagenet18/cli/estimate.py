@@ -12,7 +12,7 @@ from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Cloud
 from imagenet18.runs.planning import Planner
-from imagenet18.text import print_json
+from imagenet18.text import print_json, warn
 from imagenet18.views.estimate import estimate_document, print_comparison, print_estimate
 
 _COMPARED_SIZES = (1, 4, 8, 16)
@@ -31,6 +31,8 @@ def estimate(
     """
     provider, planner = get_provider(options), Planner(options)
     if not compare:
+        if len(names := list(provider.choices())) > 1:
+            warn(f"This is for {names[0]}, the first type. --compare shows the others too.")
         plan = planner.plan(provider, provider.quote() if isinstance(provider, Cloud) else None)
         if json:
             return print_json(estimate_document(plan, _forecast(plan)))

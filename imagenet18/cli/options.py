@@ -136,7 +136,7 @@ def read_options(given: dict[str, Any], provider: str | None = None) -> dict[str
 
 def _times_given(name: str) -> int:
     words = takewhile(lambda word: word != "--", sys.argv)
-    return sum(word.partition("=")[0] == flag(name) for word in words)
+    return sum(word.partition("=")[0] in (flag(name), flag(f"no_{name}")) for word in words)
 
 
 def with_options(scope: Scope) -> Callable[[Command], Command]:
@@ -150,7 +150,7 @@ def with_options(scope: Scope) -> Callable[[Command], Command]:
         if getattr(options, "on", None):
             from imagenet18.runs.reuse import on_kept_machines
 
-            return on_kept_machines(options)
+            return on_kept_machines(options, [name for name in given if _times_given(name)])
         return options
 
     names = [name for name, (_, declaration, _) in declared().items() if declaration.scope <= scope]

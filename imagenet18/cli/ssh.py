@@ -28,6 +28,8 @@ def ssh(
     """
     run, words = split_at_dashes(run, command)
     found = find_run(run, where)
+    if not found.record.nodes:
+        raise UsageError(f"{found.name} has no nodes; it is {found.record.state}")
     if node >= len(found.record.nodes):
         raise UsageError(f"{found.name} has no node {node}; it has {len(found.record.nodes)}")
     if not isinstance(found.provider, HasShell):

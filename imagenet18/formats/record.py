@@ -35,6 +35,7 @@ class Handle:
     region: str | None = None
     output: str | None = None  # the URL where the record and the results outlive the nodes
     leftovers: bool = False  # something that costs nothing was still in use at the release
+    successor: str | None = None  # the run that has taken this one's kept machines
 
 
 @dataclass(frozen=True)

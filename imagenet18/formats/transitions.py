@@ -149,9 +149,11 @@ def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
             return replace(record, handle=record.handle | asdict(handle))
         case Held(until) if record.final and not record.released:
             return _amend_attempt(record, paid_until=until)
-        case Released(released) if record.final:
+        case Released(False) if record.final:
+            return replace(record, released=False)
+        case Released() if record.final:
             paid_until = min(now, record.attempts[-1].paid_until or now)
-            return replace(_amend_attempt(record, paid_until=paid_until), released=released)
+            return replace(_amend_attempt(record, paid_until=paid_until), released=True)
         case Fetched(speeds, progress) if record.final:
             progress = record.progress | progress
             return replace(record, fetched=True, unsaved=[], speeds=speeds, progress=progress)

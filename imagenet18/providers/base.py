@@ -1,7 +1,7 @@
 """The interface of a provider, and the small protocols for what only some can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
@@ -204,8 +204,8 @@ class ReusesMachines(Protocol):
     def hold(self, run: RunContext, seconds: float) -> bool:
         """Keeps an ended attempt's machines this long. Returns False if it cannot."""
 
-    def inherit(self, kept_by: RunContext, options: Options) -> Options:
-        """Returns the options of a new run on the machines that another has kept."""
+    def inherit(self, kept_by: RunContext, options: Options, typed: Collection[str]) -> Options:
+        """Returns a new run's options on kept machines. `typed` names those given as flags."""
 
 
 @runtime_checkable

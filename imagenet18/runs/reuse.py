@@ -1,6 +1,7 @@
 """Finds the run whose kept machines `--on` names."""
 
 import time
+from collections.abc import Collection
 
 from imagenet18.errors import UsageError
 from imagenet18.plan.options import Options
@@ -21,6 +22,10 @@ def kept_run(options: Options) -> Run | None:
     if run.record.unsaved and not run.record.released:
         problem = f"the machines of {run.name} hold the only copy of its results"
         raise UsageError(problem, f"first run `{command('fetch', run.name)}`")
+    if successor := run.handle.successor:
+        raise UsageError(
+            f"{successor} has taken the machines of {run.name}", f"give --on {successor}"
+        )
     if not run.record.kept_until(time.time()):
         raise UsageError(
             f"{run.name} has no kept machines",
@@ -29,8 +34,8 @@ def kept_run(options: Options) -> Run | None:
     return run
 
 
-def on_kept_machines(options: Options) -> Options:
+def on_kept_machines(options: Options, typed: Collection[str]) -> Options:
     """Fills in the options that `--on` implies."""
     if (run := kept_run(options)) and isinstance(run.provider, ReusesMachines):
-        return run.provider.inherit(run, options)
+        return run.provider.inherit(run, options, typed)
     return options

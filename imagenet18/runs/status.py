@@ -54,6 +54,7 @@ def status_of(run: Run) -> dict[str, Any]:
         "hourly_usd": record.attempts[-1].hourly_usd,
         "deadline": record.attempts[-1].deadline,
         "kept_until": record.kept_until(now) if not restarting else None,
+        "successor": run.handle.successor,
         "instance_type": record.attempts[-1].instance_type
         if record.attempts[-1].machines
         else None,

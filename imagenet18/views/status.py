@@ -49,6 +49,10 @@ def print_status(status: dict[str, Any]) -> None:
 
 
 def _what_remains(status: dict[str, Any]) -> str:
+    if status["successor"]:
+        return f"; {status['successor']} has taken the machines"
+    if status["released"] and not status["usd"]:
+        return "; no machine was rented"
     if status["released"]:
         return "; the machines have been given back"
     if kept_until := status["kept_until"]:
@@ -67,12 +71,14 @@ def print_runs(statuses: list[dict[str, Any]]) -> None:
         (
             status["run"],
             status["region"] or status["provider"],
-            status["state"] + ("*" if _may_have_machines(status) else ""),
+            status["state"]
+            + (", kept" if status["kept_until"] else "")
+            + ("*" if _may_have_machines(status) else ""),
             time.strftime("%b %d %H:%M", time.localtime(status["created"])),
             duration(status["seconds"]),
             status["epoch"],
             percent(status["top5"]),
-            status["usd"] and f"${status['usd']:,.2f}",
+            None if status["usd"] is None else f"${status['usd']:,.2f}",
         )
         for status in statuses
     ]

@@ -77,6 +77,8 @@ def test_the_usual_paths():
     def state(*events):
         return reduce(lambda record, event: t.transition(record, event, 1), events, NEW).state
 
+    kept = t.transition(NEW, t.Ended(State.SUCCEEDED, 1, paid_until=600), 1)
+    assert t.transition(kept, t.Released(False), 2) == kept  # as when a search finds its machines
     assert state(t.Allocated([])) == "preparing"
     assert state(t.Queued("busy")) == "queued"
     assert state(t.Queued("busy"), t.Started()) == "running"

@@ -152,7 +152,7 @@ class AwsHandle(Handle):
     token: str | None = None  # of the last RunInstances
     unanswered_since: float | None = None  # that request may or may not have made a fleet
     instances: list[str] = field(default_factory=list)
-    handed_over: list[str] = field(default_factory=list)  # instances that another run now has
+    handed_over: list[str] = field(default_factory=list)  # a listing may show their old tags
     zone: str | None = None
     dry_zone: str | None = None  # where spot machines were last taken back
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -135,6 +136,7 @@ class AwsProvider(RemoteProvider):
             output=before.output or self._request(plan, record.id).output,
             grants=not self.options.instance_profile,
             leftovers=False,
+            successor=None,
             dry_zone=before.zone if self.options.spot and record.state == State.LOST else None,
         )
         if not kept.claim(self.account, handle.output, f".claim-{plan.attempt}"):
@@ -185,9 +187,9 @@ class AwsProvider(RemoteProvider):
         nodes, configs = zip(*(self._reached[name] for name in ids), strict=True)
         return list(nodes), replace(job.plan, fleet=replace(job.plan.fleet, nodes=configs))
 
-    def inherit(self, kept_by: RunContext, options: Options) -> Options:
+    def inherit(self, kept_by: RunContext, options: Options, typed: Collection[str]) -> Options:
         assert isinstance(options, AwsOptions)
-        return kept.inherit(self.options, kept_by, options)
+        return kept.inherit(self.options, kept_by, options, typed)
 
     def endpoint(self, run: RunContext, host: str) -> Endpoint:
         if not (run.folder / access.KEY_FILE).exists():
@@ -269,7 +271,8 @@ class AwsProvider(RemoteProvider):
 
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
         if not graceful:
-            return teardown.end_instances(self.account, run, log)
+            teardown.end_instances(self.account, run, log)
+            return None
         with ignoring(UnreachableError):
             self._store(run).write(stop_name(run.record.attempt), b"stop\n")
             if len(self._behind) < run.record.machines:
@@ -277,7 +280,7 @@ class AwsProvider(RemoteProvider):
         return super().cancel(run, graceful, log)
 
     def hold(self, run: RunContext, seconds: float) -> bool:
-        if held := kept.hold(run.record.nodes, partial(self.connect, run), seconds):
+        if held := kept.hold(run, run.record.nodes, self.connect, seconds):
             run.apply(Held(time.time() + seconds))
         return held
 

@@ -9,6 +9,7 @@ from imagenet18.errors import Error
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.transitions import Granted, Requested
+from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import record_fields
 from imagenet18.polling import poll
 from imagenet18.providers.aws import requests, teardown
@@ -32,7 +33,7 @@ NO_CAPACITY = (
     "Server.InsufficientInstanceCapacity",
     "Server.SpotInstanceTermination",
 )
-OUTCOME_UNKNOWN = (
+_OUTCOME_UNKNOWN = (
     UNANSWERED,
     "InternalError",
     "InternalFailure",
@@ -43,8 +44,10 @@ OUTCOME_UNKNOWN = (
     "503",
     "504",
 )
+TRANSIENT = (*_OUTCOME_UNKNOWN, "RequestLimitExceeded")
 _NOT_YET = ("RequestLimitExceeded", "InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown")
 _REQUEST_SECONDS = 90
+_WAITING_REQUEST_SECONDS = 300  # with --wait. The limit runs meanwhile, so this cannot be long
 _BOOT_SECONDS = 900
 
 
@@ -79,7 +82,9 @@ def rent(
         )
     user_data = requests.user_data(keys, begin_paying(fleet, run))
     groups = list(fleet.options.security_group) or [str(AwsHandle.of(run.record).group)]
-    ids = _request(account, requests.run_instances(fleet, subnet, groups, user_data, number), run)
+    request = requests.run_instances(fleet, subnet, groups, user_data, number)
+    seconds = _WAITING_REQUEST_SECONDS if seconds_in(fleet.options.wait) else _REQUEST_SECONDS
+    ids = _request(account, request, run, seconds)
     run.apply(Granted())
     save_handle(run, zone=subnet.zone)
     log("Waiting for the machines to start")
@@ -105,19 +110,19 @@ def begin_paying(fleet: FleetRequest, run: RunContext) -> int:
     return deadline
 
 
-def _request(account: Account, request: Request, run: RunContext) -> list[str]:
+def _request(account: Account, request: Request, run: RunContext, seconds: float) -> list[str]:
     """Saves the request's token, and then repeats that very request until EC2 answers."""
     save_handle(run, required=True, token=request["ClientToken"], unanswered_since=time.time())
     in_doubt = False
-    for spent in poll(10 * _REQUEST_SECONDS):
+    for spent in poll(10 * seconds):
         try:
             answer = account.call("ec2", "RunInstances", request, retry=False)
         except AwsError as error:
-            in_doubt |= error.code in OUTCOME_UNKNOWN
+            in_doubt |= error.code in _OUTCOME_UNKNOWN
             transient = error.code in _NOT_YET or (
                 _lacks_profile(error) and AwsHandle.of(run.record).grants
             )
-            if spent < _REQUEST_SECONDS and (transient or error.code in OUTCOME_UNKNOWN):
+            if spent < seconds and (transient or error.code in _OUTCOME_UNKNOWN):
                 continue
             # Had an earlier try made a fleet, its token would have fetched it, not a refusal.
             is_certain = not in_doubt or error.code in NO_CAPACITY
@@ -143,7 +148,7 @@ def _wait_until_running(account: Account, fleet: FleetRequest, ids: list[str]) -
         try:
             listed = account.instances({f"tag:{ID_TAG}": fleet.run_id})
         except AwsError as error:  # a fleet is too scarce to give up for one lost listing
-            if error.code in OUTCOME_UNKNOWN:
+            if error.code in TRANSIENT:
                 continue
             raise
         # An earlier request that was held up on its way may have made a fleet after all.

@@ -203,10 +203,7 @@ def _profile(options: AwsOptions) -> Request:
 def _interfaces(fleet: FleetRequest, subnet: Subnet, groups: list[str]) -> list[Request]:
     common = {"SubnetId": subnet.id, "Groups": groups, "DeleteOnTermination": True}
     primary = common | {"DeviceIndex": 0}
-    if fleet.efa_cards in (
-        range(0),
-        range(1),
-    ):  # only a lone interface can be given a public address
+    if not any(fleet.efa_cards):  # only a lone interface, on card 0, can have a public address
         kind = "efa" if fleet.efa_cards else "interface"
         public = not fleet.options.private_ips
         return [primary | {"InterfaceType": kind, "AssociatePublicIpAddress": public}]

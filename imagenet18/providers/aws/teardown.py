@@ -7,10 +7,11 @@ from typing import Any
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error
 from imagenet18.formats.record import RunRecord
+from imagenet18.plan.options import seconds_in
 from imagenet18.polling import poll
 from imagenet18.providers.aws import access, node_role
 from imagenet18.providers.aws.account import DENIED, Account, AwsError, tags_of
-from imagenet18.providers.aws.config import ATTEMPT_TAG, ID_TAG, AwsHandle, save_handle
+from imagenet18.providers.aws.config import ATTEMPT_TAG, ID_TAG, AwsHandle, AwsOptions, save_handle
 from imagenet18.providers.base import Log, RunContext
 from imagenet18.text import plural
 
@@ -26,8 +27,11 @@ class UnconfirmedError(Error):
     """EC2 has not confirmed that the machines are ended."""
 
 
-def end_instances(account: Account, run: RunContext, log: Log) -> None:
-    """Terminates the instances, and waits until EC2 says so. An empty listing is no proof."""
+def end_instances(account: Account, run: RunContext, log: Log) -> bool:
+    """Terminates the instances, and waits until EC2 says so. An empty listing is no proof.
+
+    Returns whether the last request for machines has brought any.
+    """
     record, handle, now = run.record, AwsHandle.of(run.record), time.time()
     recent = now - record.attempts[-1].started < _LISTED_FOR_SECONDS
     expected = set(handle.instances if recent else [])
@@ -39,17 +43,24 @@ def end_instances(account: Account, run: RunContext, log: Log) -> None:
             states = {each["InstanceId"]: each["State"]["Name"] for each in listed}
             alive = {id for id, state in states.items() if state not in _ENDED}
             unseen = expected - states.keys() if spent < 3 * _VISIBLE_WITHIN_SECONDS else set()
+            if unseen and _may_be_handed_over(record):
+                expected -= (theirs := _tagged_for_another_run(account, record, unseen))
+                unseen -= theirs
             terminate(account, unseen | alive)
         except AwsError as error:
-            with ignoring(AwsError):  # the ids that we know need no listing
-                terminate(account, set(handle.instances))
+            if _has_none(record):
+                raise
+            if not _may_be_handed_over(record):
+                with ignoring(AwsError):  # the ids that we know need no listing
+                    terminate(account, set(handle.instances))
             why = error.problem
             if spent > 60:
                 break
             continue
         asked_for = sum(each.get("ClientToken") == handle.token for each in listed)
         if not (alive or unseen or (spent < doubt_seconds and asked_for < record.machines)):
-            return save_handle(run, instances=[], unanswered_since=None)
+            save_handle(run, instances=[], unanswered_since=None)
+            return asked_for > 0
         if alive and not logged:
             logged = True
             log(f"Giving back {plural(len(alive), 'machine')}")
@@ -108,6 +119,22 @@ def _instances(account: Account, record: RunRecord) -> list[dict[str, Any]]:
     known = record.attempt if record.has_workload else math.inf
     ours = [each for each in listed if each["InstanceId"] not in AwsHandle.of(record).handed_over]
     return [each for each in ours if int(tags_of(each).get(ATTEMPT_TAG, 0)) <= known]
+
+
+def _has_none(record: RunRecord) -> bool:
+    """Whether EC2 has refused the attempt's every request."""
+    return record.has_workload and not record.attempts[-1].machines
+
+
+def _may_be_handed_over(record: RunRecord) -> bool:
+    """Whether `--on` may have taken the machines since this copy of the record was read."""
+    keeps = seconds_in(AwsOptions.of(record.options).keep)
+    return bool(keeps) and any(attempt.paid_until for attempt in record.attempts)
+
+
+def _tagged_for_another_run(account: Account, record: RunRecord, ids: set[str]) -> set[str]:
+    listed = account.instances({"instance-id": sorted(ids)})
+    return {e["InstanceId"] for e in listed if tags_of(e).get(ID_TAG, record.id) != record.id}
 
 
 def terminate(account: Account, ids: set[str]) -> None:

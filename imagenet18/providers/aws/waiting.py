@@ -15,15 +15,15 @@ from imagenet18.polling import poll
 from imagenet18.providers.aws import access, boot, renting, reservations, teardown
 from imagenet18.providers.aws.account import DENIED, UNANSWERED, Account, AwsError
 from imagenet18.providers.aws.config import AwsHandle, Subnet, save_handle
-from imagenet18.providers.aws.renting import NO_CAPACITY, OUTCOME_UNKNOWN, Rented
+from imagenet18.providers.aws.renting import NO_CAPACITY, TRANSIENT, Rented
 from imagenet18.providers.aws.requests import FleetRequest
 from imagenet18.providers.base import Log, RunContext
-from imagenet18.text import duration, local_time
+from imagenet18.text import command, duration, local_time
 
 _OVER_QUOTA = ("VcpuLimitExceeded", "MaxSpotInstanceCountExceeded", "InstanceLimitExceeded")
-_TRANSIENT = (*OUTCOME_UNKNOWN, "RequestLimitExceeded")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 60
 _TERMINATION_SECONDS = 1200  # until then an instance may count against a quota or a reservation
+_LATENESS_SECONDS = 120
 _KMS_FIX = "this is how EC2 reports a KMS key for EBS that you may not use; see `imagenet18 doctor`"
 
 
@@ -35,7 +35,7 @@ class FleetRequester:
         self._account, self._fleets, self._run, self._log = account, fleets, run, log
         self._wait = seconds_in(fleets[0].options.wait)
         self._numbers = count(1)
-        self._rounds = 0
+        self._rounds, self._reason = 0, ""
         self._refusals: list[tuple[str, AwsError]] = []  # of this round, each with its place
         self._keys = access.make_keys(run.folder)
 
@@ -43,10 +43,14 @@ class FleetRequester:
         if not self._fleets[0].options.security_group:
             save_handle(self._run, group=access.make_group(self._account, self._fleets[0]))
         longest = min(_LONGEST_PAUSE_SECONDS, max(_FIRST_PAUSE_SECONDS, self._wait / 10))
-        was_terminating = False
+        began, was_terminating = time.time(), False
         for spent in poll(math.inf, longest if self._wait else 15, _FIRST_PAUSE_SECONDS):
+            # That clock stands still while a laptop sleeps, and nobody expects a fleet days later.
+            if time.time() - began > max(self._wait, _TERMINATION_SECONDS) + _LATENESS_SECONDS:
+                break
             self._raise_if_stopped()
             if rented := self._ask_everywhere():
+                self._raise_if_stopped()
                 return rented
             # One more round follows the last termination, since that is when its place is free.
             terminating = spent < _TERMINATION_SECONDS and self._waits_for_termination()
@@ -68,7 +72,7 @@ class FleetRequester:
                 raise
         except AwsError as error:
             transient = error
-            if not (self._wait and error.code in _TRANSIENT):
+            if not (self._wait and error.code in TRANSIENT):
                 raise
         self._refusals.append(("AWS", transient))  # a long wait outlasts a lost network
         return None
@@ -112,10 +116,17 @@ class FleetRequester:
     def _end_any_fleet(self) -> None:
         """Ends what an earlier request made. No request is sent until this has succeeded."""
         record, handle = self._run.record, AwsHandle.of(self._run.record)
-        if record.attempts[-1].instance_type:
+        is_requested = record.attempts[-1].instance_type
+        if is_requested and not (handle.instances or handle.unanswered_since):
+            self._run.apply(Refused())
+        elif is_requested:
             boot.save_consoles(self._account, self._run, handle.instances, self._log)
         if handle.token or record.attempt > 1:
-            teardown.end_instances(self._account, self._run, self._log)
+            brought_some = teardown.end_instances(self._account, self._run, self._log)
+            if brought_some and is_requested and handle.unanswered_since:
+                # The attempt ends here, so that their time counts against the cap.
+                problem = "the machines came while AWS could not be reached, and have been ended"
+                raise Error(problem, f"`{command('resume', record.run)}` asks again")
         self._run.apply(Refused())
 
     def _raise_if_stopped(self) -> None:
@@ -146,6 +157,9 @@ class FleetRequester:
         if self._rounds == 1:
             until = f" until {local_time(time.time() + self._wait)}" if self._wait else ""
             self._log(f"Queued: {reason}. Asking again{until}; nothing is billed meanwhile.")
+        elif reason != self._reason:
+            self._log(f"Queued: {reason}")
+        self._reason = reason
         self._run.apply(Queued(f"{reason} (round {self._rounds})"))
 
     def _failure(self, spent: float) -> Error:
@@ -156,6 +170,8 @@ class FleetRequester:
             return Error(
                 f"the quota is used up\n{lines}", "`imagenet18 doctor` names the one to raise"
             )
+        if (last := self._refusals[-1][1]).code in TRANSIENT:
+            return last
         waited = f", after {duration(spent)}" if self._wait else ""
         return Error(
             f"no zone has the capacity{waited}\n{lines}",
@@ -172,4 +188,4 @@ def _may_be_about_the_rate(error: AwsError) -> bool:
     """EC2 documents no code for a refused rate, so this rules out only what has another cause."""
     if "initialization" in error.message.lower() or "Volume" in error.code:
         return True
-    return error.code not in (*NO_CAPACITY, *_OVER_QUOTA, *_TRANSIENT, *DENIED)
+    return error.code not in (*NO_CAPACITY, *_OVER_QUOTA, *TRANSIENT, *DENIED)

@@ -2,13 +2,14 @@
 
 import base64
 import json
-import re
 import time
+from pathlib import Path
 
 import pytest
 
+from tests.rig.cloud import Refusal
 from tests.support.aws import calls, launch, put_data
-from tests.support.cli import wait_for
+from tests.support.cli import Cli, wait_for
 from tests.support.hurried import run_hurried
 from tests.support.script import SCRIPT, rented, saved
 from tests.support.wheels import make_wheel
@@ -24,8 +25,24 @@ def test_one_of_two_launches_takes_the_fleet_with_its_data_and_a_new_deadline(cl
     first = json.loads(cli(*rented(2, *options, "--", "once")).stdout)
     assert first["kept_until"] == pytest.approx(time.time() + 600, abs=120)
     machines, before = cloud.ec2.alive(), len(cloud.calls)
+    assert "succeeded, kept*" in run_hurried(cli, "ls")[1]
+    stale = cloud.sign_in(Cli(cli.folder / "elsewhere"))
+    run_hurried(stale, "ls")
+    (cli.folder / "imagenet18.yaml").write_text("machines: 4")  # which is not for these machines
     assert "have --machines 2" in run_hurried(cli, *on("imagenet-2", "--machines", 1))[1]
     assert "add --yes" in cli.error("launch", "--on", "imagenet-2", *SCRIPT, "--max-hours", 2)
+
+    def refuse_tags(call, perform):
+        if call.operation == "CreateTags" and call.occurrence > 2:  # past both dry runs
+            raise Refusal("Blocked")
+        return perform()
+
+    cloud.interfere = refuse_tags
+    leases = [machine.sandbox.folder / "var/imagenet18/lease" for machine in machines]
+    untouched = list(map(Path.read_text, leases))
+    assert "Blocked" in cli.error(*on("imagenet-2", "--max-hours", 2), status=1)
+    assert list(map(Path.read_text, leases)) == untouched
+    before = len(cloud.calls)
 
     # Neither goes on until both have passed their checks.
     def meet(call, perform):
@@ -39,7 +56,7 @@ def test_one_of_two_launches_takes_the_fleet_with_its_data_and_a_new_deadline(cl
     said = {name: rival.communicate(timeout=300)[0] for name, rival in rivals.items()}
     winner, loser = sorted(rivals, key=lambda name: rivals[name].returncode)
     assert (rivals[winner].returncode, rivals[loser].returncode) == (0, 2), said
-    assert re.search("has just taken|have ended", said[loser])
+    assert "another launch has them" in said[loser]
 
     second = cli.json("status", f"{winner}-2")
     assert saved(second)["data"] == {"one.csv": "1,2"}
@@ -52,7 +69,11 @@ def test_one_of_two_launches_takes_the_fleet_with_its_data_and_a_new_deadline(cl
         moved = machine.sandbox.folder / "var/imagenet18/lease.deadline"
         assert int(moved.read_text()) == second["deadline"]
 
-    assert "has no kept machines" in run_hurried(cli, *on("imagenet-2", *limits))[1]
+    assert f"give --on {winner}-2" in run_hurried(cli, *on("imagenet-2", *limits))[1]
+    # As for a `down` that read the record before the machines changed owner, and then asked.
+    record = f"{first['output'].split('/', 3)[3]}/run.json"
+    cloud.moto("s3").delete_object(Bucket=first["output"].split("/")[2], Key=record)
+    assert run_hurried(stale, "down", "imagenet-2", "--yes")[0] == 0
     for run in ("imagenet-2", f"{loser}-2"):
         assert run_hurried(cli, "down", run, "--yes")[0] == 0
     assert cloud.ec2.alive() == machines
@@ -83,6 +104,46 @@ def test_a_fleet_whose_set_up_fails_is_kept_for_a_second_try(cli, cloud, again):
     else:
         cli(*on("imagenet-1", *packages, "--max-cost", 5, "--", "once"))
     assert (len(cloud.ec2.instances), cloud.leftovers()) == (1, [])
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_resume_leaves_the_machines_to_a_launch_that_has_claimed_them(cli, cloud):
+    cli(*rented(2, "--keep", "10m", "--max-restarts", 0, "--", "fail"), status=1)
+    machines, before = cloud.ec2.alive(), len(cloud.calls)
+
+    def tag_only_once_the_resume_has_tried_to_claim(call, perform):
+        def claims():
+            return [c for c in calls(cloud, "PutObject", before) if ".machines-" in c.resource]
+
+        if call.operation == "CreateTags" and claims():
+            wait_for(lambda: len(claims()) > 1, 55)
+        return perform()
+
+    cloud.interfere = tag_only_once_the_resume_has_tried_to_claim
+    taker = cli.spawn(*on("imagenet-2", "--name", "new", "--max-cost", 5, "--detach"))
+    wait_for(lambda: len(calls(cloud, "CreateTags", before)) > 1 or taker.poll())
+    cli("resume", "imagenet-2", "--yes", "--detach", "--", "on and on")
+    assert (taker.wait(), cloud.ec2.alive()[:2], len(cloud.ec2.alive())) == (0, machines, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_launch_leaves_the_machines_to_a_resume_that_began_after_its_checks(cli, cloud):
+    cli(*rented(2, "--keep", "10m", "--max-restarts", 0, "--", "fail"), status=1)
+    before, resumed = len(cloud.calls), []
+
+    def hold_the_launch(call, perform):
+        if call.operation == "PutRolePolicy" and calls(cloud, call.operation, before) == [call]:
+            wait_for(lambda: resumed, 55)
+        return perform()
+
+    cloud.interfere = hold_the_launch
+    late = cli.spawn(*on("imagenet-2", "--name", "new", "--max-cost", 5, "--detach"))
+    wait_for(lambda: calls(cloud, "PutRolePolicy", before) or late.poll())
+    resumed.append(cli("resume", "imagenet-2", "--yes", "--detach", "--", "on and on"))
+    assert (late.wait(100), len(cloud.ec2.instances), len(cloud.ec2.alive())) == (2, 2, 2)
+    assert cli.json("status", "imagenet-2")["state"] == "running"
 
 
 def test_only_an_ended_run_that_kept_its_machines_can_be_named(cli, dry_cloud):

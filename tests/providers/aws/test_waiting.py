@@ -156,21 +156,42 @@ def test_a_signal_at_any_moment_of_a_wait_leaves_nothing(cli, dry_cloud, number,
             cloud.close()
 
 
-def test_lost_replies_and_a_lost_network_never_make_two_fleets(cli, dry_cloud):
-    """The second round's replies are all lost, though it made a fleet, which is then ended."""
-    ec2 = dry_cloud.ec2
+@pytest.mark.parametrize(
+    ("operation", "losses", "is_used"),
+    [("RunInstances", 5, True), ("DescribeInstances", 12, True), ("RunInstances", 9999, False)],
+)
+def test_replies_lost_as_the_fleet_comes_never_make_two(cli, dry_cloud, operation, losses, is_used):
+    ec2, lost = dry_cloud.ec2, []
     capacity_from_request(dry_cloud, 2)
 
     def lose_replies(call, perform):
-        if call.operation != "RunInstances":
-            return perform()
         answer = perform()
-        return answer if len(ec2.tokens) > 1 else None
+        if call.operation == operation and ec2.instances and len(lost) < losses:
+            return lost.append(call)
+        return answer
 
     dry_cloud.interfere = lose_replies
     _, said = run_hurried(cli, *WAITING)
-    assert "Waiting for SSH" in said
-    assert (len(ec2.tokens), ec2.most_at_once, dry_cloud.leftovers()) == (2, 2, [])
+    assert ("Waiting for SSH" in said, "came while AWS could not" in said) == (is_used, not is_used)
+    assert (len(ec2.instances), dry_cloud.leftovers()) == (2, [])
+    assert record_of(cli, "imagenet-2")["attempts"][0]["machines"] == 2  # so they are paid for
+
+
+@pytest.mark.parametrize(("refusal", "fleets"), [("Unavailable", 1), ("RequestExpired", 0)])
+def test_a_wait_outlasts_an_outage_but_not_its_credentials(cli, dry_cloud, refusal, fleets):
+    ec2, refused = dry_cloud.ec2, []
+    capacity_from_request(dry_cloud, 2)
+
+    def refuse_for_a_while(call, perform):
+        if call.service == "ec2" and ec2.asked and len(refused) < 14:
+            refused.append(call)
+            raise Refusal(refusal, status=503 if fleets else 400)
+        return perform()
+
+    dry_cloud.interfere = refuse_for_a_while
+    _, said = run_hurried(cli, *WAITING)
+    assert (len(ec2.tokens), "may still be running" in said) == (fleets, False)
+    assert fleets or "RequestExpired" in said.partition("Error")[2]
 
 
 def test_a_request_that_arrives_after_its_refusal_has_its_fleet_ended(cli, dry_cloud):
