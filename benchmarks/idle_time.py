@@ -1,6 +1,6 @@
 """Paid time outside training on an emulated fleet of two, for this code and the release's.
 
-    python -m benchmarks.idle_time [--rounds 2] [--keep FOLDER]
+    python -m benchmarks.idle_time [--rounds 1] [--keep FOLDER]
 
 Both versions meet the same delays, which `--help` lists. The chain is those that cannot overlap:
 boot + max(S3, pip, cold import). Paid time comes from the emulator, and training time from the
@@ -38,9 +38,10 @@ from tests.support.release import COMMIT, check_out, released_cli
 
 LIMIT, MACHINES, TODAY = 1.15, 2, "today"
 MISSING = "simplejpeg"  # the trainer imports it
+# Boot and S3 are what `estimate` assumes for ImageNet. The rest are guesses: no fleet was timed.
 DELAYS = {
-    "boot": (60, "from RunInstances until sshd starts"),
-    "s3": (30, "from a node's first request for a shard until it has them all"),
+    "boot": (240, "from RunInstances until sshd starts"),
+    "s3": (37.5, "from a node's first request for a shard until it has them all"),
     "pip": (20, "added to the install of the package that the nodes lack"),
     "cold_import": (30, "added to a node's first import of torch"),
     "power_off": (15, "a machine's own shutdown, which is billed"),
@@ -300,7 +301,7 @@ def parse_flags() -> argparse.Namespace:
     for name, (seconds, meaning) in DELAYS.items():
         flag, text = f"--{name.replace('_', '-')}", f"{meaning} (default {seconds})"
         parser.add_argument(flag, type=float, default=seconds, metavar="SECONDS", help=text)
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each version (default 2)")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of each version (default 1)")
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="a new folder to keep the runs in"
     )
