@@ -54,6 +54,7 @@ def _main(folder, env, arguments, log):
 
     from imagenet18 import polling
     from imagenet18.cli.app import main
+    from imagenet18.providers.aws import boot
     from imagenet18.runs import watchdog
 
     os.chdir(folder)
@@ -63,5 +64,6 @@ def _main(folder, env, arguments, log):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     polling.time, botocore.endpoint.time = Clock(), Clock()
     watchdog.__name__ = "tests.support.hurried_watchdog"  # the module that it starts
+    boot._SILENCE_SECONDS = 20  # most tests end on machines that never boot
     sys.argv = ["imagenet18", *arguments]
     main()

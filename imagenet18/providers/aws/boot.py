@@ -17,7 +17,7 @@ from imagenet18.text import plural
 _SSH_SECONDS = 900
 _REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
 _REFUSAL_PAUSE_SECONDS = 8  # sshd blocks an address whose logins fail more often
-_SILENCE_SECONDS = 120  # after every status check has passed
+_SILENCE_SECONDS = 300  # after the status checks pass, which on a cold disk is well before sshd
 _EC2_PAUSE_SECONDS = 15  # between looks at the instances
 _MOST_IDS = 100  # in one DescribeInstanceStatus
 _NETWORK_FIX = "check that this network allows SSH, and --ssh-cidr and --jump"

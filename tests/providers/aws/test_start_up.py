@@ -4,6 +4,7 @@ import json
 import re
 import sysconfig
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,6 +42,19 @@ def test_a_fleet_that_ssh_cannot_reach_is_given_up_early_and_leaves_its_consoles
     assert len(dry_cloud.ec2.instances) == 8
 
 
+def test_sshd_may_start_minutes_after_the_status_checks_pass(monkeypatch):
+    monkeypatch.setattr(polling, "time", clock := Clock())
+    monkeypatch.setattr(renting, "ended_instances", lambda *_: {})
+    monkeypatch.setattr(boot._StatusChecks, "_all_pass", lambda _: True)
+
+    def log_in(rank):
+        if clock.now < 280:
+            raise UnreachableError("no answer")
+
+    boot.wait_for_ssh(None, SimpleNamespace(record=None), ["i-0"], log_in, 1, print)
+    assert clock.now >= 280
+
+
 def test_an_address_that_a_proxy_gave_is_doubted(cli, dry_cloud):
     """The emulator is the proxy too, and answers for the name that it is asked for."""
     cli.env |= {"IMAGENET18_ADDRESS_URL": "http://address.invalid/address"}
@@ -60,15 +74,13 @@ def test_each_host_has_its_own_time_in_which_to_accept_logins(monkeypatch, refus
         if up_for < refuses_for:
             raise RefusedError(f"node {rank} refused the key")
 
-    class Run:
-        record = None
-
+    run = SimpleNamespace(record=None)
     if is_reached:
-        boot.wait_for_ssh(None, Run, ["i-0", "i-1"], log_in, 1, print)
+        boot.wait_for_ssh(None, run, ["i-0", "i-1"], log_in, 1, print)
         assert 330 <= clock.now < 400
     else:
         with pytest.raises(Error, match="node 0 refused"):
-            boot.wait_for_ssh(None, Run, ["i-0", "i-1"], log_in, 1, print)
+            boot.wait_for_ssh(None, run, ["i-0", "i-1"], log_in, 1, print)
 
 
 @pytest.mark.parametrize(
