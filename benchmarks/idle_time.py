@@ -5,8 +5,6 @@
 Both versions meet the same delays, which `--help` lists. The chain is those that cannot overlap:
 boot + max(S3, pip, cold import). Paid time comes from the emulator, and training time from the
 trainer's `start` and `end` events. It exits with 1 if the rest is over 1.15 times the chain.
-A second ratio, which decides nothing, adds two measured times to the chain: the workers' start,
-from torch's launcher with a warm disk to the `start` event, and the last checkpoints' upload.
 
 With `--keep`, each run's folder has a timeline.txt of the nodes' processes and the calls to AWS.
 It needs the release's commit, and what the tests' sandboxes need. Both nodes and the emulator
@@ -257,18 +255,17 @@ def summary(values: list[float], digits: int) -> str:
 def report(results: dict[str, list[dict[str, float]]], flags: argparse.Namespace) -> float:
     """Prints medians and ranges, and returns this code's ratio to the chain."""
     chain = flags.boot + max(flags.s3, flags.pip, flags.cold_import)
-    first, second = "ratio to the chain", "ratio to chain + workers' start + last upload"
+    ratio = "ratio to the chain"
     for run in (run for runs in results.values() for run in runs):
-        idle, longer = run["paid outside training"], chain + run["workers' start"]
-        run |= {first: idle / chain, second: idle / (longer + run["last upload"])}
+        run[ratio] = run["paid outside training"] / chain
     print("\nDelays:", ", ".join(f"{name} {getattr(flags, name):g} s" for name in DELAYS))
     print(f"Chain: boot + max(s3, pip, cold_import) = {chain:g} s\n")
     print(f"{'Median (range), in seconds':48}" + "".join(f"{name:26}" for name in results))
     for name in results[TODAY][0]:
         columns = ([run[name] for run in runs if name in run] for runs in results.values())
-        cells = (summary(c, 3 if name in (first, second) else 1) if c else "" for c in columns)
+        cells = (summary(c, 3 if name == ratio else 1) if c else "" for c in columns)
         print(f"{name:48}" + "".join(f"{cell:26}" for cell in cells))
-    return statistics.median(run[first] for run in results[TODAY])
+    return statistics.median(run[ratio] for run in results[TODAY])
 
 
 def main(scratch: Path, flags: argparse.Namespace) -> int:
