@@ -24,6 +24,7 @@ from imagenet18.formats import pack
 from imagenet18.formats.packing_job import is_web_url
 from imagenet18.paths import absolute, located
 from imagenet18.plan.options import flag
+from imagenet18.providers import FOR_PACKING, PROVIDERS
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.remote.tools import call_tool
 from imagenet18.store import is_url
@@ -42,7 +43,7 @@ def _machine_options() -> list[str]:
         name
         for name, (_, _, owners) in declared().items()
         if name in _FOR_ANY_RUN
-        or ("aws" in owners and "local" not in owners and name not in _NOT_FOR_PACKING)
+        or (FOR_PACKING in owners and len(owners) < len(PROVIDERS) and name not in _NOT_FOR_PACKING)
     ]
 
 

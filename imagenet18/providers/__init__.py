@@ -20,6 +20,7 @@ PROVIDERS = {
 }
 # Options that choose the provider, if it is left out.
 _IMPLIED_BY = {"hosts": "ssh", "login": "slurm", "partition": "slurm", "image": "kubernetes"}
+FOR_PACKING = "aws"  # where `data prepare --on-aws` rents its machine
 FALLBACK = "local"  # for a damaged record, which may still have processes on this computer
 
 

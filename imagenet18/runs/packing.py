@@ -21,7 +21,7 @@ from imagenet18.formats.packing_job import URL_VARIABLE, PackingJob, is_web_url,
 from imagenet18.plan.code import MAX_BYTES
 from imagenet18.plan.fleet import Spec
 from imagenet18.plan.options import Options
-from imagenet18.providers import get_provider, load_options
+from imagenet18.providers import FOR_PACKING, get_provider, load_options
 from imagenet18.runs.run import Run
 from imagenet18.runs.source_url import check_url, download_size
 from imagenet18.store import is_url, s3
@@ -59,7 +59,7 @@ def packing_options(
     if region := values.get("region"):  # an S3 gateway endpoint serves only its own region's name
         env.append(f"AWS_DEFAULT_REGION={region}")
     with TemporaryDirectory(prefix="imagenet18-") as code:
-        options = load_options(values | {"provider": "aws"}).changed(
+        options = load_options(values | {"provider": FOR_PACKING}).changed(
             machines=1,
             gpus_per_machine=1,
             code=code,

@@ -229,7 +229,7 @@ else:
     cli("down")
 
 
-@each_provider(thorough=["ssh"])
+@each_provider(thorough=["ssh", "aws"])
 def test_the_example_survives_a_killed_node(cli, fleet):
     cli.env["TOKEN"] = SECRET
     example = ["--code", ROOT / "examples/resumable", "--script", "train.py", "--secret", "TOKEN"]

@@ -58,7 +58,7 @@ class StrictEc2:
         self.poweroff_seconds = self.termination_seconds = 0
         self.passes_status_checks = True
         self.most_at_once = 0
-        self.image = lambda folder: None  # adds files to an instance's folder before it boots
+        self.image = _without_first_import  # adds files to an instance's folder before it boots
         self._new_groups, self._knows_profile = set(), False
 
     def alive(self):
@@ -400,6 +400,13 @@ class StrictEc2:
             show=self.cloud.show,
             disk_bytes=self.disk_bytes,
         )
+
+
+def _without_first_import(folder):
+    """Skips the import of torch that a node runs under `nice`, since no disk here is cold."""
+    (shim := folder / "opt/shims/nice").parent.mkdir(parents=True)
+    shim.write_text("#!/bin/sh\n")
+    shim.chmod(0o755)
 
 
 def _reservation_of(request):

@@ -77,7 +77,12 @@ def test_resnet10t_is_timms():
 @pytest.mark.parametrize(
     ("arch", "flags", "create"),
     [
-        ("convnext_tiny", ["--no-bn-wd"], torchvision.models.convnext_tiny),
+        pytest.param(
+            "convnext_tiny",
+            ["--no-bn-wd"],
+            torchvision.models.convnext_tiny,
+            marks=pytest.mark.thorough,
+        ),
         (
             "timm:test_convnext",
             ["--optimizer", "muon", "--ema", 0.5],

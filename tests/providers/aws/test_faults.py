@@ -1,8 +1,7 @@
 """Every AWS call of a launch fails in turn, in four ways. Nothing is left, and never two fleets.
 
 The machines never boot here, so the calls of the rollback are among those that fail. Without
---thorough, a call that only reads, before any fleet exists, meets just one of the four. The calls
-that start and end machines meet all four, and the others two.
+--thorough, the calls that start and end machines meet all four faults, and each other call one.
 """
 
 import json
@@ -23,7 +22,6 @@ from tests.support.hurried import hurried
 ARGUMENTS = launch("demo", "demo", 2)
 FAULTS = ["error", "lost reply", "ctrl-c", "sigkill"]
 DECISIVE = re.compile("ec2:(Run|Terminate)Instances")
-READING = re.compile(r".*:(Describe|Get|List)")
 
 
 def interference(fault, target, process):
@@ -53,13 +51,11 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig)
     most = {"ec2:RunInstances": 3, "ec2:DescribeInstances": 4, "s3:PutObject": 4}
     targets = [(c.name, c.occurrence) for c in calls if c.occurrence <= most.get(c.name, 2)]
     assert {"ec2:RunInstances", "iam:CreateRole", "ec2:TerminateInstances"} <= dict(targets).keys()
-    fleet_exists = targets.index(("ec2:RunInstances", 2))  # the first is a dry run
     rollback_begins = targets.index(("s3:GetObject", 1))  # from here on, Ctrl-C is ignored
     terminating = targets.index(("ec2:TerminateInstances", 1))
 
     for number, target in enumerate(targets):
-        harmless = READING.match(target[0]) and number < fleet_exists
-        every = 1 if pytestconfig.option.thorough else len(FAULTS) if harmless else 2
+        every = 1 if pytestconfig.option.thorough else len(FAULTS)
         if (number - FAULTS.index(fault)) % every and not DECISIVE.match(target[0]):
             continue
         cloud = Cloud(cli.folder / f"cloud-{number}")
@@ -117,6 +113,7 @@ def test_a_quota_stops_the_launch_and_throttling_does_not(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_number_of_ec2_calls_does_not_grow_with_the_fleet(cli, dry_cloud):
     def calls(machines):
         before = len(dry_cloud.calls)

@@ -239,6 +239,7 @@ def test_another_computer_sees_a_wait_and_can_stop_it(cli, dry_cloud):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_spot_recovery_waits_for_capacity_and_not_for_termination(cli, cloud):
     ec2 = cloud.ec2
     ec2.termination_seconds = 9999
