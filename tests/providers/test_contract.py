@@ -189,7 +189,7 @@ def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
     assert not list(cli.folder.rglob("pwned"))
 
 
-@each_provider(thorough=["ssh", "aws"])
+@each_provider(thorough=["ssh", "aws", "kubernetes"])
 def test_links_clashing_names_and_a_file_that_became_a_folder_last_through_attempts(cli, fleet):
     script = """
 import os, pathlib, time
@@ -229,7 +229,7 @@ else:
     cli("down")
 
 
-@each_provider(thorough=["ssh", "aws"])
+@each_provider(thorough=["ssh", "aws", "slurm", "kubernetes"])
 def test_the_example_survives_a_killed_node(cli, fleet):
     cli.env["TOKEN"] = SECRET
     example = ["--code", ROOT / "examples/resumable", "--script", "train.py", "--secret", "TOKEN"]

@@ -117,6 +117,7 @@ def test_a_part_of_a_fleet_gives_up_its_gpus_with_nobody_following(cli, kubernet
     assert (status["state"], "did not start within 0:08" in status["error"]) == ("lost", True)
 
 
+@pytest.mark.thorough
 def test_with_results_in_s3_a_run_continues_after_its_time_limit(cli, kubernetes):
     endpoint = f"http://{kubernetes.node_address}:5000"
     server = [sys.executable, "-m", "moto.server", "-H", kubernetes.node_address, "-p", "5000"]
