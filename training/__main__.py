@@ -7,7 +7,6 @@ import faulthandler
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
@@ -20,6 +19,7 @@ from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import BARRIER_FILE, LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.pdeathsig import die_if_gone, die_with_parent
+from imagenet18.signal_flag import SignalFlag
 from training.args import parse_args
 from training.errors import failure_of
 from training.extras import importing, needing
@@ -27,7 +27,7 @@ from training.extras import importing, needing
 
 def main() -> int:
     rank = int(os.environ.get("RANK", 0))
-    stop, heartbeat = threading.Event(), HeartbeatWriter()
+    stop, heartbeat = SignalFlag(), HeartbeatWriter()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher may block it
@@ -53,9 +53,7 @@ def main() -> int:
     return 0 if folder and outcome.state == State.STOPPED else status
 
 
-def _attempt(
-    rank: int, stop: threading.Event, heartbeat: HeartbeatWriter
-) -> tuple[int, NodeStatus]:
+def _attempt(rank: int, stop: SignalFlag, heartbeat: HeartbeatWriter) -> tuple[int, NodeStatus]:
     try:
         args = parse_args(sys.argv[1:], int(os.environ.get("WORLD_SIZE", 1)))
         with needing("train"), importing():

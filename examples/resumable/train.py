@@ -6,7 +6,6 @@ imagenet18 launch --provider local --machines 2 --code examples/resumable --scri
 import argparse
 import os
 import signal
-import threading
 from pathlib import Path
 
 import torch
@@ -17,8 +16,8 @@ parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--save-every", type=int, default=100)
 args = parser.parse_args()
 
-stop = threading.Event()
-signal.signal(signal.SIGTERM, lambda *_: stop.set())
+signals = []  # a threading.Event could deadlock, if a second signal came during the first
+signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 rank = dist.get_rank()
@@ -49,7 +48,7 @@ while step < args.steps and not stopping:
     optimizer.step()
 
     # The signal reaches each rank at its own time, so they agree on the last step.
-    dist.all_reduce(stopping.fill_(stop.is_set()))
+    dist.all_reduce(stopping.fill_(bool(signals)))
     if rank == 0 and (stopping or step % args.save_every == 0 or step == args.steps):
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
         torch.save(state, checkpoint.with_suffix(".tmp"))

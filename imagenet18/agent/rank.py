@@ -27,6 +27,7 @@ from imagenet18.formats.job import (
 )
 from imagenet18.formats.states import Failure, NodeStatus, State
 from imagenet18.pdeathsig import die_if_gone, die_with_parent
+from imagenet18.signal_flag import SignalFlag
 from imagenet18.text import describe_exit
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 6
@@ -48,7 +49,7 @@ def install(path: Path, root: Path) -> dict[str, str]:
 def main() -> None:
     rank, folder = int(os.environ["RANK"]), Path(os.environ.pop(WORKERS_FOLDER_VARIABLE))
     del os.environ["PYTHON_EXEC"]
-    stop = threading.Event()
+    stop = SignalFlag()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher may block it
     die_with_parent()

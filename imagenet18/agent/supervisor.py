@@ -26,6 +26,7 @@ from imagenet18.formats.job import (
 )
 from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import Failure, NodeStatus, State
+from imagenet18.signal_flag import SignalFlag
 from imagenet18.text import duration
 
 _TICK_SECONDS = 0.1
@@ -43,7 +44,7 @@ class Supervisor:
         self._downloader: DataDownloader | None = None
         self._workers: Workers | None = None
         self._early_workers: Workers | None = None  # at their barrier, until every node has data
-        self.signalled = threading.Event()
+        self.signalled = SignalFlag()
         self._spot_notice = spot.watch_for_notice() if job.spot_notices else threading.Event()
         self._started = time.monotonic()
         self._workers_started: float | None = None

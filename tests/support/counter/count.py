@@ -4,13 +4,12 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 from pathlib import Path
 
 VERSION = "as launched"
-stop = threading.Event()
-signal.signal(signal.SIGTERM, lambda *_: stop.set())
+signals = []  # a threading.Event could deadlock, if a second signal came during the first
+signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
 results, rank = Path(os.environ["IMAGENET18_RESULTS"]), os.environ["RANK"]
 data = Path(os.environ.get("IMAGENET18_DATA", "/nowhere"))
 path = results / f"ranks/{rank}.json"
@@ -37,11 +36,11 @@ save()
 print(f"counting from {state['count']} in attempt {state['attempt']}", os.environ.get("TOKEN", ""))
 if sys.argv[1:2] == ["fail"] and rank == "1":
     sys.exit(f"rank 1 gives up {os.environ.get('TOKEN', '')}")
-while sys.argv[1:2] != ["once"] and not stop.is_set():
-    time.sleep(0.2)  # stop.wait() can deadlock: it holds a lock that the signal handler needs
+while sys.argv[1:2] != ["once"] and not signals:
+    time.sleep(0.2)
     state["count"] += 1
     save()
-if stop.is_set():
+if signals:
     time.sleep(0.5)  # saving takes time
     save(saved=True)
     print("saved on SIGTERM")
