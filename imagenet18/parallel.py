@@ -43,3 +43,8 @@ def in_parallel(action: Callable[[T], R], items: Iterable[T], width: int = 64) -
     finally:
         abandoned.set()
     return results
+
+
+def concurrently(*actions: Callable[[], object]) -> None:
+    """Runs several functions at once, and raises as `in_parallel` does."""
+    in_parallel(lambda action: action(), actions)

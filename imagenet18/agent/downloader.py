@@ -99,7 +99,7 @@ def cancel_prefetch() -> None:
 
 
 def finish_download(job: NodeJob) -> None:
-    """Waits for any prefetch, and does what it left. So its errors are met, and reported, here."""
+    """Waits for any prefetch, then downloads what is missing, and raises if that fails."""
     die_with_parent()
     while locks.holder(PREFETCH_LOCK):
         time.sleep(0.2)

@@ -57,7 +57,7 @@ def make_budget(
     if options.max_cost is not None and hourly:
         limits["--max-cost"] = (options.max_cost - spent.usd - upfront) / hourly * 3600
     if spent.seconds_left is not None and not limits:
-        limits["the run's deadline"] = _seconds_for_the_money(spent, billing)
+        limits["the run's deadline"] = _seconds_left_at_this_price(spent, billing)
     if not limits and not billing:
         return None
     if not limits and slowest is not None:
@@ -83,7 +83,7 @@ def make_budget(
     return Budget(limits[reason], usd, reason)
 
 
-def _seconds_for_the_money(spent: Spent, billing: Billing | None) -> float:
+def _seconds_left_at_this_price(spent: Spent, billing: Billing | None) -> float:
     """Converts the time that is left to this fleet's price, since the type may have changed."""
     seconds = spent.seconds_left or 0
     if not (billing and billing.hourly_usd and spent.hourly_usd):

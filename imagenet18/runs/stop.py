@@ -11,7 +11,7 @@ from imagenet18.formats import locks
 from imagenet18.formats.job import stop_name
 from imagenet18.formats.states import FINAL, NodeState
 from imagenet18.formats.transitions import Cancelled, Released
-from imagenet18.parallel import in_parallel
+from imagenet18.parallel import concurrently
 from imagenet18.polling import poll
 from imagenet18.providers.base import Log
 from imagenet18.runs.fetch import fetch, upload_rescued
@@ -84,9 +84,7 @@ def _down(run: Run, log: Log, purge: bool) -> None:
     _interrupt_launch(run)
     run.apply(Cancelled())
     try:
-        in_parallel(
-            lambda f: f(), [lambda: run.provider.cancel(run, False, log), tell_other_computers]
-        )
+        concurrently(lambda: run.provider.cancel(run, False, log), tell_other_computers)
         if not (purge or run.handle.output):
             _fetch(run, "its processes are ended, and its nodes' folders are kept")
         run.provider.remove(run)

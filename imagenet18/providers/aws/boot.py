@@ -19,7 +19,6 @@ _REFUSAL_SECONDS = 120  # a booting system turns logins away for a while
 _REFUSAL_PAUSE_SECONDS = 8  # sshd blocks an address whose logins fail more often
 _SILENCE_SECONDS = 300  # after the status checks pass, which on a cold disk is well before sshd
 _EC2_PAUSE_SECONDS = 15  # between looks at the instances
-_MOST_IDS = 100  # in one DescribeInstanceStatus
 _NETWORK_FIX = "check that this network allows SSH, and --ssh-cidr and --jump"
 
 
@@ -68,7 +67,7 @@ def wait_for_ssh(
 
 class _StatusChecks:
     def __init__(self, account: Account, ids: list[str], log: Log) -> None:
-        self._account, self._ids, self._log = account, ids[:_MOST_IDS], log
+        self._account, self._ids, self._log = account, ids, log
         self._passed_at, self._is_denied = math.inf, False
 
     def passed_for(self, now: float) -> float:

@@ -33,7 +33,7 @@ _SET_LEASE = (
     'now=$(date +%s); read -r end <"$1" && [ "$end" -gt "$now" ] && echo $((now + $2)) 1<>"$1"'
 )
 _SET_DEADLINE = 'echo "$2" >"$1.new" && mv "$1.new" "$1"'
-# The options that made the machines what they are, and those that are only likely to be the same.
+# A new run must share the first options with the kept machines. It inherits the rest if left out.
 _FIXED = (
     *("region", "machines", "spot", "ami", "disk_gb", "capacity_reservation", "subnet", "zone"),
     *("security_group", "instance_profile", "private_ips", "efa", "placement_group", "workdir"),
@@ -102,7 +102,7 @@ def reuse(
     connect: Connect,
     log: Log,
 ) -> Rented | None:
-    """Takes the machines of `--on`, or those that the last attempt kept if they will do."""
+    """Takes the machines of `--on`, or those that the last attempt kept if the options match."""
     record = job.kept_by.record if job.kept_by else job.previous
     if not (record and (job.kept_by or record.kept_until(time.time()))):
         return None
@@ -115,9 +115,9 @@ def reuse(
             problem = f"the machines that {record.run} kept have ended, or another launch has them"
             raise UsageError(problem, "leave --on out, to rent others")
         _hand_over(account, job.kept_by, run, fleet, connect, claimed)
-    elif not (instances and fleet and _will_do(record, job.plan.options, run)):
+    elif not (instances and fleet and _can_reuse(record, job.plan.options, run)):
         return None
-    deadline = renting.begin_paying(replace(fleet, provisions_rate=False), run)
+    deadline = renting.start_billing(replace(fleet, provisions_rate=False), run)
     if hold(run, record.nodes, connect, _SET_UP_SECONDS, deadline):
         log(f"Using the machines that {record.run} kept")
         return fleet, instances
@@ -126,7 +126,7 @@ def reuse(
     return None
 
 
-def _will_do(record: RunRecord, options: Options, run: RunContext) -> bool:
+def _can_reuse(record: RunRecord, options: Options, run: RunContext) -> bool:
     declared = options.declarations()
     names = [name for name in declared if declared[name].on_resume == OnResume.NEW_MACHINES]
     same = all(record.options.get(name) == getattr(options, name) for name in names)

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 from imagenet18.formats.job import IMPORT_SECONDS_FILE
 from imagenet18.formats.record import Node
 from imagenet18.formats.stages import TimedStage, slowest
-from imagenet18.parallel import in_parallel
+from imagenet18.parallel import concurrently, in_parallel
 from imagenet18.providers.aws import config
 from imagenet18.providers.deploy import Deployment
 
@@ -56,7 +55,7 @@ class NodeSetups:
             stages[TimedStage.PACKAGES.value] = time.monotonic() - began
 
         system = [*_SUDO, "setup_scripts/system.sh", config.LOGIN]
-        _at_once(
+        concurrently(
             lambda: _begin_copy(node, wheels),
             install,
             lambda: node.run_setup("system.sh", lambda _: system),
@@ -64,13 +63,9 @@ class NodeSetups:
         return stages
 
 
-def _at_once(*actions: Callable[[], object]) -> None:
-    in_parallel(lambda action: action(), actions)
-
-
 def _begin_copy(node: Deployment, wheels: str) -> None:
     scratch = [*_SUDO, "setup_scripts/scratch.sh", config.LOGIN, config.SCRATCH]
-    _at_once(
+    concurrently(
         lambda: node.run_setup("scratch.sh", lambda _: scratch),
         lambda: node.install_missing(node.store_packages(), wheels),
     )

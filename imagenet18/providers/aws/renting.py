@@ -80,7 +80,7 @@ def rent(
         account.call(
             "ec2", "CreatePlacementGroup", requests.placement_group(fleet, name), tolerate=exists
         )
-    user_data = requests.user_data(keys, begin_paying(fleet, run))
+    user_data = requests.user_data(keys, start_billing(fleet, run))
     groups = list(fleet.options.security_group) or [str(AwsHandle.of(run.record).group)]
     request = requests.run_instances(fleet, subnet, groups, user_data, number)
     seconds = _WAITING_REQUEST_SECONDS if seconds_in(fleet.options.wait) else _REQUEST_SECONDS
@@ -91,7 +91,7 @@ def rent(
     return _in_network_order(account, _wait_until_running(account, fleet, ids))
 
 
-def begin_paying(fleet: FleetRequest, run: RunContext) -> int:
+def start_billing(fleet: FleetRequest, run: RunContext) -> int:
     """Counts the attempt's cost and limit from now, at this type's price. Returns the deadline."""
     now, billing, budget = time.time(), fleet.plan.fleet.billing, fleet.plan.budget
     assert billing and budget

@@ -48,7 +48,7 @@ def end_instances(account: Account, run: RunContext, log: Log) -> bool:
                 unseen -= theirs
             terminate(account, unseen | alive)
         except AwsError as error:
-            if _has_none(record):
+            if _was_refused(record):
                 raise
             if not _may_be_handed_over(record):
                 with ignoring(AwsError):  # the ids that we know need no listing
@@ -72,8 +72,7 @@ def end_instances(account: Account, run: RunContext, log: Log) -> bool:
 
 
 def all_ended(account: Account, record: RunRecord) -> bool:
-    handle, listed = AwsHandle.of(record), account.instances({f"tag:{ID_TAG}": record.id})
-    listed = [each for each in listed if each["InstanceId"] not in handle.handed_over]
+    handle, listed = AwsHandle.of(record), _owned_instances(account, record)
     old = time.time() - record.attempts[-1].started > _LISTED_FOR_SECONDS
     accounted_for = set(handle.instances) <= {each["InstanceId"] for each in listed}
     trusted = old or (accounted_for and not handle.unanswered_since)
@@ -113,15 +112,21 @@ def remove_the_rest(account: Account, run: RunContext) -> bool:
     return True
 
 
-def _instances(account: Account, record: RunRecord) -> list[dict[str, Any]]:
-    """Lists a run's instances, less those that another run or a later attempt now has."""
+def _owned_instances(account: Account, record: RunRecord) -> list[dict[str, Any]]:
+    """Lists a run's instances, less those that it has handed over to another run."""
     listed = account.instances({f"tag:{ID_TAG}": record.id})
+    handed_over = AwsHandle.of(record).handed_over
+    return [each for each in listed if each["InstanceId"] not in handed_over]
+
+
+def _instances(account: Account, record: RunRecord) -> list[dict[str, Any]]:
+    """Lists a run's own instances, less those of a later attempt that another computer started."""
     known = record.attempt if record.has_workload else math.inf
-    ours = [each for each in listed if each["InstanceId"] not in AwsHandle.of(record).handed_over]
-    return [each for each in ours if int(tags_of(each).get(ATTEMPT_TAG, 0)) <= known]
+    owned = _owned_instances(account, record)
+    return [each for each in owned if int(tags_of(each).get(ATTEMPT_TAG, 0)) <= known]
 
 
-def _has_none(record: RunRecord) -> bool:
+def _was_refused(record: RunRecord) -> bool:
     """Whether EC2 has refused the attempt's every request."""
     return record.has_workload and not record.attempts[-1].machines
 

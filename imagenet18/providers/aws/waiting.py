@@ -45,11 +45,11 @@ class FleetRequester:
         longest = min(_LONGEST_PAUSE_SECONDS, max(_FIRST_PAUSE_SECONDS, self._wait / 10))
         began, was_terminating = time.time(), False
         for spent in poll(math.inf, longest if self._wait else 15, _FIRST_PAUSE_SECONDS):
-            # That clock stands still while a laptop sleeps, and nobody expects a fleet days later.
+            # `spent` omits a laptop's sleep, so the wall clock must end the wait too.
             if time.time() - began > max(self._wait, _TERMINATION_SECONDS) + _LATENESS_SECONDS:
                 break
             self._raise_if_stopped()
-            if rented := self._ask_everywhere():
+            if rented := self._try_each_type():
                 self._raise_if_stopped()
                 return rented
             # One more round follows the last termination, since that is when its place is free.
@@ -61,11 +61,11 @@ class FleetRequester:
             self._queue(terminating)
         raise self._failure(spent)
 
-    def _ask_everywhere(self) -> Rented | None:
+    def _try_each_type(self) -> Rented | None:
         self._rounds, self._refusals = self._rounds + 1, []
         try:
             self._end_any_fleet()
-            return next(filter(None, map(self._ask_for, range(len(self._fleets)))), None)
+            return next(filter(None, map(self._try_each_zone, range(len(self._fleets)))), None)
         except teardown.UnconfirmedError as error:
             transient = AwsError("EC2", UNANSWERED, error.problem)
             if not self._wait:
@@ -77,7 +77,7 @@ class FleetRequester:
         self._refusals.append(("AWS", transient))  # a long wait outlasts a lost network
         return None
 
-    def _ask_for(self, choice: int) -> Rented | None:
+    def _try_each_zone(self, choice: int) -> Rented | None:
         fleet, dry_zone = self._fleets[choice], AwsHandle.of(self._run.record).dry_zone
         name = fleet.resolved.instance.name
         if refusal := reservations.not_started(self._account, fleet):
@@ -86,7 +86,7 @@ class FleetRequester:
         for subnet in sorted(fleet.resolved.subnets, key=lambda subnet: subnet.zone == dry_zone):
             self._log_first_round(f"Asking for {fleet.machines} x {name} in {subnet.zone}")
             try:
-                return self._ask_in(choice, subnet)
+                return self._request_fleet(choice, subnet)
             except AwsError as error:
                 if error.code == "Client.InternalError":
                     raise Error(error.problem, _KMS_FIX) from error
@@ -99,7 +99,7 @@ class FleetRequester:
                     break
         return None
 
-    def _ask_in(self, choice: int, subnet: Subnet) -> Rented:
+    def _request_fleet(self, choice: int, subnet: Subnet) -> Rented:
         fleet, number = self._fleets[choice], next(self._numbers)
         try:
             return fleet, renting.rent(
@@ -111,7 +111,7 @@ class FleetRequester:
             self._log(f"Asking again, without a faster load of the image: {error.message}")
         self._end_any_fleet()
         self._fleets[choice] = replace(fleet, provisions_rate=False)
-        return self._ask_in(choice, subnet)
+        return self._request_fleet(choice, subnet)
 
     def _end_any_fleet(self) -> None:
         """Ends what an earlier request made. No request is sent until this has succeeded."""

@@ -149,14 +149,7 @@ def test_down_touches_only_the_callers_own_runs(cli, dry_cloud):
     assert ec2.describe_security_groups(GroupNames=["someone-elses"])["SecurityGroups"]
 
 
-def test_after_down_cron_rents_nothing(cli, dry_cloud):
-    def abandon(call, perform):
-        if call.name == "ec2:DescribeInstanceTopology":
-            os.kill(command.pid, signal.SIGKILL)
-        return perform()
-
-    dry_cloud.interfere = abandon
-    (command := hurried(cli, *ARGUMENTS)).wait()
+def test_after_down_cron_rents_nothing(cli, dry_cloud, abandoned):
     assert cli.json("status")["state"] == "lost"
     assert hurried(cli, "down", "--yes").wait() == 0
     assert "Nothing to do" in cli("resume", "--when-needed", "--yes").stdout
