@@ -119,7 +119,8 @@ def reuse(
         return None
     deadline = renting.start_billing(replace(fleet, provisions_rate=False), run)
     if hold(run, record.nodes, connect, _SET_UP_SECONDS, deadline):
-        log(f"Using the machines that {record.run} kept")
+        which = f"machines that {record.run} kept" if job.kept_by else "same machines again"
+        log(f"Using the {which}")
         return fleet, instances
     if job.kept_by:
         raise Error(f"the machines that {record.run} kept have stopped answering")

@@ -99,10 +99,11 @@ def test_a_fleet_whose_set_up_fails_is_kept_for_a_second_try(cli, cloud, again):
 
     make_wheel(wheels, "absent")
     if again == "resume":
-        cli("resume", "--yes")
+        assert "Using the same machines again" in cli("resume", "--yes").stderr
         cli("down")
     else:
-        cli(*on("imagenet-1", *packages, "--max-cost", 5, "--", "once"))
+        second = cli(*on("imagenet-1", *packages, "--max-cost", 5, "--", "once"))
+        assert "Using the machines that imagenet-1 kept" in second.stderr
     assert (len(cloud.ec2.instances), cloud.leftovers()) == (1, [])
 
 
