@@ -119,8 +119,10 @@ def reuse(
         return None
     deadline = renting.start_billing(replace(fleet, provisions_rate=False), run)
     if hold(run, record.nodes, connect, _SET_UP_SECONDS, deadline):
-        which = f"machines that {record.run} kept" if job.kept_by else "same machines again"
-        log(f"Using the {which}")
+        if job.kept_by:
+            log(f"Using the machines that {record.run} kept")
+        else:
+            log("Using the same machines again")
         return fleet, instances
     if job.kept_by:
         raise Error(f"the machines that {record.run} kept have stopped answering")
