@@ -16,3 +16,9 @@ def imagenet18(home: Path, *arguments: object) -> dict:
     argv = [sys.executable, "-m", "imagenet18", *words[:split], "--json", *words[split:]]
     env = os.environ | {"IMAGENET18_HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true"}
     return json.loads(subprocess.check_output(argv, env=env))
+
+
+def table(headings, rows):
+    """Returns the lines of a Markdown table."""
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (headings, *rows)]
+    return [lines[0], "|---" * len(headings) + "|", *lines[1:]]

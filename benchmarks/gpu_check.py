@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.common import ROOT
+from benchmarks.common import ROOT, table
 
 MODULES = (
     *("torch", "torchvision", "PIL", "cv2", "simplejpeg", "yaml", "bs4", "pydantic", "typer"),
@@ -213,11 +213,6 @@ def attempt(check, *arguments):
 def speed_cell(phase):
     speed = phase["images_per_second"]
     return f"{speed:,.0f} ({speed / phase['plain_images_per_second']:.2f})"
-
-
-def table(headings, rows):
-    lines = [f"| {' | '.join(map(str, row))} |" for row in (headings, *rows)]
-    return [lines[0], "|---" * len(headings) + "|", *lines[1:]]
 
 
 def main():

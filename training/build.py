@@ -40,6 +40,7 @@ from training.engine.compiling import precompiling
 from training.engine.engine import Engine
 from training.metrics.events import EventWriter
 from training.models import build_model
+from training.sharpness import load_sample
 from training.trainer import Reason, Trainer
 
 
@@ -84,7 +85,8 @@ def _join(device: Device, config: TrainConfig) -> World:
     """Sets up NCCL's environment, and joins the other ranks."""
     if config.striped:
         os.environ.update(STRIPING_ENV | dict(os.environ))
-    elif config.bench == "network":  # its plain rows must be what plain training gets
+    # These use several communicators too. The bench's plain rows must be what training gets.
+    elif config.bench == "network" or config.reduce == "adasum":
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if (local_size := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
         device.bind_to_numa_node(local_size)
@@ -182,7 +184,14 @@ def _evaluate(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
     epoch = args.epochs[number if state.images_done else number - 1]
     plan = replace(plan_epochs((epoch,), 0, dataset, config, world)[0], starts=range(0))
     with closing(load_batches([plan], dataset, config, world)) as batches:
-        return "completed" if trainer.validate(plan, batches) else "stopped"
+        if not trainer.validate(plan, batches):
+            return "stopped"
+    if not config.sharpness:
+        return "completed"
+    sample = load_sample(
+        dataset, ("validation", epoch.data.valdir), plan.eval_config, config, world
+    )
+    return "completed" if trainer.measure_sharpness(sample) else "stopped"
 
 
 def _check_same_data(dataset: Dataset, world: World) -> None:
@@ -211,6 +220,7 @@ def _identity(args: TrainArgs, config: TrainConfig, dataset: Dataset) -> dict[st
         "epochs": args.schedule.epochs,
         "size": config.size,
         "optimizer": config.optimizer,
+        "kfac_max_factor": config.kfac_max_factor if config.optimizer == "kfac" else None,
         "ema": config.ema,
         "mean": config.mean,
         "std": config.std,
@@ -255,7 +265,7 @@ def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
         settings=asdict(config),
         versions={"imagenet18": __version__, "torch": str(torch.__version__)},
     )
-    notes = override_notes(args.schedule.trainer, args.flags)
+    notes = [*override_notes(args.schedule.trainer, args.flags), *trainer.engine.notes]
     if transport:
         notes.append(f"NCCL's transport between machines is {transport}")
     if config.cuda_graphs and not world.device.can_capture:

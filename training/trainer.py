@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -22,9 +23,14 @@ from training.metrics.async_metrics import AsyncMetrics, Step, StepMetrics, Time
 from training.metrics.events import EventWriter
 from training.metrics.logger import MetricLogger
 from training.metrics.system_metrics import SystemMetrics
+from training.sharpness import Sample, measure_sharpness
 from training.validation import Scores, validate
 
 Reason = Literal["completed", "target reached", "stopped"]
+
+
+class _StoppedError(Exception):
+    """The ranks have agreed to stop."""
 
 
 @dataclass
@@ -128,9 +134,10 @@ class Trainer:
             number = start // epoch.global_batch + 1
             lr = epoch.lr(number, steps)
             momentum = epoch.momentum(number, steps, self.config.momentum)
+            self.engine.begin_step(lr, momentum)
             score, images, waited, timestamps = self._passes(batches)
             with self._in_engine():
-                scaling = self.engine.step(lr, momentum)
+                scaling = self.engine.end_step()
             state.images_done = min(start + epoch.global_batch, self.train_images)
             state.steps += 1
             state.images_seen += images
@@ -213,6 +220,24 @@ class Trainer:
             validation_seconds=time.monotonic() - began,
         )
         return scores
+
+    def measure_sharpness(self, sample: Sample) -> bool:
+        """Logs the sharpness of the model that validation scores. False means a stop came first."""
+
+        def end_iteration() -> None:
+            self.heartbeat.beat(Stage.WAITING)
+            if not self.world.all(not self.should_stop()):
+                raise _StoppedError
+            self.heartbeat.next_round(self.state.steps, warming_up=False)
+
+        self.heartbeat.next_round(self.state.steps, warming_up=True)
+        model, beat = self.engine.eval_model, partial(self.heartbeat.beat, Stage.COMPUTING)
+        try:
+            found = measure_sharpness(model, sample, self.config, self.world, beat, end_iteration)
+        except _StoppedError:
+            return False
+        self.events.record("sharpness", **found)
+        return True
 
     def _run_epoch(self, plan: EpochPlan, batches: Iterator[Batch]) -> bool:
         state, names = self.state, [LAST]

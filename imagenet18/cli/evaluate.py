@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -17,6 +17,8 @@ from imagenet18.cli.options import (
 )
 from imagenet18.errors import UsageError
 from imagenet18.paths import ON_NODE, located
+from imagenet18.recipe.conflicts import check_sharpness_flags
+from imagenet18.recipe.settings import TrainConfig, read_setting
 from imagenet18.remote.tools import call_tool
 from imagenet18.runs.models import find_model
 from imagenet18.store import is_url
@@ -32,6 +34,28 @@ def evaluate(
     per_class: Annotated[
         bool, Option("--per-class", help="List each class, and the commonest confusions.")
     ] = False,
+    sharpness: Annotated[
+        bool, Option("--sharpness", help="Also find the largest eigenvalue of the loss's Hessian.")
+    ] = False,
+    sharpness_images: Annotated[
+        int | None,
+        Option(
+            metavar="N", help=f"Images in its sample. Left out, {TrainConfig.sharpness_images}."
+        ),
+    ] = None,
+    sharpness_tolerance: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help=f"The residual at which it stops. Left out, {TrainConfig.sharpness_tolerance}.",
+        ),
+    ] = None,
+    sharpness_iterations: Annotated[
+        int | None,
+        Option(
+            metavar="N", help=f"The most iterations. Left out, {TrainConfig.sharpness_iterations}."
+        ),
+    ] = None,
     size: Size = None,
     rect: Annotated[bool | None, Option("--rect/--square", help="The shape of the crops.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Images that share a rectangle.")] = None,
@@ -48,6 +72,12 @@ def evaluate(
     \b
     Example: imagenet18 eval resnet50.safetensors --data ~/imagenet --size 288 --rect
     """
+    power_iteration = _read_sharpness(
+        sharpness,
+        sharpness_images=sharpness_images,
+        sharpness_tolerance=sharpness_tolerance,
+        sharpness_iterations=sharpness_iterations,
+    )
     model = find_model(source)
     if not (data := data or model.data) or is_url(data) or data.startswith(ON_NODE):
         raise UsageError(
@@ -55,6 +85,7 @@ def evaluate(
         )
     how = reading(labels, label_column=label_column, val_on_test=val_on_test, skip_bad=skip_bad)
     how |= {"size": size, "rect": rect, "batch": batch, "arch": read_model(arch) or model.arch}
+    how |= {"sharpness": power_iteration}
     with model.code(code) as (folder, env):
         scores = call_tool("evaluate", folder, env, source=model.source, data=located(data), **how)
     if not per_class:
@@ -65,3 +96,10 @@ def evaluate(
     if per_class:
         print_by_class(scores)
     print_scores(scores)
+
+
+def _read_sharpness(wanted: bool, **options: float | None) -> dict[str, Any] | None:
+    """Returns the trainer's settings that the options give, or None without --sharpness."""
+    given = {name: read_setting(name, v) for name, v in options.items() if v is not None}
+    check_sharpness_flags(given | {"sharpness": wanted})
+    return given if wanted else None

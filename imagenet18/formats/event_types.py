@@ -79,6 +79,15 @@ class ByClass(_Event):
     confusions: list[dict[str, Any]]
 
 
+class Sharpness(_Event):
+    kind: Literal["sharpness"]
+    sharpness: float
+    sharpness_images: int
+    sharpness_iterations: int
+    sharpness_residual: float
+    sharpness_converged: bool
+
+
 class Message(_Event):
     kind: Literal["note", "warning"]
     message: str
@@ -94,7 +103,18 @@ class Measurement(_Event):
     kind: Literal["speed", "graph", "allreduce", "link"]
 
 
-Event = Start | Phase | Step | Unvalidated | Validated | ByClass | Message | End | Measurement
+Event = (
+    Start
+    | Phase
+    | Step
+    | Unvalidated
+    | Validated
+    | ByClass
+    | Sharpness
+    | Message
+    | End
+    | Measurement
+)
 E = TypeVar("E", bound=Event)
 
 

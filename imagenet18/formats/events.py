@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
 VERSION = 1
@@ -18,3 +19,16 @@ def encode_event(kind: str, **values: Any) -> bytes:
     }
     event = {"version": VERSION, "kind": kind, "time": round(time.time(), 3), **finite}
     return json.dumps(event).encode() + b"\n"
+
+
+def describe_sharpness(found: Mapping[str, Any]) -> str:
+    """Returns the line that `eval`, the trainer and the live view print."""
+    line = "Sharpness {sharpness:.4g}, on {sharpness_images:,} images"
+    if found["sharpness_converged"]:
+        line += ", after {sharpness_iterations} iterations"
+    else:
+        line += (
+            ". It is only a lower bound: the residual is still {sharpness_residual:.1%} after "
+            "{sharpness_iterations} iterations. Raise --sharpness-iterations"
+        )
+    return line.format_map(found)

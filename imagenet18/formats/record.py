@@ -73,7 +73,7 @@ class RunRecord:
     nodes: list[Node] = field(default_factory=list)
     handle: dict[str, Any] = field(default_factory=dict)  # the fields of the provider's Handle
     node_states: list[str] = field(default_factory=list)  # while it starts, and as they ended
-    progress: dict[str, dict[str, Any]] = field(default_factory=dict)  # the last step and epoch
+    progress: dict[str, dict[str, Any]] = field(default_factory=dict)  # each kind's last event
     unsaved: list[int] = field(default_factory=list)  # ranks that could not upload their results
     fetched: bool = False
     released: bool = False

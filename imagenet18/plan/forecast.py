@@ -83,5 +83,8 @@ def _is_as_published(training: Training) -> bool:
         return False
     if settings.lr or settings.batch_size or settings.pretrained or settings.target_top1:
         return False
-    same_optimizer = settings.optimizer == schedule.trainer.get("optimizer", TrainConfig.optimizer)
-    return same_optimizer and (settings.target_top5 or 0) <= (schedule.target_top5 or -1)
+    same_method = all(
+        getattr(settings, name) == schedule.trainer.get(name, getattr(TrainConfig, name))
+        for name in ("optimizer", "reduce")
+    )
+    return same_method and (settings.target_top5 or 0) <= (schedule.target_top5 or -1)

@@ -81,6 +81,7 @@ def plan_training(
         *_scaling_notes(schedule, settings, epochs[0], written_lr, fleet.train_images),
         *_batch_notes(schedule, settings, epochs),
         *override_notes(schedule.trainer, flags),
+        *_reduction_notes(schedule, settings, fleet),
         *_check_settings(settings, fleet),
         *_check_device(fleet, settings, epochs),
     ]
@@ -160,6 +161,27 @@ def _batch_notes(schedule: Schedule, settings: TrainConfig, epochs: tuple[Epoch,
     ]
     if (smallest := min(epoch.batch // epoch.passes for epoch in epochs)) < SMALL_BATCH:
         notes.append(f"Batch norm will see only {smallest} images at once, which costs accuracy.")
+    return notes
+
+
+def _reduction_notes(schedule: Schedule, settings: TrainConfig, fleet: Fleet) -> list[str]:
+    notes = []
+    if settings.overlap_step and fleet.world == 1:
+        notes.append("One process has no reduction, so --overlap-step changes nothing.")
+    if settings.reduce != "adasum":
+        return notes
+    if fleet.machines == 1:
+        notes.append("Adasum is the mean within a machine, so on one machine it changes nothing.")
+    elif (
+        not settings.lr
+        and schedule.trainer.get("reduce") != "adasum"
+        and settings.optimizer == "sgd"
+    ):
+        notes.append(
+            f"The schedule's learning rate was tuned for the mean, and Adasum's gradient is up to "
+            f"{fleet.machines} times as large, so the run may diverge. Start from "
+            f"--lr {schedule.peak_lr / fleet.machines:.3g}, the share of one machine."
+        )
     return notes
 
 

@@ -59,7 +59,7 @@ def _fit_batch(batch: int, min_steps: int, world: int, images: int | None) -> in
 def _lr_factor(schedule: Schedule, config: TrainConfig, batch_scale: float) -> float:
     """Without --lr, SGD's rate follows the batch, and an adaptive one its square root."""
     if not config.lr:
-        power = 1 if config.optimizer in ("sgd", "lars") else 0.5
+        power = 1 if config.optimizer in ("sgd", "lars", "kfac") else 0.5
         return math.pow(batch_scale, power)
     if not schedule.peak_lr:
         raise UsageError("--lr cannot scale a schedule whose rates are all 0", "leave it out")

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 from imagenet18 import bundle
 from imagenet18.errors import UsageError, suggest
-from imagenet18.recipe.architectures import MODEL_SETTINGS, honours, read_arch
+from imagenet18.recipe.architectures import read_arch
+from imagenet18.recipe.conflicts import check_conflicts, check_sharpness_flags, unusable_settings
 from imagenet18.recipe.values import (
     Reader,
     boolean,
@@ -69,6 +70,16 @@ class TrainConfig:
     weight_decay: float = _setting(
         1e-4, number(0, 1), "L2 penalty; decoupled in AdamW and Muon", "--wd"
     )
+    kfac_every: int = _setting(100, integer(1, 10**9), "steps between K-FAC's eigendecompositions")
+    kfac_damping: float = _setting(
+        0.03, number(0, 10**6, above=True), "what K-FAC adds to the Fisher matrix's eigenvalues"
+    )
+    kfac_kl_clip: float = _setting(
+        0.001, number(0, 10**6), "the limit on a K-FAC step's squared Fisher norm; 0 for none"
+    )
+    kfac_max_factor: int = _fixed_setting(
+        4608, integer(1, 16_384), "a layer whose K-FAC factor has more rows gets SGD"
+    )
     clip_grad: float = _setting(0.0, number(0, 10**9), "the largest gradient norm; 0 for no limit")
     ema: float = _fixed_setting(
         0.0, number(0, 0.999999), "decay of a moving average of the weights; 0 for none"
@@ -110,6 +121,12 @@ class TrainConfig:
     cuda_graphs: bool = _setting(False, boolean, "replay each phase's step as a CUDA graph")
     compress: str | None = _setting(
         None, one_of(*COMPRESSIONS), "of gradients; left out, the precision on several machines"
+    )
+    reduce: str = _setting(
+        "mean", one_of("mean", "adasum"), "mean, or adasum for the adaptive sum between machines"
+    )
+    overlap_step: bool = _setting(
+        False, boolean, "update each bucket's parameters as soon as its reduction ends"
     )
     checkpoint_every: float = _setting(120.0, number(0, 10**6), "seconds; 0 for epoch ends only")
     seed: int = _fixed_setting(0, integer(0, 2**32 - 1), "decides weights, order and augmentation")
@@ -161,6 +178,18 @@ class TrainConfig:
         None, one_of("step", "network"), "measure, and do not train"
     )
     evaluate: bool = _fixed_run_setting(False, boolean, "only validate what --resume loads", "-e")
+    sharpness: bool = _run_setting(
+        False, boolean, "with --evaluate, also find the Hessian's largest eigenvalue"
+    )
+    sharpness_images: int = _run_setting(
+        256, integer(1, 10_000), "validation images in the sample for --sharpness"
+    )
+    sharpness_tolerance: float = _run_setting(
+        0.005, number(1e-5, 0.5), "the relative residual at which --sharpness stops"
+    )
+    sharpness_iterations: int = _run_setting(
+        100, integer(2, 10_000), "the most iterations for --sharpness"
+    )
     short_epoch: bool = _fixed_run_setting(
         False, boolean, "11 batches to a pass, for a quick trial"
     )
@@ -215,6 +244,12 @@ def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     return settings, words
 
 
+def read_setting(name: str, value: object) -> Any:
+    """Checks the value of a command's option that is also a trainer flag."""
+    (declared,) = (f for f in fields(TrainConfig) if f.name == name)
+    return read_value(str(value), declared.metadata["read"], _flag(name))
+
+
 def target_of(values: Mapping[str, Any]) -> tuple[str, float | None]:
     """Returns the metric and the target that flags, an event or a status hold."""
     metric = "top1" if values.get("target_top1") else "top5"
@@ -249,14 +284,8 @@ def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Tr
     if chosen["precision"] != "fp16" and "loss_scale" not in flags:
         chosen.pop("loss_scale", None)
     settings = TrainConfig(**chosen)
-    if settings.loss_scale and "fp16" not in f"{settings.precision} {settings.compress}":
-        raise UsageError(f"--loss-scale does nothing in {settings.precision}", "add --fp16")
-    if settings.nesterov and not settings.momentum:
-        raise UsageError("--nesterov needs momentum", "raise --momentum")
-    if settings.target_top1 and settings.target_top5:
-        raise UsageError("--target-top1 and --target-top5 are both given", "keep one of them")
-    if settings.evaluate and not settings.resume:
-        raise UsageError("--evaluate has no weights to validate", "add --resume CHECKPOINT")
+    check_conflicts(settings)
+    check_sharpness_flags(flags)
     return settings
 
 
@@ -276,16 +305,8 @@ def override_notes(tuned: dict[str, Any], flags: dict[str, Any]) -> list[str]:
 
 
 def _unusable(chosen: dict[str, Any]) -> dict[str, str]:
-    """Returns the settings that the model or the optimiser cannot honour, with the reasons."""
     arch = chosen.get("arch", TrainConfig.arch)
-    unusable = {
-        name: f"it is for {needs}, not for {arch}"
-        for name, needs in MODEL_SETTINGS.items()
-        if chosen.get(name) and not honours(arch, name)
-    }
-    if chosen.get("nesterov") and chosen.get("optimizer") in ("adamw", "rmsprop"):
-        unusable["nesterov"] = f"{chosen['optimizer']} has no Nesterov momentum"
-    return unusable
+    return unusable_settings(chosen, arch, chosen.get("optimizer", TrainConfig.optimizer))
 
 
 def to_flags(settings: TrainConfig) -> list[str]:

@@ -90,9 +90,9 @@ def progress_in(results: Store) -> Progress:
     with ignoring(UnreachableError):  # what was read before the connection broke still holds
         for _, line in lines_backwards(results, events.FILE):
             for event in [] if "step" in progress and is_step(line) else decode_events([line]):
-                if event["kind"] in ("step", "epoch"):
+                if event["kind"] in ("step", "epoch", "sharpness"):
                     progress.setdefault(event["kind"], dict(event))
-            if len(progress) == 2:
+            if progress.keys() >= {"step", "epoch"}:
                 break
     return progress
 

@@ -64,6 +64,7 @@ def status_of(run: Run) -> dict[str, Any]:
         **{key: epoch.get(key) for key in ("top1", "top5", "best_top1", "best_top5", "val_images")},
         **{key: epoch.get(key) for key in ("target_top1", "target_top5")},
         "missed_target": bool(missed),
+        "sharpness": progress.get("sharpness", {}).get("sharpness"),
         "nodes": [
             {"rank": rank, "host": hosts.get(rank), "state": state}
             for rank, state in enumerate(seen.node_states)

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from imagenet18.formats.event_types import Event, Start, Step, Validated
+from imagenet18.formats.events import describe_sharpness
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
 from imagenet18.recipe.epochs import apply_config
@@ -89,6 +90,8 @@ class Board:
                     f" {duration(event['hours'] * 3600):>6}"
                     + (f"  2018: {record}%" if record else "")
                 )
+            case "sharpness":
+                return describe_sharpness(event)
             case "end":
                 return f"Training ended: {event['reason']}"
         return None

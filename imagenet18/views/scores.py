@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from imagenet18.formats.events import describe_sharpness
 from imagenet18.text import percent, print_table, say
 
 
@@ -13,6 +14,8 @@ def print_scores(scores: dict[str, Any]) -> None:
     say(f"top-1 {percent(scores['top1'])} ({scores['top1_hits']:,} of {scores['images']:,})")
     say(f"top-5 {percent(scores['top5'])} ({scores['top5_hits']:,} of {scores['images']:,})")
     say(f"Short side {protocol['short_side']}, central {protocol['size']} px {shape}, fp32")
+    if "sharpness" in scores:
+        say(describe_sharpness(scores))
 
 
 def print_by_class(scores: dict[str, Any]) -> None:

@@ -24,6 +24,8 @@ def print_status(status: dict[str, Any]) -> None:
             f"Accuracy  top-1 {percent(status['top1'])}, top-5 {percent(status['top5'])}, "
             f"on {status['val_images']:,} images"
         )
+    if status["sharpness"] is not None:
+        say(f"Sharpness {status['sharpness']:.4g}")
     if status["missed_target"]:
         go_on = command("resume --extra-epochs 2", status["run"])
         metric, target = target_of(status)

@@ -43,6 +43,30 @@ def batch(seed, device="cpu"):
     return images.to(device), torch.randint(5, (8,), generator=random).to(device)
 
 
+def take_step(engine, images, labels, lr=0.01, passes=1):
+    engine.begin_step(lr)
+    for number, part in enumerate(torch.arange(len(labels)).tensor_split(passes), 1):
+        engine.forward_backward(
+            images[part], labels[part], len(part) / len(labels), number == passes
+        )
+    return engine.end_step()
+
+
+def adasum(gradients):
+    """Merges the gradients themselves, in pairs. With equal counts, this is the paper's formula."""
+    if len(gradients) == 1:
+        return gradients[0]
+    half = 2 ** (len(gradients) - 1).bit_length() // 2
+    a, b, share = adasum(gradients[:half]), adasum(gradients[half:]), half / len(gradients)
+    if not (a.any() and b.any()):
+        return a + b
+    return (1 - share * (a @ b) / (a @ a)) * a + (1 - (1 - share) * (a @ b) / (b @ b)) * b
+
+
+def flat_weights(engine):
+    return torch.cat([parameter.detach().flatten() for parameter in engine.model.parameters()])
+
+
 def flat_state(engine):
     """Copies every tensor that a checkpoint would hold, under one name each."""
 

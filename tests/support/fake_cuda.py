@@ -28,8 +28,10 @@ from training.devices.base import map_tensors
 from training.devices.cuda import CudaDevice
 from training.distributed.world import World
 from training.engine.engine import Engine
+from training.optimizers.kfac import Kfac
 
 aten = torch.ops.aten
+HOOKED = []  # the activations that have a hook, until the backward pass
 GPU = torch.device("cuda", 0)
 PHASES = "[{ep: 0, sz: 8, bs: 4}, {ep: [0, 1], lr: 0.1}]"
 EVERYTHING = "--ema 0.9 --mixup 1 --cutmix 1 --clip-grad 1 --micro-batch 2 --compress fp16-residual"
@@ -82,12 +84,12 @@ class Watch(TorchDispatchMode):
 class Unreplicated:
     """Stands in for DDP, whose constructor fails on fake tensors, and calls the real reducer."""
 
-    def __init__(self, model, reducer):
+    def __init__(self, model, reducer, on_reduced):
         self.reducer = reducer
 
     def forward(self, function, reduce):
         if reduce:
-            self.reducer.reduce(torch.zeros(8, device=GPU), 0).wait()
+            self.reducer.reduce(torch.zeros(8, device=GPU), 0, [3, 5]).wait()
         return function()
 
 
@@ -96,8 +98,15 @@ def small_model(arch, classes, *_):
     return nn.Sequential(*body, nn.Flatten(), nn.Linear(4, classes, device=GPU))
 
 
+def register_hook(tensor, hook, real=torch.Tensor.register_hook):
+    return real(tensor, hook) if tensor.is_leaf else HOOKED.append((tensor, hook))
+
+
 def backward(loss):
-    """Gives each parameter that the loss depends on a gradient, and calls its hooks."""
+    """Gives each parameter that the loss depends on a gradient, and calls every tensor's hooks."""
+    while HOOKED:
+        output, hook = HOOKED.pop()
+        hook(torch.zeros_like(output))
     nodes = [loss.grad_fn]
     for node in nodes:
         nodes += [each for each, _ in node.next_functions if each and each not in nodes]
@@ -114,6 +123,12 @@ def stand_ins(watch, written):
     def write_checkpoint(content, folder, names):
         map_tensors(lambda tensor: written.append(tensor.device.type), content)
 
+    def refresh(optimizer, real=Kfac._refresh):
+        """torch's eigendecomposition waits for the GPU by itself."""
+        stage, watch.stage = watch.stage, "refresh"
+        real(optimizer)
+        watch.stage = stage
+
     event = MagicMock(elapsed_time=lambda later: 1.0)
     replaced = {
         "torch.cuda.set_device": MagicMock(),
@@ -129,11 +144,17 @@ def stand_ins(watch, written):
         "torch.empty": unpinned(torch.empty),
         "torch.empty_like": unpinned(torch.empty_like),
         "torch.Tensor.backward": backward,
+        "torch.Tensor.register_hook": register_hook,
         "torch.Tensor.pin_memory": lambda tensor: tensor,
         "torch.Tensor.record_stream": MagicMock(),
         "torch.nn.Module.to": lambda module, target: module,
         "torch.distributed.all_reduce": watch.collective,
         "torch.distributed.all_gather": watch.collective,
+        "torch.distributed.all_to_all_single": watch.collective,
+        "torch.distributed.reduce_scatter": watch.collective,
+        "torch.distributed.new_subgroups_by_enumeration": MagicMock(),
+        "training.devices.cuda.Future": lambda devices: torch.futures.Future(),
+        "training.optimizers.kfac.Kfac._refresh": refresh,
         "training.build.build_model": small_model,
         "training.engine.engine.DataParallel": Unreplicated,
         # In this thread, since a dispatch mode sees no other.
@@ -185,13 +206,13 @@ def run(flags, plant=nullcontext):
 
 
 def in_each_step(fault):
-    real = Engine.step
+    real = Engine.end_step
 
     def step(engine, *arguments):
         fault(scaling := real(engine, *arguments))
         return scaling
 
-    return lambda: patch.object(Engine, "step", step)
+    return lambda: patch.object(Engine, "end_step", step)
 
 
 PLANTED = {
@@ -205,5 +226,6 @@ PLANTED = {
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
         found = {name: run(["--optimizer", name]) for name in OPTIMIZERS}
+        found["adasum"] = run(["--reduce", "adasum", "--compress", "fp16"])
         planted = {name: run([], plant)["step"] for name, plant in PLANTED.items()}
-    print(json.dumps({"optimizers": found, "planted": planted}))
+    print(json.dumps({"methods": found, "planted": planted}))

@@ -9,9 +9,16 @@ import torch.distributed as dist
 from torch import nn
 
 from imagenet18.recipe.settings import TrainConfig
-from tests.support.engines import ReplayingDevice, batch, flat_state, small_engine
+from tests.support.engines import (
+    ReplayingDevice,
+    batch,
+    flat_state,
+    flat_weights,
+    small_engine,
+    take_step,
+)
 from training.devices import choose_device
-from training.distributed.gradients import Reducer, ring_groups
+from training.distributed.gradients import MeanReducer, ring_groups
 from training.distributed.world import World
 from training.engine.engine import Engine
 
@@ -29,25 +36,20 @@ def trained(world, passes=1, **settings):
     engine = Engine(nn.Sequential(*layers), TrainConfig(precision="fp32", **settings), world)
     torch.manual_seed(1 + world.rank)
     for _ in range(4):
-        images, labels = torch.randn(12, 3, 9, 9), torch.randint(5, (12,))
-        for number, part in enumerate(torch.arange(12).tensor_split(passes), 1):
-            engine.forward_backward(
-                images[part], labels[part], len(part) / 12, reduce=number == passes
-            )
-        engine.step(0.1)
-    return torch.cat([parameter.detach().flatten() for parameter in engine.model.parameters()])
+        take_step(engine, torch.randn(12, 3, 9, 9), torch.randint(5, (12,)), 0.1, passes)
+    return flat_weights(engine)
 
 
 def drift(world, compress):
     """The error in the sum of many small equal gradients, as the loss scale moves."""
     scale, total = torch.ones(1), torch.zeros(1)
-    reducer = Reducer(world, compress, [None], lambda: scale)
+    reducer = MeanReducer(world, compress, [None], lambda: scale)
     for step in range(200):
         scale.fill_(2.0 ** (step % 3))
         if step == 100:
-            reducer.reduce(torch.full((1,), float("inf")), 0).wait()
+            reducer.reduce(torch.full((1,), float("inf")), 0, [1]).wait()
             reducer.commit(skipped=torch.ones(1))
-        total += reducer.reduce(scale * 1.0003, 0).wait() / scale
+        total += reducer.reduce(scale * 1.0003, 0, [1]).wait() / scale
         reducer.commit(skipped=torch.zeros(1))
     return abs(float(total) - 200 * 1.0003)
 
@@ -57,9 +59,8 @@ def muon_difference(world):
     engines = [small_engine(each, optimizer="muon") for each in (world, World(world.device))]
     for engine in engines:
         for number in range(3):
-            engine.forward_backward(*batch(number), weight=1, reduce=True)
-            engine.step(0.01)
-    shared, alone = (torch.cat([p.flatten() for p in e.model.parameters()]) for e in engines)
+            take_step(engine, *batch(number))
+    shared, alone = map(flat_weights, engines)
     return (shared - alone).abs().max().item()
 
 
@@ -70,10 +71,11 @@ def with_graph(world, fault):
     eager = small_engine(world, compress="fp16-residual")
     check = graphed.capture_graph(8, 9)
     for engine in (graphed, eager):
-        for number in range(4):
-            engine.forward_backward(*batch(10 * world.rank + number), 0.5, reduce=number % 2 == 1)
-            if number % 2:
-                engine.step(0.1)
+        for number in range(2):
+            engine.begin_step(0.1)
+            for last in (False, True):
+                engine.forward_backward(*batch(10 * world.rank + 2 * number + last), 0.5, last)
+            engine.end_step()
     ours, theirs = flat_state(graphed), flat_state(eager)
     same = all(torch.equal(ours[key], theirs[key]) for key in ours)
     used = world.all_reduce(torch.tensor(int(bool(check.graph)))).item()

@@ -16,8 +16,8 @@ def test_no_step_waits_for_the_gpu_and_each_planted_fault_is_found():
     found = json.loads(done.stdout)
     assert found["planted"] == {fault: [fault] for fault in found["planted"]}
     assert len(found["planted"]) == 3
-    for name in OPTIMIZERS:
-        stages = found["optimizers"][name]
+    for name in (*OPTIMIZERS, "adasum"):
+        stages = found["methods"][name]
         assert stages["step"] == []
         assert stages["save"] == ["item"]  # whether the weights are finite
         assert "CPU tensor in a collective" not in stages["validation"]

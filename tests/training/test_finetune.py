@@ -25,8 +25,9 @@ def changes(frozen, share=1, **settings):
     engine = Engine(model, config, World(choose_device("cpu", 0)), 9, HEAD, share)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     engine.begin_training(frozen)
+    engine.begin_step(0.01)
     engine.forward_backward(*batch(0), 1, True)
-    engine.step(0.01)
+    engine.end_step()
     return {name: (t - before[name]).abs().sum().item() for name, t in model.state_dict().items()}
 
 

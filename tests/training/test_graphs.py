@@ -62,8 +62,9 @@ def test_on_a_cpu_the_flag_is_noted_and_ignored(tmp_path, colours, eager):
 def test_the_check_leaves_the_training_state_untouched(device, compiled):
     world = World(ReplayingDevice() if device == "cpu" else choose_device(device, 0))
     engine = small_engine(world, 0.5, precision="fp16", optimizer="muon", ema=0.9, compile=compiled)
+    engine.begin_step(0.01)
     engine.forward_backward(*batch(0, device), weight=1, reduce=True)
-    engine.step(0.01)
+    engine.end_step()
     before, scaler = flat_state(engine), engine.state(resumable=True)["scaler"]
     check = engine.capture_graph(8, 9)
     assert check.graph_seconds, check.problem  # on a shared GPU it may be the slower
@@ -71,8 +72,9 @@ def test_the_check_leaves_the_training_state_untouched(device, compiled):
     assert engine.state(resumable=True)["scaler"] == scaler
     assert all(parameter.grad is None for parameter in engine.model.parameters())
 
+    engine.begin_step(0.01)
     engine.forward_backward(*batch(1, device), weight=1, reduce=True)
-    engine.step(0.01)
+    engine.end_step()
     assert not torch.equal(before["/model/0.weight"], flat_state(engine)["/model/0.weight"])
 
 
@@ -95,7 +97,8 @@ def test_after_a_real_capture_fails_training_and_the_next_capture_work(only_in_c
     hook = engine.model.register_forward_hook(sync)
     assert "it failed" in engine.capture_graph(8, 9).problem
     hook.remove()
+    engine.begin_step(0.01)
     assert engine.forward_backward(*batch(0, "cuda"), weight=1, reduce=True).isfinite().all()
-    engine.step(0.01)
+    engine.end_step()
     check = engine.capture_graph(8, 9)
     assert check.graph_seconds, check.problem

@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 from imagenet18.formats.job import belongs_to, nccl_log_name
 from imagenet18.recipe.settings import COMPRESSIONS
-from tests.support.engines import batch, flat_state, small_engine
+from tests.support.engines import batch, flat_state, small_engine, take_step
 from training.devices import choose_device
 from training.devices.numa import cores_to_bind
+from training.distributed.adasum import AdasumReducer
 from training.distributed.transport import logging_nccl_to, read_transport, slow_transport_warning
 from training.distributed.world import World
 
@@ -67,23 +68,33 @@ def one_rank(request, tmp_path_factory):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("compress", COMPRESSIONS)
-def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, compress):
+@pytest.mark.parametrize(
+    "settings",
+    [*({"compress": name} for name in COMPRESSIONS), {"overlap_step": True}, {"optimizer": "kfac"}],
+    ids=str,
+)
+def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, settings):
     def trained(world):
-        engine = small_engine(world, compress=compress, optimizer="sgd")
+        engine = small_engine(world, **settings)
         if world.distributed and world.device.can_capture:
             assert "differ" not in (problem := engine.capture_graph(8, 9).problem)
             assert "failed" not in problem
-        for number in range(4):
-            engine.forward_backward(*batch(number, world.device.target), 0.5, number % 2 == 1)
-            if number % 2:
-                engine.step(0.1)
+        for number in range(2):
+            take_step(engine, *batch(number, world.device.target), 0.1, passes=2)
         return world.device.snapshot(flat_state(engine))()
 
     ours, alone = trained(one_rank), trained(World(one_rank.device))
     torch.testing.assert_close(ours, alone, atol=2e-3, rtol=0)
     assert not torch.equal(ours["/model/0.weight"], flat_state(small_engine())["/model/0.weight"])
     assert one_rank.broadcast(b"text") == b"text"
+
+
+def test_one_rank_with_each_hook_includes_adasums_collectives(one_rank):
+    """An engine would not use Adasum on one machine."""
+    gradients = torch.arange(5.0, device=one_rank.device.target)
+    assert AdasumReducer(one_rank, "fp16").reduce(gradients, 0, [2, 3]).wait().tolist() == [
+        *range(5)
+    ]
 
 
 def test_each_node_publishes_its_own_nccl_logs():

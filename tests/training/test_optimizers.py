@@ -16,7 +16,8 @@ from training.distributed.world import World
 from training.engine.ema import Ema
 from training.engine.engine import Engine
 from training.engine.mixing import mix
-from training.optimizers.muon import assign_owners, orthogonalise
+from training.optimizers import assign_owners
+from training.optimizers.muon import orthogonalise
 
 DECAY = 0.05
 STEPS = [(0.01, 0.9), (0.02, 0.9), (0.03, 0.8), (0.01, 0.8)]  # learning rate and momentum
@@ -63,7 +64,7 @@ def newton_schulz(x):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sorted(set(OPTIMIZERS) - {"kfac"}))  # see test_kfac.py
 def test_fp32_steps_equal_the_formula_with_clipping_and_ema(name, device):
     settings = {"weight_decay": DECAY, "no_bn_wd": True, "clip_grad": 0.2, "ema": 0.2}
     engine = small_engine(World(choose_device(device, 0)), optimizer=name, **settings)
@@ -71,9 +72,10 @@ def test_fp32_steps_equal_the_formula_with_clipping_and_ema(name, device):
     states = {name: {} for name, _ in model.named_parameters()}
     average = {key: value.clone() for key, value in model.state_dict().items()}
     for number, (lr, momentum) in enumerate(STEPS):
+        engine.begin_step(lr, momentum)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             engine.forward_backward(*batch(number, device), weight=1, reduce=True)
-        engine.step(lr, momentum)
+        engine.end_step()
 
         images, labels = batch(number)
         gradients = torch.autograd.grad(cross_entropy(model(images), labels), model.parameters())
@@ -103,8 +105,9 @@ def test_an_overflowed_step_changes_nothing_first_or_later(name, device):
 
     def step(weight):
         before = flat_state(engine)
+        engine.begin_step(0.01)
         engine.forward_backward(*batch(0, device), weight, reduce=True)
-        skipped = engine.step(0.01)[0].item()
+        skipped = engine.end_step()[0].item()
         after = flat_state(engine)
         # Forward passes move the batch-norm statistics, and RMSprop counts steps on the host.
         exempt = ("/training_model/1.running", "/training_model/1.num")
@@ -126,8 +129,9 @@ def test_a_model_that_trains_only_its_head(name):
     config = TrainConfig(precision="fp32", optimizer=name)
     engine = Engine(model, config, World(choose_device("cpu", 0)), 9)
     before = {key: weight.clone() for key, weight in model.named_parameters()}
+    engine.begin_step(0.01)
     engine.forward_backward(*batch(0), 1, reduce=True)
-    engine.step(0.01)
+    engine.end_step()
     moved = [key for key, weight in model.named_parameters() if not weight.equal(before[key])]
     assert moved == ["11.weight", "11.bias"]
 
@@ -148,7 +152,7 @@ def test_ema_copies_a_buffer_that_holds_infinities():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.thorough] * (name in ("adamw", "rmsprop")))
+        pytest.param(name, marks=[pytest.mark.thorough] * (name in ("adamw", "kfac", "rmsprop")))
         for name in sorted(set(OPTIMIZERS) - {"sgd"})
     ],
 )
@@ -205,9 +209,10 @@ def test_accumulation_does_not_change_muons_step():
         engine = small_engine(optimizer="muon")
         engine.model.eval()  # or batch norm would see other batches
         images, labels = batch(0)
+        engine.begin_step(0.01)
         for part in torch.arange(8).tensor_split(passes):
             engine.forward_backward(images[part], labels[part], len(part) / 8, reduce=True)
-        engine.step(0.01)
+        engine.end_step()
         return engine.model.state_dict()
 
     torch.testing.assert_close(trained(3), trained(1))

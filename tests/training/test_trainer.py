@@ -83,12 +83,14 @@ def test_an_overflow_at_the_first_step_skips_it_and_harms_nothing(device, fixed,
     )
     labels = world.device.upload(np.arange(8) % 3)
     before = engine.model.conv1.weight.clone()
+    engine.begin_step(0.01)
     engine.forward_backward(images, labels, weight=1e9, reduce=True)
-    assert world.device.download(engine.step(0.01))() == [1, scale_after]
+    assert world.device.download(engine.end_step())() == [1, scale_after]
     assert torch.equal(engine.model.conv1.weight, before)
 
+    engine.begin_step(0.01)
     engine.forward_backward(images, labels, weight=0.01, reduce=True)
-    engine.step(0.01)
+    engine.end_step()
     assert engine.is_finite()
     assert not torch.equal(engine.model.conv1.weight, before)
 

@@ -12,7 +12,7 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.heartbeat import Stage
 from imagenet18.recipe.rings import links, machine_orders
 from imagenet18.recipe.settings import COMPRESSIONS
-from training.distributed.gradients import Groups, Reducer, ring_groups
+from training.distributed.gradients import Groups, MeanReducer, ring_groups
 from training.trainer import Trainer
 
 # Of fp32 gradients. The last is one of DDP's buckets, the size that training sends.
@@ -37,7 +37,7 @@ def bench_network(trainer: Trainer) -> bool:
             if world.all_reduce(one * trainer.should_stop()).item():
                 return False
             for size in _BYTES:
-                reducer = Reducer(world, compress, groups, lambda: one)
+                reducer = MeanReducer(world, compress, groups, lambda: one)
                 gradients = torch.randn(size // 4, device=world.device.target)
                 seconds = _time(trainer, partial(_reduce, reducer, gradients))
                 bus = 2 * (world.size - 1) / world.size * size * 8 / 1e9 / seconds
@@ -57,8 +57,8 @@ def bench_network(trainer: Trainer) -> bool:
     return True
 
 
-def _reduce(reducer: Reducer, gradients: torch.Tensor) -> None:
-    reducer.reduce(gradients, 0).wait()
+def _reduce(reducer: MeanReducer, gradients: torch.Tensor) -> None:
+    reducer.reduce(gradients, 0, [len(gradients)]).wait()
     reducer.commit(gradients.new_zeros(1))
 
 

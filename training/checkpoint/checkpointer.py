@@ -61,7 +61,7 @@ class Checkpointer:
         live = engine.state(resumable) if self.folder else {}
         if resumable and self.folder and not agreed:
             live["statistics"] = of_each_rank
-        if resumable and engine.reducer and engine.reducer.residuals:
+        if resumable and engine.reducer.residuals:
             live["residuals"] = engine.reducer.residuals
         collect = device.snapshot(live) if live else dict
         engine.bn_stats.set(own)
@@ -115,7 +115,7 @@ class Checkpointer:
     def _restore_residuals(self, state: TrainState) -> None:
         reducer = self.engine.reducer
         path = self._residual_file(state)
-        if not (reducer and reducer.keeps_residual):
+        if not reducer.keeps_residual:
             return
         raw = path.read_bytes() if path.exists() else b""
         if self.world.all(files.is_intact(raw)):

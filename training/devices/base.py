@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.futures import Future
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE
@@ -27,6 +29,7 @@ class Device:
         self.target = target
         # For all of the node's ranks, so it is read before any is bound to a NUMA node.
         self.cores = usable_cores()
+        self._background = ThreadPoolExecutor(max_workers=1)
         self.normalise_with(MEAN, STD)
 
     def normalise_with(self, mean: Sequence[float], std: Sequence[float]) -> None:
@@ -64,6 +67,14 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for all queued work."""
+
+    def in_background(self, function: Callable[[], Tensor]) -> Future[Tensor]:
+        """Runs `function` beside the caller's later work. Such calls run in their own order."""
+        # Through `then`, since DDP would take a future's Python exception for its value.
+        started: Future[None] = Future()
+        finished: Future[Tensor] = started.then(lambda _: function())
+        self._background.submit(started.set_result, None)
+        return finished
 
     def capture(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         """Records `function` as a graph, and returns its replay. Only if `can_capture`."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.futures import Future
 
 from imagenet18.errors import UsageError
 from training.devices.base import Device, map_tensors
@@ -27,6 +28,7 @@ class CudaDevice(Device):
         torch.cuda.set_device(target)
         super().__init__(target)
         self._copy_stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
+        self._background_stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
 
     @property
     def name(self) -> str:
@@ -53,6 +55,13 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
+
+    def in_background(self, function: Callable[[], Tensor]) -> Future[Tensor]:
+        finished: Future[Tensor] = Future(devices=[self.target])
+        self._background_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._background_stream):
+            finished.set_result(function())  # records the event that a waiter's stream waits for
+        return finished
 
     def capture(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()

@@ -1,11 +1,14 @@
-"""DDP's communication hook: compresses gradients, and stripes them over several rings."""
+"""Reduces buckets of gradients: the interface, and the mean with compression and stripes."""
 
 import inspect
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.rings import rings
@@ -31,31 +34,53 @@ def ring_groups(world: World) -> Groups:
     return [dist.new_group(order, TIMEOUT, sort_ranks=False) for order in orders] or [None]
 
 
-class Reducer:
-    """Averages buckets of gradients over all ranks."""
+class Reducer(ABC):
+    """Combines the ranks' gradients, so that every rank has the same."""
 
-    def __init__(
-        self,
-        world: World,
-        compress: str,
-        groups: Groups,
-        loss_scale: Callable[[], torch.Tensor],
-    ) -> None:
+    is_plain_mean = False  # so DDP can do it without a hook
+    keeps_residual = False
+
+    def __init__(self, world: World, compress: str) -> None:
         self._world = world
         self._wire_type = _WIRE_TYPES.get(compress, torch.float32)
+        # What rounding has left unsent, for each bucket. Unscaled, since the loss scale moves.
+        self.residuals: dict[int, Tensor] = {}
+        self._proposed: dict[int, Tensor] = {}
+
+    @abstractmethod
+    def reduce(self, gradients: Tensor, index: int, sizes: Sequence[int]) -> Future[Tensor]:
+        """Starts reducing bucket `index` in place. It holds tensors of these sizes, in a row."""
+
+    @abstractmethod
+    def reduce_now(self, gradients: Sequence[Tensor]) -> None:
+        """Reduces a few tensors in place, outside any bucket."""
+
+    def commit(self, skipped: Tensor) -> None:
+        """Keeps the step's new residuals, unless an overflow skipped the step."""
+        for index, proposed in self._proposed.items():
+            before = self.residuals.get(index, 0.0)
+            self.residuals[index] = torch.where(skipped > 0, before, proposed)
+        self.discard()
+
+    def discard(self) -> None:
+        self._proposed = {}
+
+
+class MeanReducer(Reducer):
+    """Averages over all ranks."""
+
+    def __init__(
+        self, world: World, compress: str, groups: Groups, loss_scale: Callable[[], Tensor]
+    ) -> None:
+        super().__init__(world, compress)
         self._groups = groups
         self._loss_scale = loss_scale
+        self.is_plain_mean = compress == "none" and groups == [None]
         self.keeps_residual = compress == "fp16-residual"
-        # What rounding has left unsent, for each bucket. Unscaled, since the loss scale moves.
-        self.residuals: dict[int, torch.Tensor] = {}
-        self._proposed: dict[int, torch.Tensor] = {}
 
-    def hook(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
-        """Reduces one bucket. DDP checks this signature, down to the name `bucket`."""
-        return self.reduce(bucket.buffer(), bucket.index())
-
-    def reduce(self, gradients: torch.Tensor, index: int) -> torch.futures.Future[torch.Tensor]:
-        gradients.div_(self._world.size)  # first, or the sum could overflow fp16
+    def reduce(self, gradients: Tensor, index: int, sizes: Sequence[int]) -> Future[Tensor]:
+        # First, or the sum could overflow fp16. As a product, which rounds as DDP's own does.
+        gradients.mul_(1 / self._world.size)
         if index in self.residuals:
             gradients.addcmul_(self.residuals[index], self._loss_scale())
         wire = gradients.to(self._wire_type)
@@ -67,21 +92,15 @@ class Reducer:
             for stripe, group in zip(cut, self._groups, strict=True)
         ]
 
-        def finish(_: object) -> torch.Tensor:
+        def finish(_: object) -> Tensor:
             for stripe in stripes:
                 stripe.wait()
             return gradients if wire is gradients else gradients.copy_(wire)
 
         # Chained on a real future: the one from collect_all would know nothing of CUDA streams.
-        finished: torch.futures.Future[torch.Tensor] = stripes[-1].then(finish)
+        finished: Future[Tensor] = stripes[-1].then(finish)
         return finished
 
-    def commit(self, skipped: torch.Tensor) -> None:
-        """Keeps the step's new residuals, unless an overflow skipped the step."""
-        for index, proposed in self._proposed.items():
-            before = self.residuals.get(index, 0.0)
-            self.residuals[index] = torch.where(skipped > 0, before, proposed)
-        self.discard()
-
-    def discard(self) -> None:
-        self._proposed = {}
+    def reduce_now(self, gradients: Sequence[Tensor]) -> None:
+        for gradient in gradients:
+            self._world.all_reduce_async(gradient.div_(self._world.size))()

@@ -17,6 +17,8 @@ from imagenet18.recipe.schedule import Epoch
 from imagenet18.recipe.settings import TrainConfig
 from training.distributed.world import World
 
+Call = Callable[[nn.Module, Tensor], Tensor]
+
 _MOST_COMPILED_SHAPES = 64
 
 
@@ -25,7 +27,7 @@ def call_model(model: nn.Module, images: Tensor) -> Tensor:
     return logits
 
 
-def compile_call(split: bool, backend: Any = "inductor") -> Callable[[nn.Module, Tensor], Tensor]:
+def compile_call(split: bool, backend: Any = "inductor") -> Call:
     """Compiles `call_model`. With `split`, into one graph for each of DDP's buckets."""
     if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):  # on SSH hosts it is relative
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = absolute(folder)

@@ -10,16 +10,18 @@ from torch import Tensor, nn
 
 from imagenet18.recipe.settings import TrainConfig
 from training.checkpoint.weights import load_weights
-from training.distributed.gradients import Reducer, ring_groups
+from training.distributed.adasum import AdasumReducer
+from training.distributed.gradients import MeanReducer, Reducer, ring_groups
 from training.distributed.parallel import DataParallel
 from training.distributed.world import World
 from training.engine.bn_stats import BatchNormStats
-from training.engine.compiling import call_model, compile_call, splits_graph
+from training.engine.compiling import Call, call_model, compile_call, splits_graph
 from training.engine.ema import Ema
 from training.engine.graphs import GraphCheck, GraphedPass, capture_and_check, nonzero_weights
 from training.engine.loss import PassInputs, score, training_loss
 from training.engine.mixing import mix
 from training.engine.optimizer import CombinedOptimizer
+from training.engine.overlap import OverlappedOptimizer
 from training.optimizers import build_optimizers
 
 # From the usual 65,536 the first steps overflow, and a whole run has only about 3,200.
@@ -27,7 +29,7 @@ _FIRST_LOSS_SCALE = 1024.0
 
 
 class Engine:
-    """No method that a step calls waits for the device."""
+    """A step is `begin_step`, its passes, and `end_step`. None of them waits for the device."""
 
     def __init__(
         self,
@@ -58,9 +60,10 @@ class Engine:
         self._frozen = False
         self._after_backward: Callable[[], None] = lambda: None
         lr_factors: dict[Tensor, float] = dict.fromkeys(self._backbone, backbone_lr_share)
-        optimizers = build_optimizers(model, config, world)
-        self._optimizer = CombinedOptimizer(model, optimizers, lr_factors)
-        self.reducer: Reducer | None = None
+        combine = OverlappedOptimizer if config.overlap_step else CombinedOptimizer
+        self._optimizer = combine(model, build_optimizers(model, config, world), lr_factors)
+        self.notes = self._optimizer.notes
+        self.reducer = _choose_reducer(config, world, self.compression, self._loss_scale)
         self._parallel = self._replicate(size) if world.distributed else None
         self._ema = Ema(model, config.ema) if config.ema else None
         self.eval_model = self._ema.model if self._ema else self.model
@@ -78,6 +81,9 @@ class Engine:
         self.model.train(not frozen)
         for parameter in self._backbone:
             parameter.requires_grad_(not frozen)
+
+    def begin_step(self, lr: float, momentum: float | None = None) -> None:
+        self._optimizer.begin_step(lr, self._config.momentum if momentum is None else momentum)
 
     def forward_backward(
         self,
@@ -98,20 +104,23 @@ class Engine:
             images, share = mix(images, config.mixup, config.cutmix, seed)
             own_share = self._one * share
         inputs = PassInputs(images, labels, own_share[0], self._loss_scale()[0] * weight)
+        # A ragged shape is too rare to repay cuDNN's search or a compilation.
+        self._device.autotune(not ragged)
+        with self._optimizer.observing(len(images), inputs.loss_factor) as has_hooks:
+            if has_hooks:  # neither a graph nor compiled code would call them
+                return self._run_pass(inputs, reduce, None, call_model)
         graph = self._graph if self._graph and self._graph.shape == images.shape else None
-        return self._run_pass(inputs, reduce, graph, ragged)
+        return self._run_pass(inputs, reduce, graph, call_model if ragged else self._call)
 
-    def step(self, lr: float, momentum: float | None = None) -> Tensor:
+    def end_step(self) -> Tensor:
         """Updates the weights. Returns whether an overflow skipped it, and the loss scale."""
         config = self._config
         optimizer: Any = self._optimizer
-        optimizer.set_hyperparameters(lr, config.momentum if momentum is None else momentum)
         self._scaler.unscale_(optimizer)
         if config.clip_grad:
             nn.utils.clip_grad_norm_(optimizer.parameters, config.clip_grad)
         self._scaler.step(optimizer)
-        if self.reducer:
-            self.reducer.commit(optimizer.skipped)
+        self.reducer.commit(optimizer.skipped)
         self._scaler.update(config.loss_scale)
         optimizer.zero_grad()
         if config.precision == "fp16":
@@ -130,10 +139,11 @@ class Engine:
             )
 
         def run_pass(graph: GraphedPass | None) -> None:
-            self._run_pass(inputs, True, graph)
+            self._run_pass(inputs, True, graph, self._call)
             self._discard_gradients()
 
         self._graph = None  # frees the last phase's memory
+        self._device.autotune(True)
         self.model.train(not self._frozen)
         inputs = self._random_inputs(batch, size, seed=2)
         with nonzero_weights(self.model):
@@ -171,17 +181,13 @@ class Engine:
             self.bn_stats.set(self.bn_stats.get())
 
     def _run_pass(
-        self, inputs: PassInputs, reduce: bool, graph: GraphedPass | None, ragged: bool = False
+        self, inputs: PassInputs, reduce: bool, graph: GraphedPass | None, call: Call
     ) -> Tensor:
-        # A ragged shape is too rare to repay cuDNN's search or a compilation.
-        self._device.autotune(not ragged)
         forward: Callable[[], Any]
         if graph:
             forward = partial(graph.replay, inputs)
         else:
-            forward = partial(
-                self._forward, call_model if ragged else self._call, self.model, inputs
-            )
+            forward = partial(self._forward, call, self.model, inputs)
         parallel = None if self._frozen else self._parallel
         outputs = parallel.forward(forward, reduce) if parallel else forward()
         if graph:
@@ -193,18 +199,12 @@ class Engine:
             loss, scored = outputs
             loss.backward()
         if self._frozen and reduce:
-            self._reduce_head()
+            self._after_backward()
+            if self._parallel:  # DDP would wait for the frozen layers' gradients too
+                self.reducer.reduce_now([p.grad for p in self._head if p.grad is not None])
         return scored.clone() if graph else scored
 
-    def _reduce_head(self) -> None:
-        """Averages the head's gradients. DDP would wait for those of the frozen layers too."""
-        self._after_backward()
-        for gradient in (p.grad for p in self._head if p.grad is not None):
-            self._world.all_reduce_async(gradient.div_(self._world.size))()
-
-    def _forward(
-        self, call: Callable[[nn.Module, Tensor], Tensor], model: nn.Module, inputs: PassInputs
-    ) -> tuple[Tensor, Tensor]:
+    def _forward(self, call: Call, model: nn.Module, inputs: PassInputs) -> tuple[Tensor, Tensor]:
         with self._device.autocast(self._config.precision):
             logits = call(model, inputs.images)
         loss = training_loss(logits, inputs, self._config)
@@ -221,14 +221,10 @@ class Engine:
 
     def _discard_gradients(self) -> None:
         self._optimizer.zero_grad()
-        if self.reducer:
-            self.reducer.discard()
+        self.reducer.discard()
 
     def _replicate(self, size: int) -> DataParallel:
-        if self._config.striped or self.compression != "none":
-            groups = ring_groups(self._world) if self._config.striped else [None]
-            self.reducer = Reducer(self._world, self.compression, groups, self._loss_scale)
-        parallel = DataParallel(self.model, self.reducer)
+        parallel = DataParallel(self.model, self.reducer, self._optimizer.on_reduced)
         # DDP regroups its buckets after its first step, which changes the order of sums. Taking
         # that step here makes a resumed run add up exactly as an unbroken one does.
         self.model.eval()
@@ -237,3 +233,12 @@ class Engine:
         self._discard_gradients()
         self.model.train()
         return parallel
+
+
+def _choose_reducer(
+    config: TrainConfig, world: World, compression: str, loss_scale: Callable[[], Tensor]
+) -> Reducer:
+    if config.reduce == "adasum" and world.machines > 1:
+        return AdasumReducer(world, compression)
+    groups = ring_groups(world) if config.striped and world.distributed else [None]
+    return MeanReducer(world, compression, groups, loss_scale)

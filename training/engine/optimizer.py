@@ -1,10 +1,14 @@
 """Steps any torch optimisers as one, skipping an overflowed step without a host sync."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from training.optimizers import PassObserver
 
 OptimizerState = dict[str, dict[str, Any]]  # by parameter name, so that grouping can change
 
@@ -13,6 +17,8 @@ class CombinedOptimizer:
     # Tells GradScaler to set `found_inf`, on the device, and to call `step` regardless.
     _step_supports_amp_scaling = True
     found_inf: Tensor
+    # If set, it is called with each bucket's parameters once their gradients are reduced.
+    on_reduced: Callable[[list[Tensor]], None] | None = None
 
     def __init__(
         self, model: nn.Module, optimizers: list[Optimizer], lr_factors: dict[Tensor, float]
@@ -23,6 +29,8 @@ class CombinedOptimizer:
                 part for group in optimizer.param_groups for part in _split(group, lr_factors)
             ]
         self._optimizers = optimizers
+        self._observers = [each for each in optimizers if isinstance(each, PassObserver)]
+        self.notes = [observer.describe() for observer in self._observers]
         self._names: dict[Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters()
         }
@@ -33,13 +41,17 @@ class CombinedOptimizer:
         self.skipped = self.parameters[0].new_zeros(1)  # 1 if the last step overflowed
         self._create_state()
 
-    def set_hyperparameters(self, lr: float, momentum: float) -> None:
-        for group in self.param_groups:
-            group["lr"] = lr * group["lr_factor"]
-            if "betas" in group:
-                group["betas"] = (momentum, *group["betas"][1:])
-            elif "momentum" in group:
-                group["momentum"] = momentum
+    def begin_step(self, lr: float, momentum: float) -> None:
+        self._set_hyperparameters(lr, momentum)
+
+    @contextmanager
+    def observing(self, images: int, loss_factor: Tensor) -> Iterator[bool]:
+        """Surrounds one of a step's passes, and yields whether the model has hooks for it."""
+        with ExitStack() as stack:
+            hooks = [hook for each in self._observers for hook in each.observe(images, loss_factor)]
+            for hook in hooks:
+                stack.callback(hook.remove)
+            yield bool(hooks)
 
     def step(self) -> None:
         """Expects gradients that are already unscaled."""
@@ -61,6 +73,8 @@ class CombinedOptimizer:
 
     def state(self) -> OptimizerState:
         """Returns the live state, not a copy."""
+        for observer in self._observers:
+            observer.synchronize()
         return {
             self._names[parameter]: state
             for optimizer in self._optimizers
@@ -76,13 +90,21 @@ class CombinedOptimizer:
                 else:
                     state[key] = value
 
+    def _set_hyperparameters(self, lr: float, momentum: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr * group["lr_factor"]
+            if "betas" in group:
+                group["betas"] = (momentum, *group["betas"][1:])
+            elif "momentum" in group:
+                group["momentum"] = momentum
+
     def _create_state(self) -> None:
         """Has torch allocate the state now, which it would otherwise do in the first step.
 
         If that step overflowed there would be nothing to roll back to, and fused SGD would leave
         its momentum uninitialised.
         """
-        self.set_hyperparameters(lr=0.0, momentum=0.9)
+        self._set_hyperparameters(lr=0.0, momentum=0.9)
         for parameter in self.parameters:
             parameter.grad = torch.zeros_like(parameter)
         for optimizer in self._optimizers:

@@ -76,6 +76,7 @@ _TEXTS: dict[str, Callable[[dict[str, Any]], str]] = {
         _TIME_SPLIT + ", validation {validation_seconds:.1f} s on {val_images:,} images\n"
         "~~{epoch}\t{hours:.5f}\t\t{top1:.3f}\t\t{top5:.3f}\n"
     ),
+    "sharpness": events.describe_sharpness,
     "graph": lambda event: (
         "CUDA graph at {size} px: {graph_seconds:.4f} s a pass, against {eager_seconds:.4f} s eager"
         if event["graph_seconds"]

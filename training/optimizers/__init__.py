@@ -2,19 +2,39 @@
 
 To add one, add NAME.py here with a function `build(model, config, world)` that returns a list of
 torch optimisers which together cover the model's parameters. `training.engine.optimizer` sets
-their learning rate and momentum, skips overflowed steps, and saves their state.
+their learning rate and momentum, skips overflowed steps, and saves their state. One that needs
+more than gradients also implements `PassObserver`.
 """
 
 import importlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from imagenet18.recipe.settings import TrainConfig
 from training.distributed.world import World
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+@runtime_checkable
+class PassObserver(Protocol):
+    """An optimiser that reads the activations of training passes."""
+
+    def observe(self, images: int, loss_factor: Tensor) -> list[RemovableHandle]:
+        """Puts hooks on the model, which last for the next pass. With any, it runs eagerly.
+
+        That pass differentiates the mean loss of so many images, times `loss_factor`.
+        """
+
+    def synchronize(self) -> None:
+        """Waits for its own collectives, so that its state can be saved. It starts none."""
+
+    def describe(self) -> str:
+        """Returns a note for the log."""
 
 
 def build_optimizers(model: nn.Module, config: TrainConfig, world: World) -> list[Optimizer]:
@@ -32,3 +52,13 @@ def parameter_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, An
         {"params": [p for p in trained if p not in spared], "weight_decay": config.weight_decay},
     ]
     return [group for group in groups if group["params"]]
+
+
+def assign_owners(shapes: Sequence[tuple[int, int]], ranks: int) -> list[int]:
+    """Gives each matrix a rank: the costliest first, each to the rank with the least work."""
+    costs = [min(shape) ** 2 * max(shape) for shape in shapes]
+    loads, owners = [0] * ranks, [0] * len(shapes)
+    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return owners

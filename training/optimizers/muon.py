@@ -14,7 +14,7 @@ from torch import Tensor, nn, optim
 
 from imagenet18.recipe.settings import TrainConfig
 from training.distributed.world import World
-from training.optimizers import parameter_groups
+from training.optimizers import assign_owners, parameter_groups
 
 NEWTON_SCHULZ_STEPS = 3
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -88,16 +88,6 @@ class Muon(optim.Optimizer):
         self._world.all_reduce_async(self._flat)()
         torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
         torch._foreach_add_(weights, self._updates, alpha=-lr)
-
-
-def assign_owners(shapes: Sequence[tuple[int, int]], ranks: int) -> list[int]:
-    """Gives each matrix a rank: the costliest first, each to the rank with the least work."""
-    costs = [min(shape) ** 2 * max(shape) for shape in shapes]
-    loads, owners = [0] * ranks, [0] * len(shapes)
-    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += costs[index]
-    return owners
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

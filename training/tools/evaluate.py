@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from imagenet18.errors import UsageError
+from imagenet18.progress import progress
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.text import warn
 from training.checkpoint.weights import read_weights
 from training.data import names
@@ -19,6 +21,7 @@ from training.distributed.world import World
 from training.inference import CPU_BATCH, eval_config_of, output_names, ready_model
 from training.packing.layout import ReadOptions
 from training.packing.scoring import open_for_scoring
+from training.sharpness import load_sample, measure_sharpness
 from training.validation import all_sizes, validate
 
 
@@ -29,8 +32,10 @@ def evaluate(
     rect: bool | None = None,
     batch: int | None = None,
     arch: str | None = None,
+    sharpness: dict[str, Any] | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
+    """With `sharpness`, which holds any of the trainer's settings for it, that is measured too."""
     weights = read_weights(source, arch)
     eval_config = eval_config_of(weights, size, rect, batch)
     model, device = ready_model(weights, eval_config)
@@ -52,6 +57,14 @@ def evaluate(
         with closing(load(dataset.parts, specs, workers, size, size)) as batches:
             relabelled: Iterator[Batch] = ((o, pixels, labels[own]) for o, pixels, own in batches)
             scores = validate(model, relabelled, world, "fp32", eval_config.flip)
+        measured = {}
+        if sharpness is not None:
+            config = TrainConfig(**sharpness)
+            sample = load_sample(dataset, part, eval_config, config, world)
+            sample = [(pixels, labels[own]) for pixels, own in sample]
+            most = len(sample) * config.sharpness_iterations
+            with progress("Sharpness, to its last iteration", most) as advance:
+                measured = measure_sharpness(model, sample, config, world, lambda: advance(1))
 
     shape_of = {}  # a group may have been cut into several passes
     done = 0
@@ -69,6 +82,7 @@ def evaluate(
         "outputs": len(known),
         "validation": asdict(eval_config),
         "batch_shapes_hw": list(shape_of.values()),
+        **measured,
         **scores.by_class([in_the_data.get(at, name) for at, name in enumerate(known)]),
     }
 
