@@ -72,7 +72,7 @@ class TrainConfig:
     )
     kfac_every: int = _setting(100, integer(1, 10**9), "steps between K-FAC's eigendecompositions")
     kfac_damping: float = _setting(
-        0.03, number(0, 10**6, above=True), "what K-FAC adds to the Fisher matrix's eigenvalues"
+        0.001, number(0, 10**6, above=True), "what K-FAC adds to the Fisher matrix's eigenvalues"
     )
     kfac_kl_clip: float = _setting(
         0.001, number(0, 10**6), "the limit on a K-FAC step's squared Fisher norm; 0 for none"
