@@ -25,7 +25,8 @@ from training.data.loader import batch_bytes, load
 from training.data.source import Dataset, Integers, Part, Pixels
 from training.distributed.world import World
 
-BATCH = 16  # a second derivative keeps several times the activations of a training pass
+# In one pass. A second derivative keeps several times the activations that training does.
+_MOST_PIXELS, _MOST_IMAGES = 8 * 224**2, 64
 
 Sample = list[tuple[Pixels, Integers]]  # one rank's batches, with their labels
 
@@ -46,9 +47,10 @@ def load_sample(
     The images are in order of class, so each class has its part of the sample.
     """
     count = len(dataset.parts[part].labels)
-    images, batch = min(config.sharpness_images, count), min(BATCH, config.micro_batch or BATCH)
+    images = min(config.sharpness_images, count)
     mine = (np.arange(images) * count // images)[world.rank :: world.size]
     side = eval_config.size
+    batch = max(1, min(_MOST_PIXELS // side**2, _MOST_IMAGES, config.micro_batch or _MOST_IMAGES))
     specs = [
         EvalSpec(part, mine[start : start + batch], eval_config.short_side, side, side)
         for start in range(0, len(mine), batch)
