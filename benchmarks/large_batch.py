@@ -170,7 +170,7 @@ class Runs:
             spread("top1", ".1f"),
             *losses,
             seconds,
-            spread("sharpness", ".3g", median) + capped,
+            spread("sharpness", ",.0f", median) + capped,
         ]
 
 
