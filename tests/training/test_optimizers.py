@@ -152,7 +152,7 @@ def test_ema_copies_a_buffer_that_holds_infinities():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.thorough] * (name in ("adamw", "kfac", "rmsprop")))
+        pytest.param(name, marks=[pytest.mark.thorough] * (name != "muon"))
         for name in sorted(set(OPTIMIZERS) - {"sgd"})
     ],
 )
