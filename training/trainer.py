@@ -54,6 +54,7 @@ class Trainer:
         self._saved_step = self.state.steps
         self._stall_seconds = 0.0
         self.engine_seconds = 0.0  # on the host, in forward, backward and the optimiser
+        self._slow_steps = 0  # still to come in this phase, with the longer stall timeout
         self._reducing = False
         self._computed: Any = None
         self.logger = MetricLogger(
@@ -128,9 +129,11 @@ class Trainer:
         steps = plan.epoch.steps(self.train_images)
         self.logger.begin_epoch(epoch.number, steps)
         self.engine.begin_training(epoch.frozen)
+        if plan.opens_phase:
+            self._slow_steps = 3
         stop, mark = False, time.monotonic()
-        for taken, start in enumerate(plan.starts):
-            self.heartbeat.next_round(state.steps, warming_up=plan.opens_phase and taken < 3)
+        for start in plan.starts:
+            self.heartbeat.next_round(state.steps, warming_up=self._slow_steps > 0)
             number = start // epoch.global_batch + 1
             lr = epoch.lr(number, steps)
             momentum = epoch.momentum(number, steps, self.config.momentum)
@@ -138,6 +141,8 @@ class Trainer:
             score, images, waited, timestamps = self._passes(batches)
             with self._in_engine():
                 scaling = self.engine.end_step()
+            if not self.engine.skipped_compiling:
+                self._slow_steps -= 1
             state.images_done = min(start + epoch.global_batch, self.train_images)
             state.steps += 1
             state.images_seen += images

@@ -8,6 +8,8 @@ from imagenet18.recipe.architectures import MODEL_SETTINGS, honours
 if TYPE_CHECKING:
     from imagenet18.recipe.settings import TrainConfig
 
+KFAC_UPDATES_PER_REFRESH = 10  # of the factors, between two eigendecompositions
+
 
 def unusable_settings(chosen: dict[str, Any], arch: str, optimizer: str) -> dict[str, str]:
     """Returns the settings that the model or the optimiser cannot honour, with the reasons."""
@@ -25,6 +27,9 @@ def unusable_settings(chosen: dict[str, Any], arch: str, optimizer: str) -> dict
     if optimizer != "kfac":
         own = [name for name in chosen if name.startswith("kfac_")]
         unusable |= dict.fromkeys(own, f"it is for --optimizer kfac, not for {optimizer}")
+    elif chosen.get("kfac_every", least := 2 * KFAC_UPDATES_PER_REFRESH) < least:
+        why = f"with --kfac-every under {least}, every step updates the factors and runs eagerly"
+        unusable |= {name: why for name in ("compile", "cuda_graphs") if chosen.get(name)}
     return unusable
 
 
@@ -56,11 +61,12 @@ def check_sharpness_flags(given: dict[str, Any]) -> None:
 
 def _check_overlap(settings: "TrainConfig") -> None:
     if settings.scales_loss(machines=1):
-        flag = "--precision" if settings.precision == "fp16" else "--compress"
+        name, full = ("precision", "fp32") if settings.precision == "fp16" else ("compress", "none")
         raise UsageError(
-            f"--overlap-step cannot be used with the loss scale that {flag} fp16 needs: it updates "
-            "the first buckets before it can know whether a later one overflows",
-            f"add {flag} bf16, or --no-overlap-step",
+            f"--overlap-step cannot be used with the loss scale that --{name} fp16 needs: it "
+            "updates the first buckets before it can know whether a later one overflows",
+            f"add --{name} bf16, or on a V100 or a T4 --{name} {full}; in a schedule, the key is "
+            f"'{name}'. Or add --no-overlap-step",
         )
     if settings.clip_grad:
         raise UsageError(

@@ -72,7 +72,7 @@ class TrainConfig:
     )
     kfac_every: int = _setting(100, integer(1, 10**9), "steps between K-FAC's eigendecompositions")
     kfac_damping: float = _setting(
-        0.001, number(0, 10**6, above=True), "what K-FAC adds to the Fisher matrix's eigenvalues"
+        0.001, number(1e-8, 10**6), "what K-FAC adds to the Fisher matrix's eigenvalues"
     )
     kfac_kl_clip: float = _setting(
         0.001, number(0, 10**6), "the limit on a K-FAC step's squared Fisher norm; 0 for none"
@@ -185,7 +185,7 @@ class TrainConfig:
         256, integer(1, 10_000), "validation images in the sample for --sharpness"
     )
     sharpness_tolerance: float = _run_setting(
-        0.005, number(1e-5, 0.5), "the relative residual at which --sharpness stops"
+        0.001, number(1e-5, 0.5), "the relative residual at which --sharpness stops"
     )
     sharpness_iterations: int = _run_setting(
         100, integer(2, 10_000), "the most iterations for --sharpness"

@@ -8,8 +8,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from imagenet18.errors import UsageError
+from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.recipe.settings import TrainConfig
 from tests.support.cli import read_events
+from tests.support.datasets import SMALL_ARCH
 from tests.support.engines import (
     ReplayingDevice,
     batch,
@@ -22,6 +24,7 @@ from tests.support.engines import (
 from tests.support.trainer import assert_identical, train_here
 from training.devices import choose_device
 from training.distributed.world import World
+from training.engine.compiling import call_model
 from training.engine.engine import Engine
 from training.optimizers import kfac
 
@@ -204,6 +207,22 @@ def test_only_steps_that_leave_the_factors_alone_replay_a_graph():
     assert_identical(flat_state(eager), flat_state(graphed))
 
 
+@pytest.mark.parametrize(("flag", "slow_steps"), [("--compile", 7), ("--no-compile", 3)])
+def test_the_longer_stall_timeout_lasts_until_three_steps_were_compiled(
+    tmp_path, colours, flag, slow_steps
+):
+    """Steps 0, 1, 2 and 4 are eager, and an epoch has only four steps."""
+    phases = "[{ep: 0, sz: 8, bs: 9}, {ep: [0, 3], lr: 0.01}]"
+    argv = [colours, "--phases", phases, "--arch", SMALL_ARCH, "--logdir", tmp_path, flag]
+    with (
+        patch("training.engine.engine.compile_call", return_value=call_model),
+        patch.object(HeartbeatWriter, "next_round") as next_round,
+    ):
+        train_here(*argv, "--optimizer", "kfac", "--val-every", 3)
+    rounds = {call.args[0]: call.kwargs["warming_up"] for call in next_round.call_args_list}
+    assert [step for step in range(12) if rounds[step]] == list(range(slow_steps))
+
+
 @pytest.mark.parametrize("fault", ["raises", "not finite"])
 def test_a_decomposition_that_fails_in_fp32_is_done_in_fp64(fault):
     real = torch.linalg.eigh
@@ -222,17 +241,8 @@ def test_a_decomposition_that_fails_in_fp32_is_done_in_fp64(fault):
 
 
 def test_the_log_counts_the_layers_and_a_resume_cannot_change_them(tmp_path, colours, tiny):
-    argv = [
-        colours,
-        "--schedule",
-        tiny,
-        "--logdir",
-        tmp_path,
-        "--auto-resume",
-        "--optimizer",
-        "kfac",
-    ]
+    argv = [colours, "--schedule", tiny, "--logdir", tmp_path, "--auto-resume", "--optimizer=kfac"]
     train_here(*argv, "--kfac-max-factor", 30, stop_at_poll=1)
-    assert "K-FAC has factors for 10 layers, but" in read_events(tmp_path, "note")[-1]["message"]
+    assert "factors for up to 10 layers, but" in read_events(tmp_path, "note")[-1]["message"]
     with pytest.raises(UsageError, match="other kfac max factor: 30, not 4608"):
         train_here(*argv)

@@ -53,6 +53,7 @@ class Engine:
         )
         self._one = torch.ones(1, device=device.target)
         self._call = compile_call(splits_graph(config, world)) if config.compile else call_model
+        self.skipped_compiling = False  # the last pass had hooks, so it ran eagerly
         self._graph: GraphedPass | None = None
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._head = [parameter for name, parameter in trained.items() if name in head]
@@ -107,6 +108,7 @@ class Engine:
         # A ragged shape is too rare to repay cuDNN's search or a compilation.
         self._device.autotune(not ragged)
         with self._optimizer.observing(len(images), inputs.loss_factor) as has_hooks:
+            self.skipped_compiling = has_hooks and config.compile
             if has_hooks:  # neither a graph nor compiled code would call them
                 return self._run_pass(inputs, reduce, None, call_model)
         graph = self._graph if self._graph and self._graph.shape == images.shape else None

@@ -17,13 +17,13 @@ from torch import Tensor, nn, optim
 from torch.nn.functional import pad
 from torch.utils.hooks import RemovableHandle
 
+from imagenet18.recipe.conflicts import KFAC_UPDATES_PER_REFRESH
 from imagenet18.recipe.settings import TrainConfig
 from imagenet18.text import plural
 from training.distributed.world import World
 from training.optimizers import assign_owners, parameter_groups
 
 FACTOR_DECAY = 0.95
-UPDATES_PER_REFRESH = 10  # of the factors, between two eigendecompositions
 # All ranks together sample a step's first images, until a layer has both of these.
 SAMPLED_IMAGES, SAMPLED_PATCHES = 32, 1 << 15
 
@@ -63,7 +63,8 @@ class Kfac(optim.SGD):
         self._wait_for_sums: Callable[[], object] | None = None
 
     def describe(self) -> str:
-        note = f"K-FAC has factors for {plural(len(self._layers), 'layer')}"
+        # Whether the model ever calls a layer is not known yet.
+        note = f"K-FAC has factors for up to {plural(len(self._layers), 'layer')}"
         if self._too_large:
             note += f", but not for {self._too_large} over --kfac-max-factor"
         return f"{note}; the other parameters get SGD"
@@ -113,7 +114,7 @@ class Kfac(optim.SGD):
         return steps is not None and (steps.bit_count() < 2 if steps < every else not steps % every)
 
     def _updates_factors(self) -> bool:
-        steps, every = self._steps(), max(1, self._config.kfac_every // UPDATES_PER_REFRESH)
+        steps, every = self._steps(), max(1, self._config.kfac_every // KFAC_UPDATES_PER_REFRESH)
         return steps is not None and (not steps % every or self._refreshes())
 
     def _refresh(self) -> None:
