@@ -83,15 +83,8 @@ def one_rank(rank, machines, argv):
 def run_trainer(argv, machines=MACHINES):
     """Returns the last event of each kind, or None if training diverged."""
     with tempfile.TemporaryDirectory() as folder:
-        argv = [
-            *map(str, argv),
-            "--device",
-            "cpu",
-            "--workers",
-            "0",
-            "--dist-url",
-            f"file://{folder}/meet",
-        ]
+        argv = [*map(str, argv), "--device", "cpu", "--workers", "0"]
+        argv += ["--dist-url", f"file://{folder}/meet"]
         ranks = [FORK.Process(target=one_rank, args=(n, machines, argv)) for n in range(machines)]
         for rank in ranks:
             rank.start()
@@ -117,14 +110,8 @@ def measure(pack, method, batch, lr, seed):
             return {"top1": 0}
         found = {key: events["epoch"][key] for key in ("top1", "loss", "train_loss")}
         found["seconds"] = events["end"]["elapsed"]
-        scoring = [
-            "--evaluate",
-            "--sharpness",
-            "--resume",
-            f"{logdir}/final.pt",
-            "--logdir",
-            logdir,
-        ]
+        scoring = ["--evaluate", "--resume", f"{logdir}/final.pt", "--logdir", logdir]
+        scoring += ["--sharpness", "--sharpness-tolerance", 0.005]
         return found | run_trainer([*common, *scoring], machines=2)["sharpness"]
 
 

@@ -120,7 +120,11 @@ def power_iteration(
         residual = product - value * vector
         length = math.sqrt(_dot(residual, residual))
         if not math.isfinite(length):
-            raise Error("the Hessian is not finite at these weights", "try an earlier checkpoint")
+            raise Error(
+                "the Hessian is not finite: training diverged, or the model has no second "
+                "derivative here, as Swin V2 has none at a size that it pads",
+                "try an earlier checkpoint, or the --size that the model was made for",
+            )
         converged = agree(length <= tolerance * abs(value))
         if converged or iterations == most_iterations:
             return Eigenvalue(value, iterations, length / abs(value) if value else 0, converged)

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from imagenet18.text import plural
+
 VERSION = 1
 FILE = "events.jsonl"
 TEXT_FILE = "event.log"  # the same events less the steps, in the original trainer's format
@@ -23,12 +25,11 @@ def encode_event(kind: str, **values: Any) -> bytes:
 
 def describe_sharpness(found: Mapping[str, Any]) -> str:
     """Returns the line that `eval`, the trainer and the live view print."""
-    line = "Sharpness {sharpness:.4g}, on {sharpness_images:,} images"
+    line = f"Sharpness {found['sharpness']:.4g}, on {plural(found['sharpness_images'], 'image')}"
+    iterations = plural(found["sharpness_iterations"], "iteration")
     if found["sharpness_converged"]:
-        line += ", after {sharpness_iterations} iterations"
-    else:
-        line += (
-            ". It is only a lower bound: the residual is still {sharpness_residual:.1%} after "
-            "{sharpness_iterations} iterations. Raise --sharpness-iterations"
-        )
-    return line.format_map(found)
+        return f"{line}, after {iterations}"
+    return (
+        f"{line}. It is only a lower bound: the residual is still "
+        f"{found['sharpness_residual']:.1%} after {iterations}. Raise --sharpness-iterations"
+    )

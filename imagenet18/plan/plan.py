@@ -57,7 +57,8 @@ class Plan:
 def hardware_key(fleet: Fleet, training: Training) -> str:
     """Returns a key that runs of the same speed share."""
     settings = training.settings
-    return f"{fleet.key} {settings.device} {settings.arch} {settings.precision}"
+    key = f"{fleet.key} {settings.device} {settings.arch} {settings.precision}"
+    return f"{key} kfac" if settings.optimizer == "kfac" else key
 
 
 def record_fields(plan: Plan) -> dict[str, Any]:
@@ -101,6 +102,8 @@ def make_plan(
     if training and expected and not training.settings.bench:
         if expected.seconds_to_target and not training.settings.extra_epochs:
             notes.append(_MAY_MISS)
+        if training.settings.optimizer == "kfac" and expected.basis.kind != "measured":
+            notes.append("The estimate is for SGD. It leaves out K-FAC's arithmetic and messages.")
         if budget:
             jobs = 1 + options.max_restarts * fleet.scheduled
             notes += _budget_notes(replace(budget, seconds=jobs * budget.seconds), expected)

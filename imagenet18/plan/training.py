@@ -33,6 +33,7 @@ from imagenet18.text import plural
 _SCHEDULE_FILE = "schedule.json"
 _LONGEST_INLINE_SCHEDULE = 60_000  # Linux limits one argument to 128 KiB
 _PIXELS_IN_16_GB = 224 * 224**2  # the 2018 recipe's largest pass of ResNet-50
+_QUICK_FACTOR = 1200  # rows; that of a 3 x 3 convolution of 128 channels has 1,152
 _PACKAGES = "yaml=pyyaml numpy=numpy PIL=pillow simplejpeg=simplejpeg cv2=opencv-python-headless"
 _RESULTS = (*inherited_names(0)[1:], "final.pt", "phase-*px.pt", REPLICA_FOLDER)
 
@@ -82,6 +83,7 @@ def plan_training(
         *_batch_notes(schedule, settings, epochs),
         *override_notes(schedule.trainer, flags),
         *_reduction_notes(schedule, settings, fleet),
+        *_kfac_notes(settings, fleet),
         *_check_settings(settings, fleet),
         *_check_device(fleet, settings, epochs),
     ]
@@ -171,18 +173,30 @@ def _reduction_notes(schedule: Schedule, settings: TrainConfig, fleet: Fleet) ->
     if settings.reduce != "adasum":
         return notes
     if fleet.machines == 1:
-        notes.append("Adasum is the mean within a machine, so on one machine it changes nothing.")
+        notes.append("On one machine, Adasum is the plain mean.")
+    elif settings.bench == "network":
+        notes.append("The network benchmark times the mean, and not Adasum.")
     elif (
-        not settings.lr
+        not (settings.lr or settings.evaluate)
         and schedule.trainer.get("reduce") != "adasum"
         and settings.optimizer == "sgd"
     ):
         notes.append(
-            f"The schedule's learning rate was tuned for the mean, and Adasum's gradient is up to "
-            f"{fleet.machines} times as large, so the run may diverge. Start from "
+            "The schedule's learning rate was tuned for the mean. Adasum's gradient is "
+            f"{fleet.machines} times as large if the machines' are orthogonal, so the run may "
+            "diverge. Start from "
             f"--lr {schedule.peak_lr / fleet.machines:.3g}, the share of one machine."
         )
     return notes
+
+
+def _kfac_notes(settings: TrainConfig, fleet: Fleet) -> list[str]:
+    if settings.optimizer != "kfac" or fleet.on_gpu or settings.kfac_max_factor <= _QUICK_FACTOR:
+        return []
+    return [
+        "On a CPU, K-FAC's eigendecompositions for a ResNet take about a minute, in each of steps "
+        f"0, 1, 2, 4 and so on. `-- --kfac-max-factor {_QUICK_FACTOR}` leaves out the slow ones."
+    ]
 
 
 def _check_settings(settings: TrainConfig, fleet: Fleet) -> list[str]:

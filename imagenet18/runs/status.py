@@ -65,6 +65,7 @@ def status_of(run: Run) -> dict[str, Any]:
         **{key: epoch.get(key) for key in ("target_top1", "target_top5")},
         "missed_target": bool(missed),
         "sharpness": progress.get("sharpness", {}).get("sharpness"),
+        "sharpness_converged": progress.get("sharpness", {}).get("sharpness_converged"),
         "nodes": [
             {"rank": rank, "host": hosts.get(rank), "state": state}
             for rank, state in enumerate(seen.node_states)

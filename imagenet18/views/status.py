@@ -25,7 +25,8 @@ def print_status(status: dict[str, Any]) -> None:
             f"on {status['val_images']:,} images"
         )
     if status["sharpness"] is not None:
-        say(f"Sharpness {status['sharpness']:.4g}")
+        capped = "" if status["sharpness_converged"] else " or more: it ran out of iterations"
+        say(f"Sharpness {status['sharpness']:.4g}{capped}")
     if status["missed_target"]:
         go_on = command("resume --extra-epochs 2", status["run"])
         metric, target = target_of(status)

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.rig.hub import SMALL_MODEL
 from tests.support.cli import ROOT
 from tests.support.engines import adasum
 from tests.support.trainer import check_exact_resume
@@ -94,10 +95,13 @@ def test_sharpness_on_three_ranks_equals_one(fleets):
         ),
     ],
 )
-def test_three_machines_resume_to_the_same_bits(tmp_path, colours, monkeypatch, places, flags):
+def test_three_machines_resume_to_the_same_bits(
+    tmp_path, colours, published_models, monkeypatch, places, flags
+):
     """With accumulation and a change of size. At stop-5, K-FAC's factors are in flight."""
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
-    check_exact_resume(colours, tmp_path, places, "--micro-batch", "2", *flags.split())
+    pretrained = ["--pretrained", published_models / SMALL_MODEL] * ("--freeze-epochs" in flags)
+    check_exact_resume(colours, tmp_path, places, "--micro-batch", "2", *flags.split(), *pretrained)
 
 
 @given(st.integers(1, 17), st.integers(0, 2**32 - 1), st.sampled_from([1e-30, 1, 1e30]))
@@ -121,9 +125,25 @@ def test_the_plan_refuses_what_cannot_work_and_advises_on_adasums_learning_rate(
     launch = ["launch", "--dry-run", "--machines", 4]
     assert "later one overflows" in cli.error(*launch, "--", "--overlap-step")
     printed = " ".join(cli(*launch, "--", "--reduce", "adasum").stdout.split())
-    assert "up to 4 times as large, so the run may diverge. Start from --lr 1," in printed
+    assert "4 times as large if" in printed
+    assert "Start from --lr 1," in printed
     assert "to the target" not in printed
     alone = cli(
         "launch", "--dry-run", "--provider", "local", "--", "--reduce", "adasum", "--overlap-step"
     )
-    assert " ".join(alone.stdout.split()).count("changes nothing") == 2
+    for note in ("--overlap-step changes nothing", "Adasum is the plain mean"):
+        assert note in " ".join(alone.stdout.split())
+
+
+@pytest.mark.slow
+def test_kfacs_speed_is_kept_apart_from_sgds_and_the_plan_says_what_it_costs(cli, colours, tiny):
+    def plan(*argv):
+        return " ".join(cli(*argv).stdout.split())
+
+    kfac = ["--", "--optimizer", "kfac"]
+    assert "leaves out K-FAC's" in plan("launch", "--dry-run", "--machines", 4, *kfac)
+    local = ["launch", "--provider", "local", "--data", colours, "--schedule", tiny]
+    assert "take about a minute" in plan(*local, "--dry-run", *kfac)
+    cli(*local, *kfac, "--kfac-max-factor", 200)
+    assert cli.json(*local, "--dry-run")["estimate"] is None
+    assert cli.json(*local, "--dry-run", *kfac)["estimate"]["seconds"] > 0

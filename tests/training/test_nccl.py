@@ -70,11 +70,17 @@ def one_rank(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "settings",
-    [*({"compress": name} for name in COMPRESSIONS), {"overlap_step": True}, {"optimizer": "kfac"}],
+    [
+        *({"compress": name} for name in COMPRESSIONS),
+        *({"overlap_step": True}, {"optimizer": "kfac"}, {"reduce": "adasum", "compress": "fp16"}),
+    ],
     ids=str,
 )
-def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, settings):
+def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, monkeypatch, settings):
     def trained(world):
+        if "reduce" in settings and world.distributed:  # an engine would not, on one machine
+            adasum = AdasumReducer(world, "fp16")
+            monkeypatch.setattr("training.engine.engine._choose_reducer", lambda *_: adasum)
         engine = small_engine(world, **settings)
         if world.distributed and world.device.can_capture:
             assert "differ" not in (problem := engine.capture_graph(8, 9).problem)
@@ -83,18 +89,10 @@ def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, settings):
             take_step(engine, *batch(number, world.device.target), 0.1, passes=2)
         return world.device.snapshot(flat_state(engine))()
 
-    ours, alone = trained(one_rank), trained(World(one_rank.device))
+    alone, ours = trained(World(one_rank.device)), trained(one_rank)
     torch.testing.assert_close(ours, alone, atol=2e-3, rtol=0)
     assert not torch.equal(ours["/model/0.weight"], flat_state(small_engine())["/model/0.weight"])
     assert one_rank.broadcast(b"text") == b"text"
-
-
-def test_one_rank_with_each_hook_includes_adasums_collectives(one_rank):
-    """An engine would not use Adasum on one machine."""
-    gradients = torch.arange(5.0, device=one_rank.device.target)
-    assert AdasumReducer(one_rank, "fp16").reduce(gradients, 0, [2, 3]).wait().tolist() == [
-        *range(5)
-    ]
 
 
 def test_each_node_publishes_its_own_nccl_logs():

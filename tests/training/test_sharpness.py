@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from imagenet18.errors import Error
 from imagenet18.recipe.settings import TrainConfig
+from imagenet18.views.status import print_status
 from tests.support.cli import read_events
 from tests.support.engines import small_model
 from tests.support.trainer import train_here
@@ -63,6 +64,16 @@ def test_the_largest_is_found_even_if_a_negative_one_is_larger_in_magnitude(seed
     assert found.value == pytest.approx(1, rel=0.001)
 
 
+def test_it_rarely_stops_at_a_second_eigenvalue_that_is_close():
+    """That takes a start with almost nothing along the first eigenvector."""
+    random = torch.Generator().manual_seed(0)
+    values = torch.cat([torch.tensor([1, 0.95]), 0.3 * torch.rand(200, generator=random) ** 8])
+    limits = TrainConfig.sharpness_tolerance, TrainConfig.sharpness_iterations
+    starts = torch.randn(300, 202, generator=random)
+    found = [power_iteration(values.mul, start, *limits) for start in starts]
+    assert sum(each.converged and each.value < 0.99 for each in found) <= 6
+
+
 def test_at_the_cap_it_gives_a_lower_bound_and_says_so():
     capped = sharpness(small_model(), sharpness_iterations=2)
     assert (capped["sharpness_iterations"], capped["sharpness_converged"]) == (2, False)
@@ -100,7 +111,7 @@ def test_fused_attention_and_a_hard_sigmoid_get_a_second_derivative():
 
 
 @pytest.mark.slow
-def test_eval_and_a_launch_on_two_machines_agree(cli, tmp_path, colours, tiny):
+def test_eval_and_a_launch_on_two_machines_agree(cli, tmp_path, colours, tiny, capsys):
     common = ["--schedule", tiny, "--arch", "resnet10t", "--ema", 0.5, "--size", 16]
     train_here(colours, *common, "--logdir", tmp_path / "trained")
     weights, flags = tmp_path / "trained/final.pt", ["--sharpness", "--sharpness-images", 5]
@@ -111,7 +122,11 @@ def test_eval_and_a_launch_on_two_machines_agree(cli, tmp_path, colours, tiny):
     launch = ["launch", "--provider", "local", "--machines", 2, "--data", colours, *common[:2]]
     printed = cli(*launch, "--", *common[2:], *flags)
     assert "on 5 images, after" in printed.stdout + printed.stderr
-    assert cli.json("status")["sharpness"] == pytest.approx(scores["sharpness"], rel=1e-3)
+    status = cli.json("status")
+    assert status["sharpness"] == pytest.approx(scores["sharpness"], rel=1e-3)
+    assert status["sharpness_converged"]
+    print_status(status | {"sharpness_converged": False})
+    assert "or more: it ran out of iterations" in capsys.readouterr().out
 
     stopped = tmp_path / "stopped"
     assert train_here(colours, *common, *flags, "--logdir", stopped, stop_at_poll=4) == "stopped"
