@@ -20,5 +20,5 @@ def test_the_tiny_version_passes_on_a_cpu_and_writes_its_table(tmp_path):
     script("--out", "table.md", "--minutes", 9.5)
     table = (tmp_path / "table.md").read_text()
     assert "on a CPU, as a tiny version" in table
-    assert "| DDP over gloo, one rank, each hook | 4 passed |" in table
+    assert "| DDP over gloo, one rank, each hook | 7 passed |" in table
     assert "| px | Batch | Eager | Graphed | Compiled and graphed |" in table
