@@ -7,7 +7,7 @@ from imagenet18.errors import UsageError
 from imagenet18.recipe.settings import OPTIMIZERS, TrainConfig
 from tests.rig import hub
 from tests.support.cli import read_events
-from tests.support.engines import batch, small_model
+from tests.support.engines import batch, small_model, take_step
 from tests.support.trainer import assert_identical, train_here, weights
 from training.checkpoint.pretrained import load_pretrained
 from training.devices import choose_device
@@ -25,9 +25,7 @@ def changes(frozen, share=1, **settings):
     engine = Engine(model, config, World(choose_device("cpu", 0)), 9, HEAD, share)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     engine.begin_training(frozen)
-    engine.begin_step(0.01)
-    engine.forward_backward(*batch(0), 1, True)
-    engine.end_step()
+    take_step(engine, *batch(0))
     return {name: (t - before[name]).abs().sum().item() for name, t in model.state_dict().items()}
 
 

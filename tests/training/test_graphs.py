@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.cli import read_events
-from tests.support.engines import ReplayingDevice, batch, flat_state, small_engine
+from tests.support.engines import ReplayingDevice, batch, flat_state, small_engine, take_step
 from tests.support.trainer import assert_identical, train_here, weights
 from training.devices import choose_device
 from training.distributed.world import World
@@ -62,9 +62,7 @@ def test_on_a_cpu_the_flag_is_noted_and_ignored(tmp_path, colours, eager):
 def test_the_check_leaves_the_training_state_untouched(device, compiled):
     world = World(ReplayingDevice() if device == "cpu" else choose_device(device, 0))
     engine = small_engine(world, 0.5, precision="fp16", optimizer="muon", ema=0.9, compile=compiled)
-    engine.begin_step(0.01)
-    engine.forward_backward(*batch(0, device), weight=1, reduce=True)
-    engine.end_step()
+    take_step(engine, *batch(0, device))
     before, scaler = flat_state(engine), engine.state(resumable=True)["scaler"]
     check = engine.capture_graph(8, 9)
     assert check.graph_seconds, check.problem  # on a shared GPU it may be the slower
@@ -72,9 +70,7 @@ def test_the_check_leaves_the_training_state_untouched(device, compiled):
     assert engine.state(resumable=True)["scaler"] == scaler
     assert all(parameter.grad is None for parameter in engine.model.parameters())
 
-    engine.begin_step(0.01)
-    engine.forward_backward(*batch(1, device), weight=1, reduce=True)
-    engine.end_step()
+    take_step(engine, *batch(1, device))
     assert not torch.equal(before["/model/0.weight"], flat_state(engine)["/model/0.weight"])
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from imagenet18.recipe.settings import OPTIMIZERS, TrainConfig
-from tests.support.engines import batch, flat_state, small_engine, small_model
+from tests.support.engines import batch, flat_state, small_engine, small_model, take_step
 from tests.support.trainer import check_exact_resume
 from training.devices import choose_device
 from training.distributed.world import World
@@ -129,9 +129,7 @@ def test_a_model_that_trains_only_its_head(name):
     config = TrainConfig(precision="fp32", optimizer=name)
     engine = Engine(model, config, World(choose_device("cpu", 0)), 9)
     before = {key: weight.clone() for key, weight in model.named_parameters()}
-    engine.begin_step(0.01)
-    engine.forward_backward(*batch(0), 1, reduce=True)
-    engine.end_step()
+    take_step(engine, *batch(0))
     moved = [key for key, weight in model.named_parameters() if not weight.equal(before[key])]
     assert moved == ["11.weight", "11.bias"]
 
@@ -208,11 +206,7 @@ def test_accumulation_does_not_change_muons_step():
     def trained(passes):
         engine = small_engine(optimizer="muon")
         engine.model.eval()  # or batch norm would see other batches
-        images, labels = batch(0)
-        engine.begin_step(0.01)
-        for part in torch.arange(8).tensor_split(passes):
-            engine.forward_backward(images[part], labels[part], len(part) / 8, reduce=True)
-        engine.end_step()
+        take_step(engine, *batch(0), passes=passes)
         return engine.model.state_dict()
 
     torch.testing.assert_close(trained(3), trained(1))

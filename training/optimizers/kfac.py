@@ -21,7 +21,7 @@ from imagenet18.recipe.conflicts import KFAC_UPDATES_PER_REFRESH
 from imagenet18.recipe.settings import TrainConfig
 from imagenet18.text import plural
 from training.distributed.world import World
-from training.optimizers import assign_owners, parameter_groups
+from training.optimizers import assign_owners, parameter_groups, sgd
 
 FACTOR_DECAY = 0.95
 # All ranks together sample a step's first images, until a layer has both of these.
@@ -34,14 +34,8 @@ def build(model: nn.Module, config: TrainConfig, world: World) -> list[optim.Opt
 
 class Kfac(optim.SGD):
     def __init__(self, model: nn.Module, config: TrainConfig, world: World) -> None:
-        # The fused kernel skips an overflowed step by itself, so the factors need no copy.
-        fused = world.device.is_gpu or config.scales_loss(world.machines)
-        super().__init__(
-            parameter_groups(model, config),
-            momentum=config.momentum,
-            nesterov=config.nesterov,
-            fused=fused,
-        )
+        # With a loss scale SGD is fused, so the factors need no copy to roll a step back.
+        super().__init__(parameter_groups(model, config), **sgd.options(config, world))
         self._config = config
         self._world = world
         for parameter in (p for group in self.param_groups for p in group["params"]):
@@ -109,7 +103,7 @@ class Kfac(optim.SGD):
         return min((layer.state["steps"] for layer in self._trained()), default=None)
 
     def _refreshes(self) -> bool:
-        """The curvature changes fastest at first, so steps 1, 2, 4 and so on refresh it too."""
+        """True if this step decomposes the factors. Early ones do, as they change fast then."""
         steps, every = self._steps(), self._config.kfac_every
         return steps is not None and (steps.bit_count() < 2 if steps < every else not steps % every)
 
