@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from imagenet18.formats.job import belongs_to, nccl_log_name
 from imagenet18.recipe.settings import COMPRESSIONS
-from tests.support.engines import batch, flat_state, small_engine, take_step
+from tests.support.engines import batch, flat_state, small_engine
 from training.devices import choose_device
 from training.devices.numa import cores_to_bind
 from training.distributed.adasum import AdasumReducer
@@ -86,7 +86,10 @@ def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, monkeypatch
             assert "differ" not in (problem := engine.capture_graph(8, 9).problem)
             assert "failed" not in problem
         for number in range(2):
-            take_step(engine, *batch(number, world.device.target), 0.1, passes=2)
+            engine.begin_step(0.1)
+            for last in (False, True):  # each of the graph's shape, so that it is replayed
+                engine.forward_backward(*batch(2 * number + last, world.device.target), 0.5, last)
+            engine.end_step()
         return world.device.snapshot(flat_state(engine))()
 
     alone, ours = trained(World(one_rank.device)), trained(one_rank)
