@@ -70,7 +70,7 @@ def measure_sharpness(
     """Returns the keys that `eval` and the `sharpness` event share. Every rank must call this."""
     model = copy.deepcopy(model).eval().requires_grad_()  # without DDP's hooks
     parameters = list(model.parameters())
-    sizes = [parameter.numel() for parameter in parameters]
+    length = sum(parameter.numel() for parameter in parameters)
     images = int(world.all_reduce(torch.tensor(sum(len(labels) for _, labels in sample))))
 
     def multiply(vector: Tensor) -> Tensor:
@@ -79,13 +79,13 @@ def measure_sharpness(
             on_batch()
             logits = model(world.device.images(pixels))
             loss = cross_entropy(logits, world.device.upload(labels), reduction="sum") / images
-            slope = _gradient(loss, parameters, create_graph=True).dot(vector)
-            total += _gradient(slope, parameters)
+            derivative = _gradient(loss, parameters, create_graph=True).dot(vector)
+            total += _gradient(derivative, parameters)
         on_iteration()
         world.all_reduce_async(total)()
         return total
 
-    start = np.random.RandomState(0).standard_normal(sum(sizes)).astype(np.float32)
+    start = np.random.RandomState(0).standard_normal(length).astype(np.float32)
     # Fused attention has no second derivative, and TF32 has too few digits for the tolerance.
     exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     with exact, sdpa_kernel(SDPBackend.MATH), _TwiceDifferentiable():
@@ -105,7 +105,7 @@ def power_iteration(
     start: Tensor,
     tolerance: float,
     most_iterations: int,
-    agree: Callable[[bool], bool] = bool,
+    on_all_ranks: Callable[[bool], bool] = bool,
 ) -> Eigenvalue:
     """Finds the largest eigenvalue of a symmetric H, with one product in each iteration.
 
@@ -125,14 +125,15 @@ def power_iteration(
                 "derivative here, as Swin V2 has none at a size that it pads",
                 "try an earlier checkpoint, or the --size that the model was made for",
             )
-        converged = agree(length <= tolerance * abs(value))
+        converged = on_all_ranks(length <= tolerance * abs(value))
         if converged or iterations == most_iterations:
             return Eigenvalue(value, iterations, length / abs(value) if value else 0, converged)
         direction = residual / length
-        turned, iterations = multiply(direction), iterations + 1
-        angle = math.atan2(2 * length, value - _dot(direction, turned)) / 2
+        direction_product = multiply(direction)
+        iterations += 1
+        angle = math.atan2(2 * length, value - _dot(direction, direction_product)) / 2
         vector = math.cos(angle) * vector + math.sin(angle) * direction
-        product = math.cos(angle) * product + math.sin(angle) * turned
+        product = math.cos(angle) * product + math.sin(angle) * direction_product
 
 
 def _dot(first: Tensor, second: Tensor) -> float:
@@ -154,7 +155,7 @@ def _gradient(value: Tensor, parameters: list[nn.Parameter], create_graph: bool 
 
 
 class _TwiceDifferentiable(TorchFunctionMode):
-    """Writes out MobileNetV3's hard sigmoid, for which torch has no second derivative."""
+    """Replaces MobileNetV3's hard sigmoid, which has no second derivative in torch, by ReLU6."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return relu6(args[0] + 3) / 6 if func is hardsigmoid else func(*args, **(kwargs or {}))

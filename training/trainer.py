@@ -54,7 +54,7 @@ class Trainer:
         self._saved_step = self.state.steps
         self._stall_seconds = 0.0
         self.engine_seconds = 0.0  # on the host, in forward, backward and the optimiser
-        self._slow_steps = 0  # still to come in this phase, with the longer stall timeout
+        self._slow_steps = 0  # how many more steps get the longer stall timeout
         self._reducing = False
         self._computed: Any = None
         self.logger = MetricLogger(

@@ -72,7 +72,7 @@ def evaluate(
     \b
     Example: imagenet18 eval resnet50.safetensors --data ~/imagenet --size 288 --rect
     """
-    power_iteration = _read_sharpness(
+    sharpness_settings = _read_sharpness(
         sharpness,
         sharpness_images=sharpness_images,
         sharpness_tolerance=sharpness_tolerance,
@@ -85,7 +85,7 @@ def evaluate(
         )
     how = reading(labels, label_column=label_column, val_on_test=val_on_test, skip_bad=skip_bad)
     how |= {"size": size, "rect": rect, "batch": batch, "arch": read_model(arch) or model.arch}
-    how |= {"sharpness": power_iteration}
+    how |= {"sharpness": sharpness_settings}
     with model.code(code) as (folder, env):
         scores = call_tool("evaluate", folder, env, source=model.source, data=located(data), **how)
     if not per_class:

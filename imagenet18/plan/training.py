@@ -33,7 +33,7 @@ from imagenet18.text import plural
 _SCHEDULE_FILE = "schedule.json"
 _LONGEST_INLINE_SCHEDULE = 60_000  # Linux limits one argument to 128 KiB
 _PIXELS_IN_16_GB = 224 * 224**2  # the 2018 recipe's largest pass of ResNet-50
-_QUICK_FACTOR = 1200  # rows; that of a 3 x 3 convolution of 128 channels has 1,152
+_CPU_MAX_FACTOR = 1200  # rows; that of a 3 x 3 convolution of 128 channels has 1,152
 _PACKAGES = "yaml=pyyaml numpy=numpy PIL=pillow simplejpeg=simplejpeg cv2=opencv-python-headless"
 _RESULTS = (*inherited_names(0)[1:], "final.pt", "phase-*px.pt", REPLICA_FOLDER)
 
@@ -182,20 +182,20 @@ def _reduction_notes(schedule: Schedule, settings: TrainConfig, fleet: Fleet) ->
         and settings.optimizer == "sgd"
     ):
         notes.append(
-            "The schedule's learning rate was tuned for the mean. Adasum's gradient is "
-            f"{fleet.machines} times as large if the machines' are orthogonal, so the run may "
-            "diverge. Start from "
-            f"--lr {schedule.peak_lr / fleet.machines:.3g}, the share of one machine."
+            "The schedule's learning rate was tuned for the mean. Adasum's result is "
+            f"{fleet.machines} times as large if the machines' gradients are orthogonal, so the "
+            f"run may diverge. Start from --lr {schedule.peak_lr / fleet.machines:.3g}, the "
+            "schedule's divided by the number of machines."
         )
     return notes
 
 
 def _kfac_notes(settings: TrainConfig, fleet: Fleet) -> list[str]:
-    if settings.optimizer != "kfac" or fleet.on_gpu or settings.kfac_max_factor <= _QUICK_FACTOR:
+    if settings.optimizer != "kfac" or fleet.on_gpu or settings.kfac_max_factor <= _CPU_MAX_FACTOR:
         return []
     return [
         "On a CPU, K-FAC's eigendecompositions for a ResNet take about a minute, in each of steps "
-        f"0, 1, 2, 4 and so on. `-- --kfac-max-factor {_QUICK_FACTOR}` leaves out the slow ones."
+        f"0, 1, 2, 4 and so on. `-- --kfac-max-factor {_CPU_MAX_FACTOR}` leaves out the slow ones."
     ]
 
 

@@ -69,7 +69,7 @@ class Device:
         """Waits for all queued work."""
 
     def in_background(self, function: Callable[[], Tensor]) -> Future[Tensor]:
-        """Runs `function` beside the caller's later work. Such calls run in their own order."""
+        """Runs `function` asynchronously. Such calls run one at a time, in the order made."""
         # Through `then`, since DDP would take a future's Python exception for its value.
         started: Future[None] = Future()
         finished: Future[Tensor] = started.then(lambda _: function())

@@ -1,7 +1,7 @@
 """Adasum: the mean of the gradients within a machine, and their adaptive sum between machines.
 
 From Maleki et al., "Scaling Distributed Training with Adaptive Summation" (2021). For each layer,
-machines are merged in pairs, and each side gives up a share of the other's projection on itself.
+machines are merged in pairs, and each gradient loses a share of the other's projection on it.
 So orthogonal gradients add, and parallel ones average.
 
 The result is a weighted sum whose weights depend only on the gradients' dot products. So each rank
@@ -55,7 +55,7 @@ class AdasumReducer(Reducer):
 
         # In fp64, since the squares of scaled or tiny gradients leave fp32's range.
         start = (world.local_rank * world.machines + world.node) * slices.shape[1]
-        layers = _cut(slices.double(), start, sizes)
+        layers = _split_by_layer(slices.double(), start, sizes)
         dots = padded.new_zeros(len(sizes), world.machines, world.machines, dtype=torch.float64)
         for number, layer in layers.items():
             torch.mm(layer, layer.T, out=dots[number])
@@ -63,7 +63,7 @@ class AdasumReducer(Reducer):
             dist.all_reduce(dots, group=group)
         weights = adasum_weights(dots)
         result = torch.zeros_like(slices[0])
-        for number, part in _cut(result, start, sizes).items():
+        for number, part in _split_by_layer(result, start, sizes).items():
             part.copy_(weights[number] @ layers[number])
 
         dist.all_gather(list(wire), result, group=self._across)
@@ -74,8 +74,8 @@ class AdasumReducer(Reducer):
 def adasum_weights(dots: Tensor) -> Tensor:
     """Returns each machine's weight in each layer, from layers x machines x machines dot products.
 
-    In the paper each side of a pair gives up half. Here its share is that of the pair's machines
-    which it stands for, so that parallel gradients average for any number of machines.
+    In the paper, each gradient of a pair loses half of the projection. Here it loses its share of
+    the pair's machines, so that parallel gradients average for any number of machines.
     """
     layers, machines, _ = dots.shape
     absent = (1 << (machines - 1).bit_length()) - machines  # their zero gradients change nothing
@@ -94,7 +94,7 @@ def adasum_weights(dots: Tensor) -> Tensor:
     return weights[:, :machines]
 
 
-def _cut(piece: Tensor, start: int, sizes: Sequence[int]) -> dict[int, Tensor]:
+def _split_by_layer(piece: Tensor, start: int, sizes: Sequence[int]) -> dict[int, Tensor]:
     """Returns views of the layers that have values in a piece of the bucket, by their numbers."""
     return {
         number: piece[..., max(first, 0) : end]

@@ -29,7 +29,10 @@ _FIRST_LOSS_SCALE = 1024.0
 
 
 class Engine:
-    """A step is `begin_step`, its passes, and `end_step`. None of them waits for the device."""
+    """A step is `begin_step`, its passes, and `end_step`.
+
+    None of them waits for the device, except in a step with K-FAC's eigendecompositions.
+    """
 
     def __init__(
         self,

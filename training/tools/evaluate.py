@@ -63,7 +63,7 @@ def evaluate(
             sample = load_sample(dataset, part, eval_config, config, world)
             sample = [(pixels, labels[own]) for pixels, own in sample]
             most = len(sample) * config.sharpness_iterations
-            with progress("Sharpness, to its last iteration", most) as advance:
+            with progress("Sharpness (ends early if it converges)", most) as advance:
                 measured = measure_sharpness(model, sample, config, world, lambda: advance(1))
 
     shape_of = {}  # a group may have been cut into several passes
