@@ -1,10 +1,12 @@
-"""Our loader beside torchvision's ImageFolder and FFCV: the same photographs, in one run.
+"""Our loader beside torchvision's ImageFolder, FFCV and DALI: the same photographs, in one run.
 
-    apt-get install libopencv-dev libturbojpeg0-dev pkg-config && pip install ffcv==1.0.2 numba
+    apt-get install libopencv-dev libturbojpeg0-dev pkg-config
+    pip install ffcv==1.0.2 numba nvidia-dali-cuda130==2.4.0
     python -m benchmarks.loader FOLDER_OF_PHOTOGRAPHS
 
 Each does a random resized crop and a flip into uint8 batches, from JPEGs of quality 90 or from
-decoded pixels. FFCV is a peer here, and no dependency of the project.
+decoded pixels. A peer is first timed in several settings, and then competes in its fastest.
+FFCV and DALI are no dependencies of the project.
 """
 
 import os
@@ -16,17 +18,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
-import torchvision
-from ffcv.fields import IntField, RGBImageField
-from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
-from ffcv.loader import Loader, OrderOption
-from ffcv.transforms import RandomHorizontalFlip, ToTensor
-from ffcv.writer import DatasetWriter
 from PIL import Image
-from torchvision import transforms
 
+from benchmarks.loader_peers import dali_settings, ffcv_settings, torchvision_settings
 from imagenet18.formats.pack import resolution_of
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.schedule import phase_starts, resolve
@@ -52,34 +49,21 @@ def write_folders(photos, root, side):
                 os.link(first, folder / f"{number}-{copy}.{suffix}")
 
 
-def peer_speed(loader):
+def peer_speed(batches):
     images, began, cpu = 0, time.monotonic(), time.process_time()
     while time.monotonic() - began < SECONDS:
-        images += sum(len(labels) for _, labels in loader)
+        images += sum(map(len, batches()))
     return images / (time.process_time() - cpu)
 
 
-def torchvision_loader(root, phase):
-    crop = transforms.RandomResizedCrop(phase.size, scale=(phase.min_scale, 1))
-    steps = transforms.Compose([crop, transforms.RandomHorizontalFlip(), transforms.PILToTensor()])
-    dataset = torchvision.datasets.ImageFolder(root / "jpeg/train", steps)
-    return torch.utils.data.DataLoader(dataset, BATCH, shuffle=True)
-
-
-def ffcv_loader(root, phase, mode):
-    fields = {"image": RGBImageField(write_mode=mode, jpeg_quality=90), "label": IntField()}
-    path = str(root / f"{mode}.beton")
-    DatasetWriter(path, fields, num_workers=2).from_indexed_dataset(
-        torchvision.datasets.ImageFolder(root / "exact/train")
-    )
-    crop = RandomResizedCropRGBImageDecoder((phase.size, phase.size), scale=(phase.min_scale, 1))
-    pipelines = {
-        "image": [crop, RandomHorizontalFlip(), ToTensor()],
-        "label": [IntDecoder(), ToTensor()],
-    }
-    loader = Loader(path, BATCH, num_workers=1, order=OrderOption.RANDOM, pipelines=pipelines)
-    list(loader)  # compiles the pipeline
-    return loader
+def at_its_best(peer, settings):
+    """Times each setting, and returns a measurement of the fastest."""
+    speeds = {}
+    for name, batches in settings.items():
+        sum(map(len, batches()))  # compiles, and fills the page cache
+        speeds[name] = statistics.median(peer_speed(batches) for _ in range(3))
+        print(f"  {peer} with {name}: {speeds[name]:,.0f}", flush=True)
+    return partial(peer_speed, settings[max(speeds, key=speeds.get)])
 
 
 def quality(images, phase):
@@ -101,10 +85,13 @@ def compare(photos, root, epoch):
     plain, cached = (open_for_training(str(root / "pack"), (epoch,)) for _ in range(2))
     keep_decoded(cached.parts["train", phase.trndir])
     epoch = replace(epoch, world=1, batch=BATCH, passes=1)
-    contenders = {
-        "torchvision": partial(peer_speed, torchvision_loader(root, phase)),
-        "FFCV JPEG": partial(peer_speed, ffcv_loader(root, phase, "jpg")),
-        "FFCV raw": partial(peer_speed, ffcv_loader(root, phase, "raw")),
+    peers = {
+        "torchvision": torchvision_settings(root, phase),
+        "DALI": dali_settings(root, phase),
+        "FFCV JPEG": ffcv_settings(root, phase, "jpg"),
+        "FFCV raw": ffcv_settings(root, phase, "raw"),
+    }
+    contenders = {peer: at_its_best(peer, settings) for peer, settings in peers.items()} | {
         "ours JPEG": partial(images_per_cpu_second, plain, epoch, 1, 2 * SECONDS),
         "ours decoded": partial(images_per_cpu_second, cached, epoch, 1, 2 * SECONDS),
     }
@@ -114,6 +101,7 @@ def compare(photos, root, epoch):
     print(f"{phase.size} px from {side}: " + ", ".join(f"{n} {s:,.0f}" for n, s in speed.items()))
     print(
         f"  JPEG: {speed['ours JPEG'] / speed['FFCV JPEG']:.2f} x FFCV, "
+        f"{speed['ours JPEG'] / speed['DALI']:.2f} x DALI, "
         f"{speed['ours JPEG'] / speed['torchvision']:.2f} x torchvision. "
         f"Decoded: {speed['ours decoded'] / speed['FFCV raw']:.2f} x FFCV raw. "
         f"PSNR: median {np.median(psnr):.1f} dB, least {psnr.min():.1f}"
@@ -122,6 +110,7 @@ def compare(photos, root, epoch):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    cv2.setNumThreads(1)
     found = [
         p for p in sorted(Path(sys.argv[1]).rglob("*")) if p.suffix.lower() in (".jpg", ".jpeg")
     ]

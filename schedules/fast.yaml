@@ -1,7 +1,8 @@
 # One machine of 8 GPUs, 21 epochs from 96 to 288 px, after DAWNBench's cheapest entry.
 # Source: Alibaba's entry of 2020, which reached 93% top-5 in 21:38 on 8 V100s with TensorFlow.
-# The sizes, batches, peak rate, warm-up and momentum range are the entry's. It does not say how
-# momentum moved; here it falls as the rate rises. This project has not reproduced its accuracy.
+# The sizes, batches, peak learning rate, warm-up and momentum range are the entry's. It does not
+# say how momentum moved; here it falls as the learning rate rises. This project has not
+# reproduced its accuracy.
 machines: 1
 gpus_per_machine: 8
 target_top5: 93

@@ -15,6 +15,7 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import REPLICA_FOLDER, nccl_log_name
 from imagenet18.paths import located
+from imagenet18.recipe.epochs import few_steps_warning
 from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.rings import STRIPING_ENV
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine, override_notes
@@ -29,7 +30,7 @@ from training.checkpoint.matching import head_names
 from training.checkpoint.pretrained import load_pretrained
 from training.checkpoint.weights import read_weights
 from training.data.cache import keep_decoded
-from training.data.datasets import few_steps_warning, open_for_training
+from training.data.datasets import open_for_training
 from training.data.sampler import load_batches, plan_epochs
 from training.data.source import Dataset
 from training.devices import choose_device
@@ -137,6 +138,7 @@ def build_trainer(
         classes=dataset.classes,
         train_images=dataset.count("train"),
         val_images=dataset.count("validation"),
+        full_imagenet=dataset.is_full_imagenet,
         target=None if config.evaluate else _target(args, config, dataset),
         should_stop=should_stop,
         heartbeat=heartbeat,

@@ -32,7 +32,7 @@ def explain(error: Exception) -> Error | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Error(
             "the disk is full. The checkpoints that were already written are whole",
-            "make room, or raise --disk-gb on AWS; then `imagenet18 resume`",
+            "make room, or on rented machines raise --disk-gb; then `imagenet18 resume`",
         )
     return None
 

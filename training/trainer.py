@@ -44,6 +44,7 @@ class Trainer:
     classes: list[str]
     train_images: int
     val_images: int
+    full_imagenet: bool
     target: float | None  # of `config.metric`
     should_stop: Callable[[], bool]
     heartbeat: HeartbeatWriter
@@ -219,6 +220,7 @@ class Trainer:
             best_top5=state.best_top5,
             **self.targets,
             val_images=scores.images,
+            full_imagenet=self.full_imagenet,
             top1_hits=scores.top1_hits,
             top5_hits=scores.top5_hits,
             validation=asdict(plan.eval_config),

@@ -4,10 +4,11 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from imagenet18.cli.launch import show_dry_run
-from imagenet18.cli.options import DryRun, Json, Yes, with_options
+from imagenet18.cli.launch import is_dry_run, show_dry_run
+from imagenet18.cli.options import DryRun, Json, Requests, Yes, with_options
 from imagenet18.cli.terminal import launch_run, raise_unless_well
 from imagenet18.formats.event_types import Event, read_events
+from imagenet18.json_output import print_json
 from imagenet18.paths import located
 from imagenet18.plan.fleet import Spec
 from imagenet18.plan.options import READING, Options, Scope
@@ -15,7 +16,7 @@ from imagenet18.providers import get_provider
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.settings import parse_flags
 from imagenet18.remote.tools import call_tool
-from imagenet18.text import print_json, print_table
+from imagenet18.text import print_table
 from imagenet18.views import bench as views
 
 app = typer.Typer(help="Measure the loader, a training step, or the network.", no_args_is_help=True)
@@ -25,13 +26,22 @@ _MAX_HOURS = 0.75
 
 @app.command()
 def loader(
-    data: Annotated[str, Option(metavar="DATA", help="A pack, or class folders.")],
-    schedule: Annotated[str, Option(metavar="NAME|FILE", help="Whose phases to load.")] = "1",
-    workers: Annotated[int, Option(min=0, max=256, help="Loader processes.")] = 1,
-    seconds: Annotated[float, Option(min=0.01, max=600, help="For each measurement.")] = 3,
+    data: Annotated[
+        str,
+        Option(
+            metavar="DATA", help="The pack, or the class folders, to load.", show_default="required"
+        ),
+    ],
+    schedule: Annotated[
+        str, Option(metavar="NAME|FILE", help="Load at this schedule's image sizes.")
+    ] = "1",
+    workers: Annotated[int, Option(min=0, max=256, help="The number of loader processes.")] = 1,
+    seconds: Annotated[
+        float, Option(min=0.01, max=600, help="The length of each measurement.")
+    ] = 3,
     json: Json = False,
 ) -> None:
-    """Images for each CPU-second on this computer, all processes counted.
+    """Measure images loaded for each CPU-second on this computer, all processes counted.
 
     \b
     Example: imagenet18 bench loader --data ~/imagenet-pack
@@ -49,32 +59,52 @@ def loader(
 
 @app.command()
 @with_options(Scope.LAUNCH)
-def step(options: Options, dry_run: DryRun = False, yes: Yes = False, json: Json = False) -> None:
-    """Images a second in each phase, on synthetic data, beside a plain PyTorch loop.
+def step(
+    options: Options,
+    dry_run: DryRun = False,
+    requests: Requests = False,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Measure images a second in each phase, beside a plain PyTorch loop.
 
     \b
     Example: imagenet18 bench step --provider local --schedule demo
     """
-    _bench("step", options, dry_run, yes, json, views.step_document, views.print_step)
+    _bench("step", options, dry_run, requests, yes, json, views.step_document, views.print_step)
 
 
 @app.command()
 @with_options(Scope.LAUNCH)
 def network(
-    options: Options, dry_run: DryRun = False, yes: Yes = False, json: Json = False
+    options: Options,
+    dry_run: DryRun = False,
+    requests: Requests = False,
+    yes: Yes = False,
+    json: Json = False,
 ) -> None:
-    """All-reduce times for each ring mode and compression, and the slowest link.
+    """Time the all-reduce for each ring mode and compression, and each link.
 
     \b
     Example: imagenet18 bench network --provider local --machines 2
     """
-    _bench("network", options, dry_run, yes, json, views.network_document, views.print_network)
+    _bench(
+        "network",
+        options,
+        dry_run,
+        requests,
+        yes,
+        json,
+        views.network_document,
+        views.print_network,
+    )
 
 
 def _bench(
     kind: str,
     options: Options,
     dry_run: bool,
+    requests: bool,
     yes: bool,
     json: bool,
     summarise: Callable[[list[Event]], dict[str, Any]],
@@ -95,8 +125,8 @@ def _bench(
         max_restarts=0,
         trainer_flags=(*options.trainer_flags, "--bench", kind),
     )
-    if dry_run:
-        show_dry_run(options, json)
+    if is_dry_run(dry_run, requests):
+        show_dry_run(options, requests, json)
         return
     run = launch_run(options, yes, detach=False)
     raise_unless_well(run)

@@ -5,26 +5,34 @@ from typer import Option
 
 from imagenet18.cli.options import Json, Profile
 from imagenet18.errors import UsageError
+from imagenet18.json_output import print_json
 from imagenet18.providers import load_options
 from imagenet18.providers.accounts import cloud_account
 from imagenet18.providers.capacity import Demand
 from imagenet18.recipe.rings import MAX_MACHINES
-from imagenet18.text import print_json
 from imagenet18.views.capacity import capacity_document, print_capacity
 
 
 def capacity(
     instance_type: Annotated[
-        str, Option(metavar="TYPE,...", help="One or several, in order of preference.")
+        str,
+        Option(metavar="TYPE,...", help="The type to look for, or several in order of preference."),
     ] = "p4d.24xlarge,p5.48xlarge",
-    machines: Annotated[int, Option(min=1, max=MAX_MACHINES, help="How many machines.")] = 16,
+    machines: Annotated[int, Option(min=1, max=MAX_MACHINES, help="The number of machines.")] = 16,
     region: Annotated[
-        str | None, Option(metavar="NAME", help="Left out, every enabled region.")
+        str | None,
+        Option(metavar="NAME", help="Look only in this region.", show_default="every enabled one"),
     ] = None,
     spot: Annotated[bool, Option(help="Prefer spot machines in the launch command.")] = False,
     max_hours: Annotated[
         float | None,
-        Option(min=0, max=1e4, help="How long a Capacity Block must last. Left out, a day."),
+        Option(
+            min=0,
+            max=1e4,
+            metavar="HOURS",
+            help="How long a Capacity Block must last.",
+            show_default="24",
+        ),
     ] = None,
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Put this in the launch command.")

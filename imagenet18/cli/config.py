@@ -20,14 +20,16 @@ from imagenet18.text import warn
 FILE = "imagenet18.yaml"
 # Meant for another command, these would do harm in this one, so they count only in its section.
 _ONLY_IN_A_SECTION = {
-    "down": {"all", "purge", "region"},
+    "down": {"all", "purge", "region", "state", "older_than"},
     "ls": {"region"},
+    **{name: {"json"} for name in ("fetch", "logs", "tail")},  # scripts read their plain output
     "capacity": {"region"},
     "eval": {"data", "labels", "label_column", "val_on_test", "skip_bad"},
     "predict": {"size", "arch"},
     "export": {"arch"},
     "data": {"name", "instance_type", "capacity_reservation", "zone", "ami", "python", "disk_gb"},
-    **{name: {"val_fraction", "skip_bad"} for name in ("launch", "doctor", "estimate", "bench")},
+    **{name: {"val_fraction", "skip_bad"} for name in ("launch", "doctor", "bench")},
+    "estimate": {"val_fraction", "skip_bad", "all"},
 }
 
 

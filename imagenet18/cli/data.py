@@ -10,6 +10,7 @@ from imagenet18.cli.options import (
     Labels,
     MaxSide,
     Profile,
+    Requests,
     SkipBad,
     ValFraction,
     ValOnTest,
@@ -20,15 +21,16 @@ from imagenet18.cli.options import (
     with_flags,
 )
 from imagenet18.errors import UsageError
-from imagenet18.formats import pack
+from imagenet18.formats import pack, packing_job
 from imagenet18.formats.packing_job import is_web_url
+from imagenet18.json_output import print_json
 from imagenet18.paths import absolute, located
 from imagenet18.plan.options import flag
 from imagenet18.providers import FOR_PACKING, PROVIDERS
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.remote.tools import call_tool
 from imagenet18.store import is_url
-from imagenet18.text import amount, plural, print_json, say
+from imagenet18.text import amount, plural, say
 
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
 
@@ -36,6 +38,9 @@ _CLASSIC_VARIANTS = ("-sz/160", "-sz/352", "")
 # With --on-aws, prepare takes these of every provider's options, and AWS's own but for a few.
 _FOR_ANY_RUN = ("name", "python", "max_cost", "max_hours", "max_restarts")
 _NOT_FOR_PACKING = ("efa", "placement_group", "on")
+_MACHINE_DEFAULTS = {name: str(value) for name, value in packing_job.MACHINE.items()} | {
+    "region": "that of DEST's bucket"
+}
 
 
 def _machine_options() -> list[str]:
@@ -48,7 +53,7 @@ def _machine_options() -> list[str]:
 
 
 @app.command()
-@with_flags(_machine_options())
+@with_flags(_machine_options(), "With --on-aws", _MACHINE_DEFAULTS)
 def prepare(
     given: dict[str, Any],
     context: typer.Context,
@@ -58,7 +63,11 @@ def prepare(
     destination: Annotated[str, Argument(metavar="DEST", help="A new folder, or an S3 prefix.")],
     schedule: Annotated[
         str | None,
-        Option(metavar="NAME|FILE", help="Pack only its sizes. Left out: 160, 352, full."),
+        Option(
+            metavar="NAME|FILE",
+            help="Pack only the sizes that this schedule reads.",
+            show_default="160, 352 and full size",
+        ),
     ] = None,
     max_side: MaxSide = None,
     labels: Labels = None,
@@ -69,19 +78,22 @@ def prepare(
     apply_exif: Annotated[
         bool, Option("--apply-exif", help="Turn images as their EXIF says.")
     ] = False,
-    shard_images: Annotated[int | None, Option(min=1, max=2**31, help="Left out, 16,384.")] = None,
+    shard_images: Annotated[
+        int | None,
+        Option(min=1, max=2**31, help="The number of images in each shard.", show_default="16,384"),
+    ] = None,
     on_aws: Annotated[
         bool, Option(help="Rent one CPU machine beside DEST's bucket, and pack there.")
     ] = False,
     dry_run: Annotated[bool, Option(help="With --on-aws, print the plan.")] = False,
+    requests: Requests = False,
     detach: Detach = False,
     yes: Yes = False,
     json: Json = False,
 ) -> None:
-    """Decode every image, and pack the dataset for fast loading. Run it again to continue.
+    """Pack a dataset for fast loading. After an interruption, run it again.
 
-    A URL needs --on-aws, as do the options for the machine. That is a c7i.8xlarge, for at most
-    4 hours, unless you say otherwise.
+    A SOURCE at a URL needs --on-aws.
 
     \b
     Example: imagenet18 data prepare ~/Downloads/imagenet s3://my-bucket/imagenet
@@ -102,7 +114,7 @@ def prepare(
     )
     place = destination.rstrip("/") if is_url(destination) else absolute(destination)
     if on_aws:
-        found = _pack_on_aws(source, place, arguments, given, dry_run, detach, yes, json)
+        found = _pack_on_aws(source, place, arguments, given, dry_run, requests, detach, yes, json)
     else:
         _refuse_what_needs_a_machine(context, source)
         profile = given.get("profile")
@@ -119,7 +131,7 @@ def _refuse_what_needs_a_machine(context: typer.Context, source: str) -> None:
     """Raises for a flag that only --on-aws uses. A config's keys may be meant for a launch."""
     if is_web_url(source):
         raise UsageError("a URL is read only with --on-aws", "add it, or download the file first")
-    for name in ("dry_run", "detach", "yes", *_machine_options()):
+    for name in ("dry_run", "requests", "detach", "yes", *_machine_options()):
         origin = context.get_parameter_source(name)
         if origin and origin.name == "COMMANDLINE" and name != "profile":
             raise UsageError(f"{flag(name)} is for --on-aws", "add --on-aws, or leave it out")
@@ -131,18 +143,20 @@ def _pack_on_aws(
     arguments: dict[str, Any],
     given: dict[str, Any],
     dry_run: bool,
+    requests: bool,
     detach: bool,
     yes: bool,
     json: bool,
 ) -> dict[str, Any] | None:
     """Returns the pack's summary. If there is none yet, it prints the plan or the run's status."""
-    from imagenet18.cli.launch import show_dry_run
+    from imagenet18.cli.launch import is_dry_run, show_dry_run
     from imagenet18.cli.terminal import launch_run, raise_unless_well, show_outcome
     from imagenet18.runs.packing import packing_options, read_summary
 
+    dry_run = is_dry_run(dry_run, requests)
     with packing_options(source, destination, arguments, read_options(given), dry_run) as options:
         if dry_run:
-            show_dry_run(options, json)
+            show_dry_run(options, requests, json)
             return None
         run = launch_run(options, yes, detach)
     if not detach and (summary := read_summary(run)):
@@ -155,7 +169,9 @@ def _pack_on_aws(
 @app.command()
 def check(
     path: Annotated[str, Argument(metavar="PATH", help="A pack, or anything that can be packed.")],
-    sheet: Annotated[str | None, Option(metavar="FILE.png", help="Draw labelled crops.")] = None,
+    sheet: Annotated[
+        str | None, Option(metavar="FILE.png", help="Draw a contact sheet of labelled crops.")
+    ] = None,
     labels: Labels = None,
     label_column: LabelColumn = None,
     val_fraction: ValFraction = None,
@@ -181,7 +197,7 @@ def check(
     if json:
         print_json(found)
     else:
-        _summarise(found, "Sound")
+        _summarise(found, "Verified")
 
 
 def _summarise(found: dict[str, Any], verdict: str) -> None:

@@ -5,23 +5,31 @@ from typer import Option
 
 from imagenet18.cli.options import Json, with_options
 from imagenet18.errors import UsageError
+from imagenet18.json_output import error_keys, print_json
 from imagenet18.plan.options import Options, Scope
 from imagenet18.providers import providers_with
 from imagenet18.providers.base import Cloud, HasRole
-from imagenet18.runs.planning import Planner
-from imagenet18.runs.preflight import examine
-from imagenet18.text import print_json, say, warn
-from imagenet18.views.plan import as_yaml, print_findings
+from imagenet18.runs.doctor import diagnose
+from imagenet18.text import say, warn
+from imagenet18.views.dry_run import as_yaml
+from imagenet18.views.plan import print_findings
 
 
 @with_options(Scope.LAUNCH)
 def doctor(
     options: Options,
-    policy: Annotated[bool, Option("--iam-policy", help="Print the policy that you need.")] = False,
-    role: Annotated[bool, Option("--rbac-role", help="Print the Kubernetes role.")] = False,
+    policy: Annotated[
+        bool, Option("--iam-policy", help="Print the IAM policy that you need on AWS.")
+    ] = False,
+    role: Annotated[
+        bool, Option("--rbac-role", help="Print the role that you need on Kubernetes.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Check that a launch with these options could go ahead. Costs nothing.
+    """Check that a launch with these options could go ahead.
+
+    It runs the launch's own checks, rents nothing, and leaves nothing on the nodes.
+    Flags after -- are the trainer's, as in `imagenet18 launch -- --help`.
 
     \b
     Example: imagenet18 doctor --machines 4 --instance-type p4d.24xlarge --data demo
@@ -34,11 +42,12 @@ def doctor(
         document = providers_with(HasRole, options)[0].role()
         print_json(document) if json else say(as_yaml(document))
         return
-    _, _, findings = examine(options, Planner(options))
-    failures = sum(finding.level == "failure" for finding in findings)
+    findings = diagnose(options)
+    failures = [finding for finding in findings if finding.level == "failure"]
     if json:
-        print_json({"ok": not failures, "checks": [asdict(finding) for finding in findings]})
+        cause = error_keys(UsageError(failures[0].detail, failures[0].fix)) if failures else {}
+        print_json({"ok": not failures, "checks": list(map(asdict, findings)), **cause})
     else:
         print_findings(findings)
     if failures:
-        raise UsageError(f"{failures} of the {len(findings)} checks failed")
+        raise UsageError(f"{len(failures)} of the {len(findings)} checks failed")

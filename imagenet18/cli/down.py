@@ -1,14 +1,18 @@
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from typer import Option
 
-from imagenet18.cli.options import RunName, Yes, with_options
+from imagenet18.cli.options import Json, RunNames, Yes, with_options
+from imagenet18.cli.selection import OlderThan, Selection, States
 from imagenet18.cli.terminal import Terminal
 from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.states import State
+from imagenet18.json_output import error_keys, print_json
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options, Scope
+from imagenet18.providers import provider_class
 from imagenet18.providers.accounts import NotSearchedError
 from imagenet18.runs import registry, stop
 from imagenet18.runs.observe import observe
@@ -19,53 +23,72 @@ from imagenet18.text import say, warn
 @with_options(Scope.FIND)
 def down(
     where: Options,
-    run: RunName = None,
-    every: Annotated[bool, Option("--all", help="All your runs, in every enabled region.")] = False,
+    names: RunNames = None,
+    every: Annotated[bool, Option("--all", help="End all your runs, wherever they are.")] = False,
+    state: States = None,
+    older_than: OlderThan = None,
     purge: Annotated[bool, Option("--purge", help="Delete the results too, everywhere.")] = False,
     yes: Yes = False,
+    json: Json = False,
 ) -> None:
-    """End a run at once, and remove all that was made for it.
+    """End runs at once, and remove all that was made for them but their results.
+
+    With no RUN, --state and --older-than choose among all your runs.
 
     \b
-    Example: imagenet18 down --all
+    Example: imagenet18 down --state failed --older-than 7d --purge
     """
-    if every and run:
+    if every and names:
         raise UsageError("--all and a run's name contradict each other", "keep one of them")
-    runs, problems = (
-        _all_runs(where, purge) if every else ([registry.find_run(run, where, True)], [])
-    )
-    if risks := list(filter(None, in_parallel(lambda each: _risk(each, purge), runs))):
+    selection = Selection.of(state, older_than)
+    if is_sweep := every or (selection and not names):
+        runs, problems = _all_runs(where, purge, quick=not every)
+    else:
+        asked: Sequence[str | None] = names or [None]
+        named = [registry.find_run(name, where, True) for name in asked]
+        runs, problems = list({run.folder: run for run in named}.values()), []
+    in_parallel(_observe, runs)
+    runs = [
+        r for r in runs if not selection or selection.includes(r.record.state, r.record.created)
+    ]
+    if risks := list(filter(None, (_risk(each, purge) for each in runs))):
         warn("\n".join(f"Warning: {risk}" for risk in risks))
         Terminal(yes).confirm("Go on?")
 
-    def take_down(each: Run) -> None:
-        run_folder.set(each.folder)
+    def take_down(run: Run) -> dict[str, Any]:
+        run_folder.set(run.folder)
+        only_folders = is_sweep and not purge and run.record.released and not run.handle.leftovers
         try:
-            stop.down(each, warn, purge)
+            stop.down(run, warn, purge)
         except Exception as error:  # whatever went wrong, the other runs must still go down
-            known = isinstance(error, Error | OSError)
-            problems.append(
-                Error(f"{each.name} may not be down: {error if known else repr(error)}")
-            )
-            return
-        logdirs = {n.results for n in each.record.nodes if not n.results.startswith(f"{n.folder}/")}
-        left = f", but for those in its --logdir, {min(logdirs)}" if logdirs else ""
-        say(f"{each.name} is down" + (f", and its results are deleted{left}" if purge else ""))
-        if each.write_error and not purge:
-            warn(f"Warning: {each.name}'s record is not updated: {each.write_error}")
+            why = error if isinstance(error, Error | OSError) else repr(error)
+            if only_folders:
+                warn(f"Warning: {run.name} had ended, and its folders stay on its nodes: {why}")
+            else:
+                problems.append(Error(f"{run.name} may not be down: {why}"))
+            return {"run": run.name, "down": False, "purged": False}
+        (warn if json else say)(_describe(run, purge))
+        if run.write_error and not purge:
+            warn(f"Warning: {run.name}'s record is not updated: {run.write_error}")
+        return {"run": run.name, "down": True, "purged": purge}
 
-    in_parallel(take_down, runs)
+    outcomes = in_parallel(take_down, runs)
     unsearched = [each for each in problems if isinstance(each, NotSearchedError)]
     for each in unsearched:
         warn(f"Warning: {each.problem}.")
-    if failures := [each for each in problems if each not in unsearched]:
-        raise Error("\n".join(map(str, failures)))
-    if not runs:
-        say("Nothing is up that this computer knows of." if unsearched else "Nothing is up.")
+    failures = [str(each) for each in problems if each not in unsearched]
+    error = Error("\n".join(failures))
+    if json:
+        print_json({"runs": outcomes} | (error_keys(error) if failures else {}))
+    if failures:
+        raise error
+    if not (runs or json):
+        nothing = "Nothing is up that this computer knows of." if unsearched else "Nothing is up."
+        say("No run that is up matches." if selection else nothing)
 
 
-def _all_runs(where: Options, purge: bool) -> tuple[list[Run], list[Error]]:
-    found, problems = registry.discover(where)
+def _all_runs(where: Options, purge: bool, quick: bool) -> tuple[list[Run], list[Error]]:
+    found, problems = registry.discover(where, quick)
     known, damaged = registry.all_runs()
     for error in damaged.values():
         warn(f"Warning: {error.problem}. Machines that only it names cannot be found.")
@@ -73,9 +96,15 @@ def _all_runs(where: Options, purge: bool) -> tuple[list[Run], list[Error]]:
     region = where.values().get("region")
     here = [run for run in runs if region in (None, run.handle.region)]
     in_parallel(_sync, here, width=8)
-    return [
-        run for run in here if purge or run.handle.leftovers or not run.record.released
-    ], problems
+    return [run for run in here if purge or _holds_anything(run)], problems
+
+
+def _holds_anything(run: Run) -> bool:
+    record = run.record
+    has_folders = (
+        record.nodes and not record.removed and provider_class(record.provider).leaves_folders
+    )
+    return bool(run.handle.leftovers or not record.released or has_folders)
 
 
 def _sync(run: Run) -> None:
@@ -83,9 +112,18 @@ def _sync(run: Run) -> None:
         run.sync()
 
 
-def _risk(run: Run, purge: bool) -> str | None:
+def _observe(run: Run) -> None:
     with ignoring(Exception):  # not knowing must not stand in the way of ending it
         observe(run)
+
+
+def _describe(run: Run, purged: bool) -> str:
+    logdirs = {n.results for n in run.record.nodes if not n.results.startswith(f"{n.folder}/")}
+    left = f", but for those in its --logdir, {min(logdirs)}" if logdirs else ""
+    return f"{run.name} is down" + (f", and its results are deleted{left}" if purged else "")
+
+
+def _risk(run: Run, purge: bool) -> str | None:
     if purge:
         return f"{run.name}'s checkpoints and logs will be deleted"
     if run.record.state == State.QUEUED:

@@ -1,39 +1,57 @@
+import math
 from typing import Annotated, Any
 
 from typer import Option
 
 from imagenet18.cli.options import Json, with_options
 from imagenet18.errors import UsageError
+from imagenet18.json_output import print_json
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.fleet import UnsuitableHardwareError
+from imagenet18.plan.comparison import Candidate
+from imagenet18.plan.fleet import DataSize, UnsuitableHardwareError
 from imagenet18.plan.forecast import Forecast
 from imagenet18.plan.options import Options, Scope
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Cloud
+from imagenet18.providers.remote_data import size_in_store
+from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
+from imagenet18.recipe.settings import parse_flags
 from imagenet18.runs.planning import Planner
-from imagenet18.text import print_json, warn
-from imagenet18.views.estimate import estimate_document, print_comparison, print_estimate
+from imagenet18.text import warn
+from imagenet18.views.comparison import comparison_document, print_comparison
+from imagenet18.views.estimate import estimate_document, print_estimate
 
 _COMPARED_SIZES = (1, 4, 8, 16)
+_OTHER_SCHEDULE = "fast"
 
 
 @with_options(Scope.ESTIMATE)
 def estimate(
     options: Options,
-    compare: Annotated[bool, Option("--compare", help="Rank types and fleet sizes.")] = False,
+    compare: Annotated[
+        bool, Option("--compare", help="Recommend a machine type, a fleet size and a schedule.")
+    ] = False,
+    every: Annotated[
+        bool, Option("--all", help="With --compare, also list the fleets that others beat.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Estimate a launch's time and price, from the command to teardown.
 
+    Flags after -- are the trainer's, as in `imagenet18 launch -- --help`.
+
     \b
     Example: imagenet18 estimate --machines 8 --instance-type p4d.24xlarge
     """
-    provider, planner = get_provider(options), Planner(options)
+    if every and not compare:
+        raise UsageError("--all is a part of the comparison", "add --compare")
+    provider, planner, size = get_provider(options), Planner(options), size_in_store(options)
     if not compare:
         if len(names := list(provider.choices())) > 1:
             warn(f"This is for {names[0]}, the first type. --compare shows the others too.")
-        plan = planner.plan(provider, provider.quote() if isinstance(provider, Cloud) else None)
+        prices = provider.quote() if isinstance(provider, Cloud) else None
+        plan = planner.plan(provider, prices, size)
         if json:
             return print_json(estimate_document(plan, _forecast(plan)))
         return print_estimate(plan, _forecast(plan))
@@ -41,21 +59,49 @@ def estimate(
         raise UsageError(
             "--compare ranks rented machines", f"leave out --provider {options.provider}"
         )
-    by_type = in_parallel(lambda each: _plan_sizes(each, planner), provider.alternatives())
-    pairs = [(plan, _forecast(plan)) for plans in by_type for plan in plans]
-    pairs.sort(key=lambda pair: pair[1].expected_seconds)
-    if json:
-        return print_json({"fleets": [estimate_document(*pair) for pair in pairs]})
-    return print_comparison(pairs)
+    usual, others = _candidates(provider, planner, size)
+    candidates = _by_time(usual + others)
+    if json:  # without --all, `fleets` has one entry for each type and size
+        return print_json(comparison_document(candidates, candidates if every else _by_time(usual)))
+    return print_comparison(candidates, every)
 
 
-def _plan_sizes(options: Options, planner: Planner) -> list[Plan]:
-    cloud: Any = get_provider(options)
-    prices, sizes = cloud.quote(), sorted({*_COMPARED_SIZES, options.machines or 1})
-    try:
-        return [planner.plan(get_provider(options.changed(machines=n)), prices) for n in sizes]
-    except UnsuitableHardwareError:
-        return []
+def _candidates(
+    cloud: Cloud, planner: Planner, size: DataSize | None
+) -> tuple[list[Candidate], list[Candidate]]:
+    """Returns each large type at each size with its usual schedule, and then the other choices."""
+
+    def plan_sizes(options: Options, sizes: tuple[int, ...]) -> list[Candidate]:
+        provider: Any = get_provider(options)
+        prices, counts = provider.quote(), sorted({*sizes, options.machines or 1})
+        try:
+            providers = [get_provider(options.changed(machines=n)) for n in counts]
+            plans = [planner.plan(each, prices, size) for each in providers]
+        except UnsuitableHardwareError:
+            return []
+        return [Candidate(plan, _forecast(plan)) for plan in plans]
+
+    def plan_types(types: list[Options], sizes: tuple[int, ...], **changes: str) -> list[Candidate]:
+        by_type = in_parallel(lambda each: plan_sizes(each.changed(**changes), sizes), types)
+        return [candidate for each in by_type for candidate in each]
+
+    large, small = cloud.alternatives(), cloud.alternatives(small=True)
+    if not (usual := plan_types(large, _COMPARED_SIZES)):
+        raise UsageError("no type of machine can run these options", "estimate one, to see why")
+    plan = usual[0].plan
+    assert plan.training, "`estimate` takes no script"
+    is_named = plan.options.schedule or "schedule" in parse_flags(plan.options.trainer_flags)[0]
+    is_classic = not is_named and is_for_imagenet(plan.training.schedule.name)
+    is_little = (plan.fleet.train_images or math.inf) <= QUICK_IMAGES[1]
+    if is_classic and is_little:
+        return usual, plan_types(large + small, (1,), schedule=QUICK)
+    if is_classic:
+        return usual, plan_types(large, _COMPARED_SIZES, schedule=_OTHER_SCHEDULE)
+    return usual, plan_types(small, (1,)) if is_little else []
+
+
+def _by_time(candidates: list[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda each: each.seconds)
 
 
 def _forecast(plan: Plan) -> Forecast:

@@ -16,20 +16,27 @@ from imagenet18.cli.options import (
     reading,
 )
 from imagenet18.errors import UsageError
+from imagenet18.json_output import print_json
 from imagenet18.paths import ON_NODE, located
 from imagenet18.recipe.conflicts import check_sharpness_flags
 from imagenet18.recipe.settings import TrainConfig, read_setting
 from imagenet18.remote.tools import call_tool
 from imagenet18.runs.models import find_model
 from imagenet18.store import is_url
-from imagenet18.text import print_json
 from imagenet18.views.scores import print_by_class, print_scores
+
+_SHARPNESS = "With --sharpness"
 
 
 def evaluate(
     source: ModelName = None,
     data: Annotated[
-        str | None, Option(metavar="DATA", help="A dataset on this computer. Left out, the run's.")
+        str | None,
+        Option(
+            metavar="DATA",
+            help="Score on this dataset, which must be on this computer.",
+            show_default="the run's",
+        ),
     ] = None,
     per_class: Annotated[
         bool, Option("--per-class", help="List each class, and the commonest confusions.")
@@ -40,25 +47,45 @@ def evaluate(
     sharpness_images: Annotated[
         int | None,
         Option(
-            metavar="N", help=f"Images in its sample. Left out, {TrainConfig.sharpness_images}."
+            metavar="N",
+            help="The images in the sample.",
+            show_default=str(TrainConfig.sharpness_images),
+            rich_help_panel=_SHARPNESS,
         ),
     ] = None,
     sharpness_tolerance: Annotated[
         float | None,
         Option(
             metavar="SHARE",
-            help=f"The residual at which it stops. Left out, {TrainConfig.sharpness_tolerance}.",
+            help="The relative residual at which it stops.",
+            show_default=str(TrainConfig.sharpness_tolerance),
+            rich_help_panel=_SHARPNESS,
         ),
     ] = None,
     sharpness_iterations: Annotated[
         int | None,
         Option(
-            metavar="N", help=f"The most iterations. Left out, {TrainConfig.sharpness_iterations}."
+            metavar="N",
+            help="The most iterations to run.",
+            show_default=str(TrainConfig.sharpness_iterations),
+            rich_help_panel=_SHARPNESS,
         ),
     ] = None,
     size: Size = None,
-    rect: Annotated[bool | None, Option("--rect/--square", help="The shape of the crops.")] = None,
-    batch: Annotated[int | None, Option(min=1, help="Images that share a rectangle.")] = None,
+    rect: Annotated[
+        bool | None,
+        Option(
+            "--rect/--square",
+            help="Crop rectangles, grouped by shape, or squares.",
+            show_default="as it was validated",
+        ),
+    ] = None,
+    batch: Annotated[
+        int | None,
+        Option(
+            min=1, help="How many images share a rectangle.", show_default="as it was validated"
+        ),
+    ] = None,
     labels: Labels = None,
     label_column: LabelColumn = None,
     val_on_test: ValOnTest = False,

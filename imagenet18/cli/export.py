@@ -5,11 +5,12 @@ from typer import Option
 
 from imagenet18.cli.options import Arch, CodeFolder, Json, ModelName, read_model, with_options
 from imagenet18.errors import UsageError
+from imagenet18.json_output import print_json
 from imagenet18.paths import absolute
 from imagenet18.plan.options import Options, Scope
 from imagenet18.remote.tools import call_tool
 from imagenet18.runs.models import find_model
-from imagenet18.text import print_json, say, warn
+from imagenet18.text import say, warn
 
 
 @with_options(Scope.FIND)
@@ -19,10 +20,16 @@ def export(
     out: Annotated[
         str | None,
         Option(
-            "--out", "-o", metavar="FILE", help=".pth, .safetensors or .onnx. Left out, model.pth."
+            "--out",
+            "-o",
+            metavar="FILE",
+            help="The file to write: .pth, .safetensors or .onnx.",
+            show_default="model.pth",
         ),
     ] = None,
-    last: Annotated[bool, Option("--last", help="The final weights, and not the best.")] = False,
+    last: Annotated[
+        bool, Option("--last", help="Write the last weights in place of the best.")
+    ] = False,
     code: CodeFolder = None,
     arch: Arch = None,
     json: Json = False,

@@ -1,4 +1,5 @@
-from imagenet18.cli.options import with_run
+from imagenet18.cli.options import Json, with_run
+from imagenet18.json_output import print_json
 from imagenet18.runs import fetch as fetching
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run
@@ -6,7 +7,7 @@ from imagenet18.text import say, warn
 
 
 @with_run
-def fetch(run: Run) -> None:
+def fetch(run: Run, json: Json = False) -> None:
     """Bring a run's checkpoints and logs to this computer, and print their folder.
 
     \b
@@ -15,4 +16,7 @@ def fetch(run: Run) -> None:
     if not observe(run).final:
         warn(f"{run.name} is still live, so this is what it has so far.")
     fetching.fetch(run, again=True)
-    say(str(run.folder))
+    if json:
+        print_json({"run": run.name, "state": run.record.state, "dir": str(run.folder)})
+    else:
+        say(str(run.folder))

@@ -1,45 +1,61 @@
-from imagenet18.cli.options import Detach, DryRun, Json, Yes, with_options
+from dataclasses import replace
+
+from imagenet18.cli.options import Detach, DryRun, Json, Requests, Yes, with_options
 from imagenet18.errors import UsageError
+from imagenet18.json_output import print_json
 from imagenet18.plan.options import Options, Scope
 from imagenet18.runs.initial_weights import check_resume
 from imagenet18.runs.planning import Planner
-from imagenet18.runs.preflight import plan_offline
-from imagenet18.runs.workload_checks import check_code
-from imagenet18.text import print_json, warn
-from imagenet18.views.plan import plan_document, print_dry_run
+from imagenet18.runs.preflight import plan_offline, with_warnings
+from imagenet18.runs.workload_checks import check_code, check_layout
+from imagenet18.text import warn
+from imagenet18.views.dry_run import print_dry_run
+from imagenet18.views.plan import plan_document
 
 
 @with_options(Scope.LAUNCH)
 def launch(
     options: Options,
     dry_run: DryRun = False,
+    requests: Requests = False,
     detach: Detach = False,
     yes: Yes = False,
     json: Json = False,
 ) -> None:
     """Get a fleet, train on it, and bring the model home.
 
-    Flags after -- go to the trainer, and override the schedule's. With --script they go to it.
+    Flags after -- go to the trainer, such as --arch, --pretrained and --optimizer.
+    `imagenet18 launch -- --help` lists them. With --script, they go to the script.
 
     \b
     Example: imagenet18 launch --provider local --machines 2 --data demo
     """
-    if dry_run:
-        return show_dry_run(options, json)
+    if is_dry_run(dry_run, requests):
+        return show_dry_run(options, requests, json)
     from imagenet18.cli.terminal import launch_run, raise_unless_well, show_outcome
 
     show_outcome(run := launch_run(options, yes, detach), json)
     return raise_unless_well(run)
 
 
-def show_dry_run(options: Options, json: bool) -> None:
+def is_dry_run(dry_run: bool, requests: bool) -> bool:
+    if requests and not dry_run:
+        raise UsageError("--requests is a part of the dry run", "add --dry-run")
+    return dry_run
+
+
+def show_dry_run(options: Options, requests: bool, json: bool) -> None:
     provider, plan, findings = plan_offline(options, Planner(options))
-    for finding in findings + check_code(plan, renting=False) + check_resume(plan, classes=None):
+    findings += check_code(plan, renting=False) + check_resume(plan, classes=None)
+    for finding in findings:
         if finding.level == "failure":
             raise UsageError(finding.detail, finding.fix)
-        if finding.level == "warning":
-            warn(f"Warning: {finding.detail}")
+    # The data may be corrected before the launch, so a dry run only warns of it.
+    layout = [replace(finding, level="warning") for finding in check_layout(plan)]
+    plan, submission = with_warnings(plan, findings + layout), provider.dry_run(plan)
     if json:
-        print_json(plan_document(plan) | provider.dry_run(plan))
+        for warning in plan.warnings:
+            warn(f"Warning: {warning}")
+        print_json(plan_document(plan) | submission)
     else:
-        print_dry_run(plan, provider.dry_run(plan))
+        print_dry_run(plan, submission, requests)

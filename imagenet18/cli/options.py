@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
 from typer import Argument, Option
 
+from imagenet18 import json_output
+from imagenet18.cli.help import describe_value
 from imagenet18.errors import UsageError
 from imagenet18.paths import absolute, runs_folder
 from imagenet18.plan.options import (
+    FLEET,
     READING,
     Declaration,
     OnResume,
@@ -34,15 +37,32 @@ def _run_names() -> list[str]:
     return sorted(path.name for path in runs_folder().glob("*"))
 
 
-Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+def _note_json(wanted: bool) -> bool:
+    json_output.state.wanted |= wanted  # which the config may ask for too
+    return wanted
+
+
+Json = Annotated[
+    bool,
+    Option("--json", help="Print one JSON document, also on an error.", callback=_note_json),
+]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before spending or deleting.")]
-Detach = Annotated[bool, Option(help="Return once the run can go on alone.")]
-DryRun = Annotated[bool, Option(help="Print the plan and each node's command.")]
+Detach = Annotated[bool, Option(help="Return once the run has started, and leave it running.")]
+DryRun = Annotated[bool, Option(help="Print each node's command and the plan, and start nothing.")]
+Requests = Annotated[bool, Option("--requests", help="With --dry-run, print AWS's requests too.")]
 RunName = Annotated[
-    str | None, Argument(metavar="RUN", help="Left out, the newest run.", autocompletion=_run_names)
+    str | None,
+    Argument(
+        metavar="RUN", help="A run, or its --name. Left out, the newest.", autocompletion=_run_names
+    ),
 ]
 RunNames = Annotated[
-    list[str] | None, Argument(metavar="RUN", help="One or several.", autocompletion=_run_names)
+    list[str] | None,
+    Argument(
+        metavar="RUN...",
+        help="Runs, or their --name. Left out, the newest.",
+        autocompletion=_run_names,
+    ),
 ]
 ModelName = Annotated[
     str | None,
@@ -54,12 +74,32 @@ ModelName = Annotated[
 ]
 Arch = Annotated[
     str | None,
-    Option(metavar="NAME", help="A file's model, if it does not say: timm:NAME, MODULE:FUNCTION."),
+    Option(
+        metavar="NAME",
+        help="The model of a file of weights: a torchvision name, timm:NAME or MODULE:FUNCTION.",
+        show_default="as the file says",
+    ),
 ]
-CodeFolder = Annotated[str | None, Option(metavar="DIR", help="The folder that has --arch.")]
-Size = Annotated[int | None, Option(min=8, max=2048, help="Left out, the checkpoint's, else 224.")]
+CodeFolder = Annotated[
+    str | None,
+    Option(
+        metavar="DIR",
+        help="The folder of your code, for --arch MODULE:FUNCTION.",
+        show_default="the run's",
+    ),
+]
+Size = Annotated[
+    int | None,
+    Option(
+        min=8,
+        max=2048,
+        metavar="PX",
+        help="Crop images to this size.",
+        show_default="the checkpoint's, else 224",
+    ),
+]
 Flags = Annotated[
-    list[str] | None, Argument(metavar="-- FLAGS", help="For the trainer, or for the script.")
+    list[str] | None, Argument(metavar="-- FLAGS", help="Flags for the trainer, or for the script.")
 ]
 
 
@@ -74,20 +114,24 @@ def declared() -> dict[str, tuple[Field[Any], Declaration, list[str]]]:
     return found
 
 
-def annotation_of(name: str) -> Any:
-    """Returns an option's annotation for typer."""
+def annotation_of(name: str, topic: str | None = None, left_out: str | None = None) -> Any:
+    """Returns an option's annotation for typer. `topic` and `left_out` replace the declared."""
     field, declaration, owners = declared()[name]
     kind: Any = field.type
     repeated = get_origin(kind) is tuple
-    group = "" if len(owners) == len(PROVIDERS) else f"[{', '.join(owners)}] "
-    text = group + declaration.help + (" May be repeated." if repeated else "")
-    option = Option(metavar=declaration.metavar, help=text, **declaration.typer)
+    if not topic and len(owners) < len(PROVIDERS):
+        topic = "\n".join(f"With --provider {owner}" for owner in owners)
+    option = Option(
+        metavar=declaration.metavar,
+        help=declaration.help + (" May be repeated." if repeated else ""),
+        rich_help_panel=topic or declaration.topic,
+        show_default=left_out or declaration.left_out or True,
+        **declaration.typer,
+    )
     return Annotated[list[str] | None if repeated else kind | None, option]
 
 
 if TYPE_CHECKING:
-    Machines = int | None
-    GpusPerMachine = int | None
     Epochs = int | None
     MaxSide = int | None
     Profile = str | None
@@ -97,9 +141,8 @@ if TYPE_CHECKING:
     ValOnTest = bool
     SkipBad = bool
 else:  # for the commands that take only one or two of them
-    Machines, GpusPerMachine, Epochs, MaxSide, Profile = map(
-        annotation_of, ("machines", "gpus_per_machine", "epochs", "max_side", "profile")
-    )
+    Epochs, MaxSide = annotation_of("epochs", "Options"), annotation_of("max_side")
+    Profile = annotation_of("profile", "Options")
     Labels, LabelColumn, ValFraction, ValOnTest, SkipBad = map(annotation_of, READING)
 
 
@@ -156,12 +199,17 @@ def with_options(scope: Scope) -> Callable[[Command], Command]:
     names = [name for name, (_, declaration, _) in declared().items() if declaration.scope <= scope]
     defaults = {name: declared()[name][0].default for name in names}
     extra = {name: (annotation_of(name), None if d == () else d) for name, d in defaults.items()}
+    if scope == Scope.FIND:
+        extra = _for_finding()
     if scope > Scope.FIND:
         choices: Any = Literal[tuple(PROVIDERS)]
-        about = (
-            f"Where the nodes are. Left out, as other options imply, else {next(iter(PROVIDERS))}."
+        option = Option(
+            help="Where to run. --hosts implies ssh, --partition or --login slurm, and --image "
+            "kubernetes.",
+            show_default=next(iter(PROVIDERS)),
+            rich_help_panel=FLEET,
         )
-        extra = {"provider": (Annotated[choices | None, Option(help=about)], None)} | extra
+        extra = {"provider": (Annotated[choices | None, option], None)} | extra
         extra["trainer_flags"] = Flags, None
     return _adding(extra, gather)
 
@@ -172,27 +220,44 @@ def with_changes(command: Command) -> Command:
         name
         for name, (_, declaration, _) in declared().items()
         if declaration.on_resume in (OnResume.MAY_CHANGE, OnResume.NEW_MACHINES)
-        or declaration.scope == Scope.FIND
     ]
-    extra = {name: (annotation_of(name), None) for name in names}
+    extra = {name: (annotation_of(name, left_out="as before"), None) for name in names}
+    extra |= _for_finding()
     return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})(command)
 
 
-def with_flags(names: list[str]) -> Callable[[Command], Command]:
+def with_flags(
+    names: list[str], topic: str, defaults: dict[str, str]
+) -> Callable[[Command], Command]:
     """Gives a command these options' flags, and passes those given as a dict."""
-    extra = {name: (annotation_of(name), None) for name in names}
+    shown = {
+        n: describe_value(f.default)
+        for n, (f, _, _) in declared().items()
+        if f.default not in (None, ())
+    }
+    extra = {
+        name: (annotation_of(name, topic, (shown | defaults).get(name)), None) for name in names
+    }
     return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})
 
 
 def with_run(command: Command) -> Command:
     """Gives a command the RUN argument and the flags to find it, and passes it as a Run."""
-    extra: dict[str, tuple[Any, Any]] = {"run": (RunName, None)}
-    extra |= {
-        n: (annotation_of(n), None) for n, d in declared().items() if d[1].scope == Scope.FIND
-    }
+    extra = {"run": (RunName, None), **_for_finding()}
     return _adding(extra, lambda given: find_run(given["run"], load_options(read_options(given))))(
         command
     )
+
+
+def _for_finding() -> dict[str, tuple[Any, Any]]:
+    names = [name for name, (_, each, _) in declared().items() if each.scope == Scope.FIND]
+    return {
+        name: (
+            annotation_of(name, "To find runs on AWS", "all" if name == "region" else None),
+            None,
+        )
+        for name in names
+    }
 
 
 def _adding(

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from imagenet18.cli.options import Arch, CodeFolder, Json, Size, read_model
 from imagenet18.errors import Error, UsageError
+from imagenet18.json_output import error_keys, print_json_stream
 from imagenet18.paths import absolute
 from imagenet18.progress import progress
 from imagenet18.remote.tools import stream_tool
@@ -21,7 +22,9 @@ def predict(
         Argument(metavar="WEIGHTS|RUN", help="A run, a file, a --logdir or a Hugging Face name."),
     ],
     paths: Annotated[list[str], Argument(metavar="PATH...", help="Images, and folders of them.")],
-    top: Annotated[int, Option(min=1, metavar="K", help="How many classes for each image.")] = 1,
+    top: Annotated[
+        int, Option(min=1, metavar="K", help="How many classes to show for each image.")
+    ] = 1,
     csv: Annotated[bool, Option("--csv", help="Print CSV, with a row for each image.")] = False,
     size: Size = None,
     apply_exif: Annotated[
@@ -65,12 +68,19 @@ def predict(
                 else:
                     yield result
 
+        def unread() -> Error:
+            return Error(f"{len(skipped):,} of the {summary['images']:,} images could not be read")
+
         with progress("Predicting", summary["images"]) as advance:
             if json:
-                views.print_as_json(predictions(), skipped)
+                print_json_stream(
+                    "predictions",
+                    predictions(),
+                    lambda: {"skipped": skipped} | (error_keys(unread()) if skipped else {}),
+                )
             elif csv:
                 views.print_as_csv(predictions(), summary["classes"], top)
             else:
                 views.print_as_table(predictions(), summary["classes"])
     if skipped:
-        raise Error(f"{len(skipped):,} of the {summary['images']:,} images could not be read")
+        raise unread()

@@ -3,16 +3,17 @@ from typing import Annotated
 
 from typer import Option
 
-from imagenet18.cli.options import RunNames, with_options
+from imagenet18.cli.options import Json, RunNames, with_options
 from imagenet18.errors import UsageError
 from imagenet18.formats.event_types import Start, read_events, select
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import task_name
+from imagenet18.json_output import print_json
 from imagenet18.paths import absolute
 from imagenet18.plan.options import Options, Scope
 from imagenet18.runs.fetch import fetch_events
 from imagenet18.runs.observe import observe
-from imagenet18.runs.registry import find_run, is_known
+from imagenet18.runs.registry import find_run, has_given_name, is_known
 from imagenet18.text import say, warn
 from imagenet18.views import report as page
 from imagenet18.views.history import bare_record, dawnbench_tsv, without_repeats
@@ -23,8 +24,12 @@ def report(
     where: Options,
     runs: RunNames = None,
     out: Annotated[
-        str | None, Option("--out", "-o", metavar="FILE", help="Left out, report.html.")
+        str | None,
+        Option(
+            "--out", "-o", metavar="FILE", help="The page to write.", show_default="report.html"
+        ),
     ] = None,
+    json: Json = False,
 ) -> None:
     """Write one HTML file that needs no network, and a DAWNBench TSV beside it.
 
@@ -41,7 +46,7 @@ def report(
         raise UsageError(f"{path} is not a report of ours", "to replace it, name it with -o")
     subjects = [_subject(name or None, where) for name in runs or [""]]
     atomic_write(path, page.report(subjects).encode())
-    say(f"Wrote {path}")
+    tables = []
     for subject in subjects:
         which = f"-{subject.record.run}" if len(subjects) > 1 else ""
         table, text = (
@@ -51,16 +56,23 @@ def report(
         old = table.read_bytes() if table.is_file() else b""
         if text.startswith(old) or (ours and old.startswith(dawnbench_tsv([]).encode())):
             atomic_write(table, text)
-            say(f"Wrote {table}")
+            tables.append(str(table))
         else:
             warn(f"Warning: {table} is not ours, and is left as it is. Give -o another name.")
+    if json:
+        print_json(
+            {"report": str(path), "tables": tables, "runs": [s.record.run for s in subjects]}
+        )
+    else:
+        say("\n".join(f"Wrote {each}" for each in (path, *tables)))
 
 
 def _subject(name: str | None, where: Options) -> page.Subject:
     if name and (folder := Path(absolute(name))).is_dir() and not is_known(name):
-        if not select(events := list(read_events(folder)), Start):
+        if select(events := list(read_events(folder)), Start):
+            return page.Subject(bare_record(folder.name, events), without_repeats(events), "")
+        if not has_given_name(name):
             raise UsageError(f"{folder} has no events of a training", "give a run, or a --logdir")
-        return page.Subject(bare_record(folder.name, events), without_repeats(events), "")
     observe(run := find_run(name, where))
     fetch_events(run)
     command = run.results(0).read(task_name(0)).decode(errors="replace")

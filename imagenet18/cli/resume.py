@@ -35,12 +35,12 @@ def resume(
     given: dict[str, Any],
     run: RunName = None,
     when_needed: Annotated[
-        bool, Option("--when-needed", help="Do nothing unless it was lost.")
+        bool, Option("--when-needed", help="Do nothing unless the run is lost, as for cron.")
     ] = False,
     extra_epochs: Annotated[
         int | None,
         Option(
-            min=1, max=MAX_EPOCHS, help="Repeat the last epoch this often, or until the target."
+            min=1, max=MAX_EPOCHS, help="Train on for up to this many epochs, each like the last."
         ),
     ] = None,
     detach: Detach = False,

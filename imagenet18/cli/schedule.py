@@ -3,18 +3,20 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from imagenet18.cli.options import Epochs, GpusPerMachine, Json, Machines
+from imagenet18.cli.options import Epochs, Json
+from imagenet18.json_output import print_json
 from imagenet18.recipe.architectures import check_sizes
 from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
 from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, stretch
 from imagenet18.recipe.settings import TrainConfig, combine, override
-from imagenet18.text import print_json, print_table, say, warn
+from imagenet18.text import plural, say, say_wrapped, warn
 from imagenet18.views.schedule import epoch_row, print_lr_curve, print_phases
 
 app = typer.Typer(help="List, show and check schedules.", no_args_is_help=True)
 
-Name = Annotated[str, Argument(metavar="NAME|FILE")]
+Name = Annotated[str, Argument(metavar="NAME|FILE", help="A built-in schedule's name, or a file.")]
 
 
 @app.command("list")
@@ -31,16 +33,32 @@ def list_schedules(json: Json = False) -> None:
     if json:
         print_json({"schedules": rows})
     else:
-        print_table(["name", ">epochs", "summary"], [list(row.values()) for row in rows])
+        for row in rows:
+            say_wrapped(str(row["summary"]), f"{row['name']:<10}")
 
 
 @app.command()
 def show(
     schedule: Name,
-    machines: Machines = None,
-    gpus_per_machine: GpusPerMachine = None,
+    machines: Annotated[
+        int | None,
+        Option(
+            min=1, max=MAX_MACHINES, help="The number of machines.", show_default="the schedule's"
+        ),
+    ] = None,
+    gpus_per_machine: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=MAX_GPUS_PER_MACHINE,
+            help="The GPUs in each machine.",
+            show_default="the schedule's",
+        ),
+    ] = None,
     epochs: Epochs = None,
-    images: Annotated[int, Option(min=1, help="Training images.")] = IMAGENET_TRAIN_IMAGES,
+    images: Annotated[
+        int, Option(min=1, help="The number of training images.")
+    ] = IMAGENET_TRAIN_IMAGES,
     json: Json = False,
 ) -> None:
     """Show a schedule's phases and learning rate, on its own fleet or another.
@@ -69,7 +87,7 @@ def show(
 
 
 @app.command()
-def check(schedule: Name) -> None:
+def check(schedule: Name, json: Json = False) -> None:
     """Check a schedule, and name the phase and the fix if it is wrong.
 
     \b
@@ -79,4 +97,9 @@ def check(schedule: Name) -> None:
     check_sizes(combine(loaded.trainer, {}, on_gpu=True).arch, loaded.data)
     for warning in loaded.warnings:
         warn(f"Warning: {warning}")
-    say(f"{loaded.name} is sound: {loaded.epochs} epochs, {len(loaded.data)} data phases.")
+    if json:
+        counts = {"epochs": loaded.epochs, "data_phases": len(loaded.data)}
+        print_json({"ok": True, "schedule": loaded.name, **counts, "warnings": loaded.warnings})
+    else:
+        phases = plural(len(loaded.data), "data phase")
+        say(f"{loaded.name} is valid: {plural(loaded.epochs, 'epoch')}, {phases}.")

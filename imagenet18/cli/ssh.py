@@ -16,8 +16,10 @@ from imagenet18.runs.registry import find_run
 def ssh(
     where: Options,
     run: RunName = None,
-    command: Annotated[list[str] | None, Argument(metavar="-- COMMAND")] = None,
-    node: Annotated[int, Option(min=0, metavar="N", help="Which node.")] = 0,
+    command: Annotated[
+        list[str] | None, Argument(metavar="-- COMMAND", help="What to run. Left out, a shell.")
+    ] = None,
+    node: Annotated[int, Option(min=0, metavar="N", help="The rank of the node.")] = 0,
 ) -> None:
     """Open a shell in a node's folder, or run a command there.
 

@@ -23,7 +23,9 @@ _REFRESH_SECONDS = 10
 def tensorboard(
     where: Options,
     runs: RunNames = None,
-    port: Annotated[int, Option(min=0, max=65_535, help="On this computer only.")] = 6006,
+    port: Annotated[
+        int, Option(min=0, max=65_535, help="Serve on this port, to this computer only.")
+    ] = 6006,
 ) -> None:
     """Open runs in TensorBoard, here. No port is opened on the fleet.
 

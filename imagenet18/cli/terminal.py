@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.states import State
+from imagenet18.json_output import print_json
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
 from imagenet18.runs.controller import run_with_restarts
@@ -17,7 +18,7 @@ from imagenet18.runs.preflight import clear_for_launch
 from imagenet18.runs.run import Run
 from imagenet18.runs.start import new_run, start
 from imagenet18.runs.status import remove_leftovers, status_of
-from imagenet18.text import clean, command, print_json, warn
+from imagenet18.text import clean, command, warn
 from imagenet18.views.plan import print_summary
 from imagenet18.views.status import print_status
 from imagenet18.views.tensorboard import write_tensorboard
@@ -60,7 +61,7 @@ def run_on_screen(run: Run, plan: Plan, detach: bool) -> None:
     """Starts an attempt, and unless `detach`, shows the run until it has ended and is fetched."""
     from imagenet18.views.live import Screen
 
-    screen = Screen(lambda: run.record)
+    screen = Screen(lambda: run.record, plan.warnings)
     try:
         with screen.showing():
             if detach:
@@ -78,10 +79,11 @@ def run_on_screen(run: Run, plan: Plan, detach: bool) -> None:
 
 def show_status(run: Run, json: bool, with_cause: bool = True) -> None:
     status = status_of(run)
-    if json:
-        print_json(status)
+    if json:  # a run that was stopped early has no cause, but its command still fails
+        stopped = status["state"] == State.STOPPED and not with_cause
+        print_json(status | {"error": status["error"] or "it was stopped"} if stopped else status)
     else:
-        print_status(status if with_cause else status | {"error": None})
+        print_status(status, with_cause)
 
 
 def show_outcome(run: Run, json: bool, with_cause: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Reads events. Each type declares the keys that the launcher needs; see docs/formats.md."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing_extensions import TypedDict
 from imagenet18.debug import ignoring
 from imagenet18.formats.events import FILE, VERSION
 from imagenet18.formats.files import check_version
+
+_IMAGENET_VAL_IMAGES = 50_000
 
 
 @with_config(extra="allow")
@@ -135,6 +137,11 @@ def decode_events(lines: Iterable[bytes]) -> Iterator[Event]:
 def read_events(folder: Path, skip_steps: bool = False) -> Iterator[Event]:
     with suppress(FileNotFoundError), (folder / FILE).open("rb") as file:
         yield from decode_events(line for line in file if not (skip_steps and is_step(line)))
+
+
+def is_on_imagenet(epoch: Mapping[str, Any]) -> bool:
+    """Whether an `epoch` event is of full ImageNet. Older ones say so only by their count."""
+    return bool(epoch.get("full_imagenet", epoch.get("val_images") == _IMAGENET_VAL_IMAGES))
 
 
 def is_step(line: bytes) -> bool:

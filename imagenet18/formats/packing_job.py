@@ -8,6 +8,8 @@ from urllib.parse import quote, urlsplit, urlunsplit
 FILE = "job.json"  # beside the script
 ANSWER_FILE = "answer.json"  # among its results: the pack's summary, or a problem and its fix
 URL_VARIABLE = "IMAGENET18_SOURCE_URL"  # the secret that holds a signed URL
+# The type has 32 vCPUs and 64 GiB. It has no instance store, so the root disk is sized to fit.
+MACHINE: dict[str, Any] = {"name": "pack", "instance_type": "c7i.8xlarge", "max_hours": 4.0}
 
 
 @dataclass(frozen=True)

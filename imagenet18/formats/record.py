@@ -47,6 +47,7 @@ class Speed:
     machines: Annotated[int, Field(gt=0)]
     world: Annotated[int, Field(gt=0)]
     images_per_second: Annotated[float, Field(gt=0)]
+    val_images_per_second: Annotated[float | None, Field(gt=0)] = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class RunRecord:
     unsaved: list[int] = field(default_factory=list)  # ranks that could not upload their results
     fetched: bool = False
     released: bool = False
+    removed: bool = False  # `down` has deleted its folders on the nodes
 
     @property
     def final(self) -> bool:

@@ -94,6 +94,10 @@ class Released(NamedTuple):
     released: bool = True  # False if something of the run is found to exist after all
 
 
+class Removed(NamedTuple):
+    """The run's folders on the nodes are deleted."""
+
+
 class Fetched(NamedTuple):
     speeds: list[Speed]
     progress: dict[str, Any]
@@ -107,7 +111,8 @@ class Replaced(NamedTuple):
 
 Change = Queued | Allocated | NodeProgressed | Started | Ended | Cancelled | Replaced
 Renting = Requested | Refused | Granted
-RunEvent = Change | Renting | Timed | Placed | Restarted | HandleChanged | Held | Released | Fetched
+Afterwards = Held | Released | Removed | Fetched
+RunEvent = Change | Renting | Timed | Placed | Restarted | HandleChanged | Afterwards
 
 
 def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
@@ -154,6 +159,8 @@ def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
         case Released() if record.final:
             paid_until = min(now, record.attempts[-1].paid_until or now)
             return replace(_amend_attempt(record, paid_until=paid_until), released=True)
+        case Removed() if record.final:
+            return replace(record, removed=True)
         case Fetched(speeds, progress) if record.final:
             progress = record.progress | progress
             return replace(record, fetched=True, unsaved=[], speeds=speeds, progress=progress)

@@ -2,11 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.job import MASTER_PLACEHOLDER
+from imagenet18.formats.pack import Manifest
+from imagenet18.text import plural
 
 
 class UnsuitableHardwareError(UsageError):
@@ -21,6 +23,17 @@ class Spec:
     device: str | None = None
     resolved: Any = None  # what the provider's own checks found, once they have run
     earlier: tuple[Attempt, ...] = ()  # of all runs known here, oldest first, for their timings
+    data_size: "DataSize | None" = None
+
+
+class DataSize(NamedTuple):
+    train_images: int
+    val_images: int | None = None
+    classes: int | None = None
+
+    @classmethod
+    def of_pack(cls, manifest: Manifest) -> Self:
+        return cls(manifest.counts["train"], manifest.counts["validation"], len(manifest.classes))
 
 
 @dataclass(frozen=True)
@@ -68,14 +81,16 @@ class Fleet:
         None  # where data is copied to; None if nodes see this computer's files
     )
     default_data: str | None = None
-    train_images: int | None = None
+    data_size: DataSize | None = None  # None until the dataset has been read
     hardware: Hardware | None = None
     billing: Billing | None = None
     needs_replica: bool = False  # node 1 also writes checkpoints, since only nodes hold them
     ephemeral: bool = False  # the nodes are new, so they hold only what is sent or in their image
     scheduled: bool = False  # a scheduler's job, which has a time limit and restarts itself
     max_time_limit: float | None = None  # the most seconds that the scheduler allows a job
+    shares_cores: bool = False  # its processes divide one computer's cores, so more are no faster
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     details: dict[str, str] = field(default_factory=dict)
     resolved: Any = None
 
@@ -87,6 +102,15 @@ class Fleet:
     def world(self) -> int:
         return self.machines * self.gpus_per_machine
 
+    @property
+    def is_users_own(self) -> bool:
+        """Whether its machines are neither rented nor a scheduler's."""
+        return not (self.billing or self.scheduled)
+
+    @property
+    def train_images(self) -> int | None:
+        return self.data_size.train_images if self.data_size else None
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -97,6 +121,14 @@ class Finding:
     detail: str
     fix: str = ""
     instead: dict[str, Any] = field(default_factory=dict)  # options that would mend it
+
+    def __str__(self) -> str:
+        return f"{self.detail}; {self.fix}" if self.fix else self.detail
+
+
+def describe_nodes(machines: int, each: int, on_gpu: bool) -> str:
+    unit = plural(each, "GPU") if on_gpu else f"{each} CPU process{'es' * (each > 1)}"
+    return f"{plural(machines, 'node')} of {unit}"
 
 
 def short_hash(text: str) -> str:

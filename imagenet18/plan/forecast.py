@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from imagenet18.formats.record import Speed
-from imagenet18.paths import GENERATED_DATA
-from imagenet18.plan.fleet import Fleet, Hardware
+from imagenet18.plan.fleet import DataSize, Fleet, Hardware
+from imagenet18.plan.history import Measured
 from imagenet18.plan.training import Training
 from imagenet18.recipe.estimate import Basis, Scenario, epoch_of_the_target, estimate
-from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES, validated_epochs
 from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
 
-DEMO_TRAIN_IMAGES = 2560
+IMAGENET = DataSize(IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES, 1000)
+GENERATED_SIZES = {"demo": DataSize(2560, 500, 10), "synthetic": IMAGENET}
 
 
 @dataclass(frozen=True)
 class Forecast:
-    parts: list[tuple[str, float]]  # boot, data, each phase, teardown
+    parts: list[tuple[str, float]]  # boot and data, or start-up; each phase, teardown
     epochs: dict[int, float]
     seconds: float  # of the whole schedule
     seconds_to_target: float | None
@@ -34,16 +34,18 @@ class Forecast:
 
 
 def forecast(
-    fleet: Fleet, training: Training, data: str, first_epoch: int, measured: tuple[Speed, ...]
+    fleet: Fleet, training: Training, data: str, epochs_done: float, measured: Measured
 ) -> Forecast | None:
     """Returns None if neither the hardware nor an earlier run says how fast the fleet is."""
     settings, billing = training.settings, fleet.billing
-    epochs = training.epochs[
-        min(max(first_epoch, settings.start_epoch), len(training.epochs) - 1) :
-    ]
-    images = fleet.train_images or (DEMO_TRAIN_IMAGES if data == "demo" else IMAGENET_TRAIN_IMAGES)
+    epochs_done = min(max(epochs_done, settings.start_epoch), len(training.epochs))
+    epochs = training.epochs[min(int(epochs_done), len(training.epochs) - 1) :]
+    size = fleet.data_size or IMAGENET
+    images = size.train_images
+    val_images = size.val_images or images * IMAGENET_VAL_IMAGES // IMAGENET_TRAIN_IMAGES
     if settings.short_epoch:
         images = min(images, SHORT_EPOCH_BATCHES * max(epoch.global_batch for epoch in epochs))
+        val_images = min(val_images, images)
     hardware = fleet.hardware or Hardware("", "GPU", 25)
     scenario = Scenario(
         epochs=epochs,
@@ -53,27 +55,41 @@ def forecast(
         gbit=hardware.gbit,
         arch=settings.arch,
         precision=settings.precision,
-        measured=measured,
+        measured=measured.speeds,
         on_gpu=fleet.on_gpu,
+        has_fit=not fleet.is_users_own,
+        other_model=measured.other_model,
+        shares_cores=fleet.shares_cores,
+        val_images=val_images,
+        validated=validated_epochs(epochs, settings.val_every),
     )
     found = estimate(scenario)
     needs_a_time_limit = fleet.scheduled and fleet.on_gpu
-    if not (fleet.hardware or needs_a_time_limit or found.basis.kind == "measured"):
+    is_measured = measured.speeds if fleet.is_users_own else found.basis.kind == "measured"
+    if not (fleet.hardware or needs_a_time_limit or is_measured):
         return None
     seconds = dict(zip((epoch.number for epoch in epochs), found.epochs, strict=True))
+    seconds[epochs[0].number] *= 1 - (epochs_done - epochs[0].number)
     parts = [
         (f"{phase.size} px from epoch {phase.start}", sum(seconds[epoch.number] for epoch in group))
         for phase, group in groupby(epochs, key=lambda epoch: epoch.data)
     ]
-    parts = [*billing.before, *parts, *billing.after] if billing else parts
+    before = billing.before if billing else [("start-up", measured.start_up_seconds)]
+    parts = [*before, *parts, *(billing.after if billing else ())]
     total, to_target = sum(part for _, part in parts), None
-    on_imagenet = images > 0.99 * IMAGENET_TRAIN_IMAGES and data not in GENERATED_DATA
+    on_imagenet = _could_be_imagenet(size._replace(train_images=images)) and data != "synthetic"
     if on_imagenet and _is_as_published(training) and (last := epoch_of_the_target(epochs)):
         to_target = total - sum(time for number, time in seconds.items() if number > last)
     hourly = billing.hourly_usd if billing else None
     return Forecast(
         parts, seconds, total, to_target, found.fastest, found.slowest, hourly, found.basis
     )
+
+
+def _could_be_imagenet(size: DataSize) -> bool:
+    """Allows for a few damaged files having been left out."""
+    share = size.train_images / IMAGENET_TRAIN_IMAGES
+    return 0.99 <= share <= 1 and size.classes in (None, IMAGENET.classes)
 
 
 def _is_as_published(training: Training) -> bool:

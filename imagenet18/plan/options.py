@@ -38,6 +38,8 @@ class OnResume(Enum):
 class Declaration(NamedTuple):
     help: str
     metavar: str | None
+    topic: str | None  # its heading in the help; a provider's own go under the provider
+    left_out: str | None  # the default in words, where its value does not say
     scope: Scope
     on_resume: OnResume
     check: Callable[[Any], object] | None  # raises ValueError, saying what to give
@@ -51,6 +53,8 @@ def option(
     help: str,
     metavar: str | None = None,
     *,
+    topic: str | None = None,
+    left_out: str | None = None,
     scope: Scope = Scope.LAUNCH,
     on_resume: OnResume = OnResume.FIXED,
     check: Callable[[Any], object] | None = None,
@@ -58,7 +62,9 @@ def option(
     resets: str | None = None,
     **typer: Any,
 ) -> Any:
-    declared = Declaration(help, metavar, scope, on_resume, check, anchor, resets, typer)
+    declared = Declaration(
+        help, metavar, topic, left_out, scope, on_resume, check, anchor, resets, typer
+    )
     return field(default=default, metadata={"option": declared})
 
 
@@ -99,6 +105,9 @@ def _check_lr(text: str) -> None:
 READING = ("labels", "label_column", "val_fraction", "val_on_test", "skip_bad")
 SIZING: dict[str, Any] = {"scope": Scope.ESTIMATE}
 CHANGEABLE: dict[str, Any] = {"on_resume": OnResume.MAY_CHANGE}
+FLEET, _DATA, _TRAINING, _CODE = "Fleet", "Data", "Training", "Your own code"
+_LIMITS, _NETWORK = "Limits and restarts", "Network"
+_OVERRIDE: dict[str, Any] = SIZING | {"topic": _TRAINING, "left_out": "the schedule's"}
 
 
 @dataclass(frozen=True)
@@ -106,96 +115,226 @@ class Options:
     """The options that every provider takes. None means left out."""
 
     provider: str = ""
-    name: str = option("imagenet", "The run is called NAME-MACHINES.", "TEXT", check=_check_name)
     machines: int | None = option(
-        None, "How many machines.", min=1, max=MAX_MACHINES, **SIZING, **CHANGEABLE
+        None,
+        "The number of machines.",
+        topic=FLEET,
+        left_out="the hosts listed, or the schedule's; else 16 on AWS, and 1 elsewhere or with "
+        "--pretrained",
+        min=1,
+        max=MAX_MACHINES,
+        **SIZING,
+        **CHANGEABLE,
     )
     gpus_per_machine: int | None = option(
-        None, "On a CPU, processes.", min=1, max=MAX_GPUS_PER_MACHINE, **SIZING, **CHANGEABLE
+        None,
+        "The GPUs to use on each machine; on a CPU, the processes.",
+        topic=FLEET,
+        left_out="all that it has; under a scheduler, 1",
+        min=1,
+        max=MAX_GPUS_PER_MACHINE,
+        **SIZING,
+        **CHANGEABLE,
     )
-    schedule: str | None = option(
-        None, "Left out, by the fleet's size.", "NAME|FILE", autocompletion=builtin_names, **SIZING
+    python: str | None = option(
+        None,
+        "The Python on the nodes, which must have torch.",
+        "PATH",
+        topic=FLEET,
+        left_out="this one locally, the image's on AWS, else python3",
     )
     data: str | None = option(
-        None, "A folder, a URL, node:PATH, demo or synthetic.", "DATA", anchor=located, **SIZING
+        None,
+        "The dataset: a folder, an archive, a pack, an S3 URL, node:PATH for one that is "
+        "on the nodes, demo or synthetic.",
+        "DATA",
+        topic=_DATA,
+        left_out="demo for a local run",
+        anchor=located,
+        **SIZING,
     )
     labels: tuple[str, ...] = option(
         (),
-        "A table of files and their classes.",
+        "Read each image's class from this table.",
         "FILE",
+        topic=_DATA,
+        left_out="the class folders",
         anchor=lambda paths: [p if p.startswith(ON_NODE) else absolute(p) for p in paths],
         **SIZING,
     )
     label_column: str | None = option(
-        None, "The column of classes, in a table or in Parquet.", "NAME", **SIZING
+        None,
+        "The column that holds the classes, in a table or in Parquet.",
+        "NAME",
+        topic=_DATA,
+        left_out="found by its heading",
+        **SIZING,
     )
     val_fraction: float | None = option(
-        None, "With no validation set, hold this much out.", min=0.0001, max=0.9, **SIZING
+        None,
+        "Hold out this share of each class for validation, such as 0.2.",
+        "SHARE",
+        topic=_DATA,
+        left_out="the data's own validation set",
+        min=0.0001,
+        max=0.9,
+        **SIZING,
     )
-    val_on_test: bool = option(False, "Validate on the test set.", **SIZING)
-    skip_bad: bool = option(False, "Leave damaged and missing images out, and go on.", **SIZING)
-    max_side: int | None = option(None, "In a pack, shrink each image's long side to this.", min=8)
+    val_on_test: bool = option(False, "Validate on the test set.", topic=_DATA, **SIZING)
+    skip_bad: bool = option(False, "Leave out damaged and missing images.", topic=_DATA, **SIZING)
+    max_side: int | None = option(
+        None,
+        "When packing, shrink each image's long side to this.",
+        "PX",
+        topic=_DATA,
+        left_out="no limit",
+        min=8,
+    )
+    schedule: str | None = option(
+        None,
+        "The recipe: one from `imagenet18 schedule list`, or a file.",
+        "NAME|FILE",
+        topic=_TRAINING,
+        left_out="the 2018 recipe for the fleet's size; finetune with --pretrained",
+        autocompletion=builtin_names,
+        **SIZING,
+    )
     epochs: int | None = option(
-        None, "Stretch the schedule to this.", min=1, max=MAX_EPOCHS, **SIZING
+        None, "Stretch the schedule to this many epochs.", min=1, max=MAX_EPOCHS, **_OVERRIDE
     )
     lr: float | None = option(
-        None, "Scale the schedule's learning rates to this peak.", "PEAK", check=_check_lr, **SIZING
+        None,
+        "Scale the schedule's learning rates to this peak.",
+        "PEAK",
+        check=_check_lr,
+        **_OVERRIDE,
     )
     batch_size: int | None = option(
         None,
-        "Scale the schedule's batches: the first, on all GPUs.",
+        "Scale the schedule's batches, so that the first is this many images over all GPUs.",
         "GLOBAL",
         min=2,
         max=MAX_GLOBAL_BATCH,
-        **SIZING,
+        **_OVERRIDE,
     )
     target_top1: float | None = option(
-        None, "End at this top-1 accuracy, in percent.", min=0.001, max=100, **SIZING
+        None,
+        "End at this top-1 accuracy.",
+        "PERCENT",
+        topic=_TRAINING,
+        min=0.001,
+        max=100,
+        **SIZING,
     )
     target_top5: float | None = option(
-        None, "End at this top-5 accuracy, in percent, on any data.", min=0.001, max=100, **SIZING
+        None,
+        "End at this top-5 accuracy.",
+        "PERCENT",
+        topic=_TRAINING,
+        left_out="on ImageNet, the schedule's",
+        min=0.001,
+        max=100,
+        **SIZING,
     )
-    early_stop: bool = option(True, "End when the target is reached.", **SIZING)
-    code: str | None = option(None, "Upload this folder of your own code.", "DIR", anchor=absolute)
-    script: str | None = option(None, "Run this in place of the built-in trainer.", "FILE")
+    early_stop: bool = option(True, "End when the target is reached.", topic=_TRAINING, **SIZING)
+    code: str | None = option(
+        None, "Upload this folder of your own code.", "DIR", topic=_CODE, anchor=absolute
+    )
+    script: str | None = option(
+        None, "Run this script on every GPU.", "FILE", topic=_CODE, left_out="the built-in trainer"
+    )
     pip: tuple[str, ...] = option(
-        (), "Install a requirement, or -r FILE.", "REQUIREMENT", anchor=script_options.read_pip
+        (),
+        "Install a requirement on the nodes, or with -r FILE, a list.",
+        "REQUIREMENT",
+        topic=_CODE,
+        anchor=script_options.read_pip,
     )
     env: tuple[str, ...] = option(
-        (), "Set a variable for the workers.", "KEY=VALUE", check=script_options.check_env
+        (),
+        "Set a variable for the workers.",
+        "KEY=VALUE",
+        topic=_CODE,
+        check=script_options.check_env,
     )
     secret: tuple[str, ...] = option(
-        (), "Pass this variable of yours, unrecorded.", "KEY", check=script_options.check_secret
-    )
-    rings: Literal["recipe", "striped", "none"] = option("recipe", "The order of the all-reduce.")
-    launcher: Literal["launch", "torchrun"] = option(
-        "launch", "Start workers with torch.distributed.launch or torchrun."
-    )
-    master_addr: str | None = option(
-        None, "Node 0, as the other nodes reach it.", "ADDRESS", check=_check_address, **CHANGEABLE
-    )
-    interface: str | None = option(None, "The network interface to train on.", "NAME", **CHANGEABLE)
-    python: str | None = option(None, "The nodes' Python, with torch installed.", "PATH")
-    max_restarts: int = option(3, "After a crash or a lost machine.", min=0, max=100, **CHANGEABLE)
-    stall_timeout: str = option(
-        "3m",
-        "End an attempt that hangs this long.",
-        "TIME",
-        check=_check_stall_timeout,
-        **CHANGEABLE,
+        (),
+        "Pass a variable from your shell, without recording its value.",
+        "KEY",
+        topic=_CODE,
+        check=script_options.check_secret,
     )
     max_cost: float | None = option(
-        None, "The most to pay for all attempts together.", "USD", min=0, max=1e7, **CHANGEABLE
+        None,
+        "The most to pay for rented machines, over all attempts.",
+        "USD",
+        topic=_LIMITS,
+        left_out="as --max-hours allows",
+        min=0,
+        max=1e7,
+        **CHANGEABLE,
     )
     max_hours: float | None = option(
         None,
         "The most time for all attempts; under a scheduler, for each job.",
+        "HOURS",
+        topic=_LIMITS,
+        left_out="twice the slowest estimate, and half an hour; none on your own machines",
         min=0,
         max=1e4,
         **CHANGEABLE,
     )
+    max_restarts: int = option(
+        3,
+        "How often to restart after a crash or a lost machine.",
+        topic=_LIMITS,
+        min=0,
+        max=100,
+        **CHANGEABLE,
+    )
+    stall_timeout: str = option(
+        "3m",
+        "End an attempt that hangs this long.",
+        "TIME",
+        topic=_LIMITS,
+        check=_check_stall_timeout,
+        **CHANGEABLE,
+    )
     keep: str = option(
-        "0", "Keep rented machines this long at the end, for --on.", "TIME", check=seconds_in
+        "0",
+        "Keep rented machines this long after the run, for --on.",
+        "TIME",
+        topic=_LIMITS,
+        check=seconds_in,
+    )
+    rings: Literal["recipe", "striped", "none"] = option(
+        "recipe", "Choose the ring orders of the all-reduce.", topic=_NETWORK
+    )
+    launcher: Literal["launch", "torchrun"] = option(
+        "launch", "Start workers with torch.distributed.launch or torchrun.", topic=_NETWORK
+    )
+    master_addr: str | None = option(
+        None,
+        "Node 0's address, as the other nodes reach it.",
+        "ADDRESS",
+        topic=_NETWORK,
+        left_out="found at launch",
+        check=_check_address,
+        **CHANGEABLE,
+    )
+    interface: str | None = option(
+        None,
+        "The network interface to train on.",
+        "NAME",
+        topic=_NETWORK,
+        left_out="found at launch",
+        **CHANGEABLE,
+    )
+    name: str = option(
+        "imagenet",
+        "Name the run. It is called NAME-MACHINES, and NAME alone finds it.",
+        "NAME",
+        check=_check_name,
     )
     trainer_flags: tuple[str, ...] = ()  # the words after `--`; with a script, its arguments
     others: dict[str, Any] = field(default_factory=dict, repr=False)  # other providers' options
@@ -228,6 +367,19 @@ class Options:
     def reading(self) -> dict[str, Any]:
         """Returns those of READING that are given."""
         return {name: value for name in READING if (value := getattr(self, name))}
+
+    def as_flags(self) -> list[str]:
+        """Returns the flags of the declared options that are not at their defaults."""
+        argv = []
+        for name in self.declarations():
+            if (value := getattr(self, name)) == getattr(type(self), name):
+                continue
+            if isinstance(value, bool):
+                argv.append(flag(name if value else f"no_{name}"))
+            else:
+                for each in value if isinstance(value, tuple) else [value]:
+                    argv += [flag(name), str(each)]
+        return argv
 
     def changed(self, **changes: Any) -> Self:
         return self.of(self.values() | changes)

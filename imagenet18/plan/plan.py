@@ -4,18 +4,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from imagenet18.formats.attempts import Attempt
-from imagenet18.formats.record import Speed
+from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast
+from imagenet18.plan.history import Measured, hardware_key, measured_for
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.script import script_notes
+from imagenet18.plan.suitability import schedule_warnings
 from imagenet18.plan.training import Training
 from imagenet18.plan.workload import Workload
 
 _MAY_MISS = (
-    "The records passed the target narrowly, so a healthy run can miss it; "
-    "`resume --extra-epochs 2` then goes on."
+    "The 2018 records passed the target narrowly, so a healthy run can miss it; "
+    "`resume --extra-epochs 2` then trains on."
 )
 
 
@@ -23,11 +25,11 @@ _MAY_MISS = (
 class Past:
     """What a plan knows of the run that it continues, and of others on the same hardware."""
 
-    speeds: dict[str, tuple[Speed, ...]] = field(default_factory=dict)  # by `hardware_key`
+    history: dict[str, Measured] = field(default_factory=dict)  # by `hardware_key`
     earlier: tuple[Attempt, ...] = ()  # of every run, oldest first
     run_id: str | None = None
     attempts: int = 0
-    epoch: int = 0
+    epochs_done: float = 0
     spent: Spent = field(default_factory=Spent)
 
 
@@ -43,6 +45,7 @@ class Plan:
     forecast: Forecast | None
     budget: Budget | None
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
     fallbacks: tuple["Plan", ...] = ()  # on other types of machine, in order of preference
 
     @property
@@ -52,13 +55,6 @@ class Plan:
     @property
     def data_source(self) -> str | None:
         return self.workload.data.source if self.workload.data else None
-
-
-def hardware_key(fleet: Fleet, training: Training) -> str:
-    """Returns a key that runs of the same speed share."""
-    settings = training.settings
-    key = f"{fleet.key} {settings.device} {settings.arch} {settings.precision}"
-    return f"{key} kfac" if settings.optimizer == "kfac" else key
 
 
 def record_fields(plan: Plan) -> dict[str, Any]:
@@ -71,7 +67,7 @@ def record_fields(plan: Plan) -> dict[str, Any]:
         "schedule": training.schedule.written if training else {},
         "schedule_name": training.schedule.name if training else "",
         "trainer_flags": plan.workload.argv[3:] if training else [],
-        "hardware": hardware_key(fleet, training) if training else "",
+        "hardware": hardware_key(fleet, training.settings) if training else "",
     }
 
 
@@ -85,20 +81,23 @@ def make_plan(
 ) -> Plan:
     expected = None
     if training and workload.data:
-        measured = past.speeds.get(hardware_key(fleet, training), ())
-        expected = forecast(fleet, training, workload.data.path, past.epoch, measured)
+        measured = measured_for(fleet, training.settings, past.history)
+        expected = forecast(fleet, training, workload.data.path, past.epochs_done, measured)
     slowest = expected.seconds * expected.slowest if expected else None
     if fleet.scheduled:
         budget = job_time_limit(options, fleet, slowest)
     else:
         budget = make_budget(options, fleet.billing, slowest, past.spent)
     notes = [*fleet.notes, *_unused_limits(options, fleet, budget)]
-    if options.rings == "recipe" and fleet.machines > 1:
+    warnings = [*fleet.warnings]
+    if options.rings == "recipe" and fleet.machines > 1 and fleet.on_gpu:
         striped = "; --rings striped works on any" if training else ""
         notes.append(f"Only NCCL 2.4 and older read NCCL_RINGS{striped}.")
     if training and not options.data and fleet.default_data:
         notes.append(f"No --data was given, so this trains on the {fleet.default_data} data.")
     notes += training.notes if training else script_notes(options, fleet, budget)
+    if training and (options.data or fleet.default_data) not in GENERATED_DATA:
+        warnings += schedule_warnings(training, fleet.train_images)
     if training and expected and not training.settings.bench:
         if expected.seconds_to_target and not training.settings.extra_epochs:
             notes.append(_MAY_MISS)
@@ -106,10 +105,19 @@ def make_plan(
             notes.append("The estimate is for SGD. It leaves out K-FAC's arithmetic and messages.")
         if budget:
             jobs = 1 + options.max_restarts * fleet.scheduled
-            notes += _budget_notes(replace(budget, seconds=jobs * budget.seconds), expected)
-    attempt = past.attempts + 1
+            warnings += _budget_warnings(replace(budget, seconds=jobs * budget.seconds), expected)
     return Plan(
-        run, past.run_id, attempt, options, fleet, workload, training, expected, budget, (*notes,)
+        run=run,
+        run_id=past.run_id,
+        attempt=past.attempts + 1,
+        options=options,
+        fleet=fleet,
+        workload=workload,
+        training=training,
+        forecast=expected,
+        budget=budget,
+        notes=tuple(notes),
+        warnings=tuple(warnings),
     )
 
 
@@ -130,8 +138,8 @@ def _unused_limits(options: Options, fleet: Fleet, budget: Budget | None) -> lis
     ]
 
 
-def _budget_notes(budget: Budget, expected: Forecast) -> list[str]:
-    if (share := budget.seconds / expected.expected_seconds) < 1:
+def _budget_warnings(budget: Budget, expected: Forecast) -> list[str]:
+    if (share := budget.seconds / max(1, expected.expected_seconds)) < 1:
         return [f"{budget.reason} will not reach the end: it allows {share:.0%} of the estimate."]
     if budget.seconds < max(expected.seconds, expected.expected_seconds * expected.slowest):
         return [f"{budget.reason} will not reach the end if the run is slow or misses its target."]

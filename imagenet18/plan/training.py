@@ -136,7 +136,7 @@ def _scaling_notes(
     """Says what has changed the schedule's batch and learning rate."""
     notes = []
     if settings.min_steps and not (settings.batch_size or images):
-        notes.append("The nodes will shrink the batch, and the rate with it, if the data is small.")
+        notes.append("If the data is small, the nodes will lower the batch and learning rate.")
     written = schedule.first_batch(first.world)
     if not settings.lr and schedule.peak_lr != written_lr:
         why = "" if settings.batch_size else f", to suit {images:,} images"

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from imagenet18.errors import Error
 from imagenet18.plan.options import Options
+from imagenet18.providers import load_options
 from imagenet18.providers.capacity import CapacityReport, Demand
 
 # By the provider's name, as MODULE:NAME.
@@ -16,7 +17,7 @@ class NotSearchedError(Error):
 
 
 class UnusedCloudError(NotSearchedError):
-    """A cloud was not searched, since nothing on this computer suggests that it is used."""
+    """A cloud has no credentials, and no run on this computer has used it."""
 
 
 class CloudAccount(Protocol):
@@ -34,3 +35,9 @@ def cloud_account(options: Options) -> CloudAccount | None:
         return None
     account: CloudAccount = resolve_name(f"{__package__}.{_ACCOUNTS[options.provider]}")(options)
     return account
+
+
+def has_cloud_credentials(options: Options) -> bool:
+    """Guesses whether any cloud can be asked, whichever provider the options are for."""
+    accounts = (cloud_account(load_options(options.values() | {"provider": n})) for n in _ACCOUNTS)
+    return any(account and account.seems_used() for account in accounts)

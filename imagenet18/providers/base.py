@@ -1,5 +1,6 @@
 """The interface of a provider, and the small protocols for what only some can do."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -12,9 +13,10 @@ from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.states import NodeStatus
 from imagenet18.formats.transitions import RunEvent
 from imagenet18.plan.commands import master_address, node_commands
-from imagenet18.plan.fleet import Finding, Fleet, Spec
+from imagenet18.plan.fleet import DataSize, Finding, Fleet, Spec
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.plan import Plan
+from imagenet18.providers.remote_data import size_in_store
 from imagenet18.remote.tools import tool_argv
 from imagenet18.store import is_url
 from imagenet18.store.base import Store
@@ -103,6 +105,7 @@ class Job:
         )
         trainer = None if workload.script else workload.argv[2:]
         arguments = {"world": fleet.world, "node": rank, "gpus": gpus, "has_data": has_data}
+        arguments["is_ours"] = python == sys.executable and not fleet.data_cache
         path = fleet.nodes[rank].env if workload.script else env
         tool = tool_argv("check_node", argv=trainer, **arguments)
         variables = [*self.plan.options.env, f"PYTHONPATH={path.get('PYTHONPATH', '')}"]
@@ -113,6 +116,7 @@ class Provider(ABC):
     options_type: ClassVar[type[Options]] = Options
     poll_seconds: ClassVar[float] = 1
     results_outlive_nodes: ClassVar[bool] = False  # even with no artifact store
+    leaves_folders: ClassVar[bool] = True  # on the nodes, after a release, until `remove`
     queues_in_submit: ClassVar[bool] = False  # so a queued run still needs the launching command
 
     def __init__(self, options: Options) -> None:
@@ -161,6 +165,15 @@ class Provider(ABC):
     def remove(self, run: RunContext) -> None:  # noqa: B027 (optional)
         """Deletes the nodes' working folders."""
 
+    def measure_data(self) -> DataSize | None:
+        """Counts the images of data that is not on this computer, if it can be reached."""
+        return size_in_store(self.options)
+
+    def try_nodes(self, job: Job) -> Finding:
+        """Sets up and checks the nodes as `submit` would, and leaves nothing. Raises as it does."""
+        detail = "they exist only once the run starts, so their packages and GPUs are checked then"
+        return Finding("nodes", "ok", detail)
+
     def stage(self, plan: Plan, user: User) -> str | None:
         """Puts data from this computer where the nodes can get it. Returns any new `--data`."""
         return None
@@ -204,6 +217,9 @@ class ReusesMachines(Protocol):
     def hold(self, run: RunContext, seconds: float) -> bool:
         """Keeps an ended attempt's machines this long. Returns False if it cannot."""
 
+    def can_reuse(self, run: RunContext) -> bool:
+        """Whether a launch from this computer could take over the run's kept machines."""
+
     def inherit(self, kept_by: RunContext, options: Options, typed: Collection[str]) -> Options:
         """Returns a new run's options on kept machines. `typed` names those given as flags."""
 
@@ -215,7 +231,7 @@ class Cloud(Protocol):
     def quote(self) -> Any:
         """Returns today's prices, for `Spec.resolved`."""
 
-    def alternatives(self) -> list[Options]:
-        """Returns the options for each kind of machine that is worth comparing."""
+    def alternatives(self, small: bool = False) -> list[Options]:
+        """Returns the options for each large or named type of machine, or for each of the rest."""
 
     def permissions(self) -> dict[str, Any]: ...

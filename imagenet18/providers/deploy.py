@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from fnmatch import fnmatch
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from imagenet18 import bundle
 from imagenet18.agent import redaction
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
-from imagenet18.formats.job import CODE_FOLDER, DEFAULT_PORT, INITIAL_WEIGHTS, NodeJob
+from imagenet18.formats.job import CODE_FOLDER, DEFAULT_PORT, INITIAL_WEIGHTS, NodeJob, state_name
 from imagenet18.formats.record import Node
 from imagenet18.formats.transitions import NodeProgressed
 from imagenet18.parallel import in_parallel
@@ -189,16 +191,15 @@ class Deployment:
         if not (store := self.connect(node).files(node.folder)).has(INITIAL_WEIGHTS):
             store.put(path, INITIAL_WEIGHTS)
 
-    def check_nodes(self) -> None:
+    def check_nodes(self, wrap: Callable[[list[str]], list[str]] = list) -> None:
         """Checks each node's packages, GPUs and data, and learns which launchers it has."""
         plan, jobs = self.job.plan, self._node_jobs()
         secrets = json.dumps(redaction.environment(self.job.secrets)).encode()
 
         def check(node: Node) -> dict[str, Any]:
             try:
-                result = self.connect(node).run(
-                    jobs[node.rank].check, node.folder, secrets, _SLOW_SECONDS
-                )
+                argv = wrap(jobs[node.rank].check)
+                result = self.connect(node).run(argv, node.folder, secrets, _SLOW_SECONDS)
                 stderr = redaction.redact(result.stderr, self.job.secrets.values())
                 answer = read_answer(Result(result.status, result.stdout, stderr))
             except UsageError as error:
@@ -216,9 +217,18 @@ class Deployment:
                 raise UsageError(problem, "give every node the same copy of the data")
         configs = tuple(
             replace(config, has_launch_module=answers[host]["has_launch_module"])
-            for config, host in zip(plan.fleet.nodes, hosts, strict=True)
+            for config, host in zip(plan.fleet.nodes, cycle(hosts))
         )
         self.job = replace(self.job, plan=replace(plan, fleet=replace(plan.fleet, nodes=configs)))
+
+    def check_logdir(self) -> None:
+        """Raises as node 0's agent would, if the results would replace others."""
+        node = self.nodes[0]
+        names = [file.name for file in self.connect(node).files(node.results).walk(deep=False)]
+        others = [*self.job.plan.workload.protected, state_name(0)]
+        if taken := [name for name in names if any(fnmatch(name, glob) for glob in others)]:
+            problem = f"{node.results} holds {taken[0]}, which this run would replace"
+            raise UsageError(problem, "give another --logdir")
 
     def start_agents(self) -> None:
         """Starts node 0's agent, which chooses the port, and then the others."""

@@ -16,7 +16,7 @@ from imagenet18.formats.job import JOB_FILE
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.paths import GENERATED_DATA, absolute, home
 from imagenet18.plan.commands import LOOPBACK
-from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
+from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec, describe_nodes
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Job, Log, RunContext, User
 from imagenet18.providers.data import packs_folder, stage, with_moved_pack
@@ -51,7 +51,7 @@ class LocalProvider(NodeProvider):
             nodes.append(NodeConfig(python, LOOPBACK, env | own, interface))
         crowded = f"{world} processes cannot share {len(gpus)} GPUs, so all use the CPU."
         return Fleet(
-            summary=f"{machines} x {each} {'GPU' if on_gpu else 'CPU process'}, on this computer",
+            summary=f"{describe_nodes(machines, each, on_gpu)}, on this computer",
             nodes=tuple(nodes),
             gpus_per_machine=each,
             on_gpu=on_gpu,
@@ -61,6 +61,7 @@ class LocalProvider(NodeProvider):
             key="local",
             default_data="demo",
             needs_replica=machines > 1,
+            shares_cores=not on_gpu,
             notes=(crowded,) if gpus and not on_gpu else (),
         )
 
@@ -78,6 +79,10 @@ class LocalProvider(NodeProvider):
 
     def stage(self, plan: Plan, user: User) -> str | None:
         return stage(plan, user, str(packs_folder()))
+
+    def try_nodes(self, job: Job) -> Finding:
+        first = _node(home(), 0, job.plan.fleet.nodes[0].python, job.plan.workload.logdir)
+        return self.try_on(job, [first], lambda _: LocalConnection())
 
     def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
         fleet, logdir = job.plan.fleet, job.plan.workload.logdir

@@ -3,6 +3,7 @@
 import shlex
 import time
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 from imagenet18.debug import ignoring
@@ -13,10 +14,12 @@ from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import NodeState, NodeStatus, State
 from imagenet18.formats.transitions import Allocated, Started, Timed
 from imagenet18.parallel import in_parallel
+from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Job, Log, Provider, RunContext
 from imagenet18.providers.deploy import Deployment, call_agent
 from imagenet18.providers.results import ResultSeeder
+from imagenet18.providers.trial import trial_run
 from imagenet18.remote.connection import Connection
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
@@ -65,6 +68,14 @@ class NodeProvider(Provider):
         run.apply(Started())
         if uploader:
             uploader.send_the_rest()
+
+    def try_on(self, job: Job, nodes: list[Node], connect: Callable[[Node], Connection]) -> Finding:
+        """Implements `try_nodes`, for nodes that exist before a launch."""
+        with trial_run(nodes, connect) as run:
+            self.set_up(deployment := Deployment(job, run, connect))
+            deployment.check_nodes()
+            deployment.check_logdir()
+        return Finding("nodes", "ok", "each has all that the run needs")
 
     def poll(self, run: RunContext) -> list[NodeStatus]:
         nodes = [] if run.record.state in (State.PROVISIONING, State.QUEUED) else run.record.nodes

@@ -27,10 +27,16 @@ _OLDEST_PYTHON = [3, 11]
 
 @dataclass(frozen=True)
 class RemoteOptions(Options):
-    jump: str | None = option(None, "A jump host.", "HOST")
-    workdir: str = option("~/imagenet18-work", "The nodes' folder for all that we write.", "PATH")
+    jump: str | None = option(None, "Connect through this jump host.", "HOST")
+    workdir: str = option(
+        "~/imagenet18-work", "The folder on the nodes for runs and caches.", "PATH"
+    )
     wheelhouse: str | None = option(
-        None, "Wheels for the packages that a node lacks.", "FOLDER", anchor=located
+        None,
+        "Install the packages that a node lacks from this folder of wheels.",
+        "FOLDER",
+        left_out="the package index",
+        anchor=located,
     )
 
 
@@ -38,9 +44,15 @@ class RemoteOptions(Options):
 class LoginOptions(RemoteOptions):
     """For hosts that the user logs in to with keys of their own."""
 
-    ssh_key: str | None = option(None, "The key to log in with.", "FILE", anchor=absolute)
+    ssh_key: str | None = option(
+        None, "The key to log in with.", "FILE", left_out="as ssh chooses", anchor=absolute
+    )
     known_hosts: str | None = option(
-        None, "In place of ~/.ssh/known_hosts.", "FILE", anchor=absolute
+        None,
+        "Check host keys against this file.",
+        "FILE",
+        left_out="~/.ssh/known_hosts",
+        anchor=absolute,
     )
 
 

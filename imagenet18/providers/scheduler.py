@@ -21,7 +21,7 @@ from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.states import Failure, NodeState, NodeStatus, State
 from imagenet18.formats.transitions import Allocated, Placed, Restarted
 from imagenet18.paths import ON_NODE
-from imagenet18.plan.fleet import Fleet, NodeConfig, Spec, short_hash
+from imagenet18.plan.fleet import Fleet, NodeConfig, Spec, describe_nodes, short_hash
 from imagenet18.plan.options import CHANGEABLE, SIZING, Options, option
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.script_options import parse_env
@@ -44,9 +44,14 @@ _SHORTEST_PAUSE_SECONDS = 2
 
 @dataclass(frozen=True)
 class SchedulerOptions(Options):
-    gpu: bool = option(True, "Ask for GPUs.", **SIZING)
+    gpu: bool = option(True, "Ask the scheduler for GPUs.", **SIZING)
     cores: int | None = option(
-        None, f"For each node. Left out, {_CORES_PER_GPU} a GPU.", min=1, max=4096, **CHANGEABLE
+        None,
+        "The CPU cores to ask for, for each node.",
+        left_out=f"{_CORES_PER_GPU} a GPU",
+        min=1,
+        max=4096,
+        **CHANGEABLE,
     )
 
 
@@ -97,7 +102,7 @@ class SchedulerProvider(Provider):
         on_gpu = spec.device == "cuda" or (options.gpu and spec.device != "cpu")
         node = NodeConfig(python, env=REMOTE_ENV, interface=options.interface)
         return Fleet(
-            summary=f"{machines} x {each} {'GPU' if on_gpu else 'CPU process'}, {where}",
+            summary=f"{describe_nodes(machines, each, on_gpu)}, {where}",
             nodes=(node,) * machines,
             gpus_per_machine=each,
             on_gpu=on_gpu,

@@ -8,24 +8,27 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.parallel import in_parallel
 from imagenet18.paths import absolute
-from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
+from imagenet18.plan.fleet import DataSize, Finding, Fleet, NodeConfig, Spec, describe_nodes
 from imagenet18.plan.options import CHANGEABLE, SIZING, option
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
 from imagenet18.providers.base import Job, Log, RunContext, User
 from imagenet18.providers.deploy import check_wheelhouse
+from imagenet18.providers.remote_data import size_on_node
 from imagenet18.providers.remote_nodes import REMOTE_ENV, LoginOptions, RemoteProvider, lay_out
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE
 from imagenet18.remote.endpoint import Endpoint, resolve
 from imagenet18.remote.hosts import Host, parse_host, read_hosts
 from imagenet18.remote.network import HostInfo, cluster_addresses, interface_of
 
+_MOST_NAMED = 4
+
 
 @dataclass(frozen=True)
 class SshOptions(LoginOptions):
     hosts: str | None = option(
         None,
-        "[user@]host[:port] a line.",
+        "Train on the hosts in this file, one [user@]host[:port] a line.",
         "FILE",
         anchor=absolute,
         resets="machines",
@@ -47,11 +50,11 @@ class SshProvider(RemoteProvider):
         slots = min((host.slots for host in hosts if host.slots), default=None)
         found = min(fewest or 1, MAX_GPUS_PER_MACHINE) if on_gpu else 1
         each = options.gpus_per_machine or slots or found
-        unit = "GPU" if on_gpu else "CPU process"
         unknown = NodeConfig(self.python, env=REMOTE_ENV, interface=options.interface)
         unasked = "GPUs are counted at launch; a host with none trains on its CPU, in fp32."
+        named = ", ".join(map(str, hosts[:_MOST_NAMED])) + ", ..." * (len(hosts) > _MOST_NAMED)
         return Fleet(
-            summary=f"{len(hosts)} x {each} {unit}, over SSH: {', '.join(map(str, hosts))}",
+            summary=f"{describe_nodes(len(hosts), each, on_gpu)}, over SSH: {named}",
             nodes=self._node_configs(infos, each, on_gpu) if infos else (unknown,) * len(hosts),
             gpus_per_machine=each,
             on_gpu=on_gpu,
@@ -89,13 +92,19 @@ class SshProvider(RemoteProvider):
         ]
         return findings + check_wheelhouse(self.options.wheelhouse), infos
 
+    def measure_data(self) -> DataSize | None:
+        first = self.connection_to(self._resolve(self._hosts[0]))
+        return size_on_node(self.options, first) or super().measure_data()
+
     def stage(self, plan: Plan, user: User) -> str | None:
         return data.stage(plan, user, str(data.packs_folder()))
 
     def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
-        pairs = enumerate(zip(self._hosts, job.plan.fleet.resolved, strict=True))
-        nodes = [lay_out(job, run.record.id, rank, str(host), info) for rank, (host, info) in pairs]
-        return nodes, job.plan
+        return self._lay_out(job, run.record.id), job.plan
+
+    def try_nodes(self, job: Job) -> Finding:
+        connections = [self.connection_to(self._resolve(host)) for host in self._hosts]
+        return self.try_on(job, self._lay_out(job, "doctor"), lambda node: connections[node.rank])
 
     def endpoint(self, run: RunContext, host: str) -> Endpoint:
         return self._resolve(parse_host(host, "host"))
@@ -116,6 +125,10 @@ class SshProvider(RemoteProvider):
                 "list more hosts, or leave --machines out",
             )
         return hosts[: options.machines]
+
+    def _lay_out(self, job: Job, run_id: str) -> list[Node]:
+        pairs = enumerate(zip(self._hosts, job.plan.fleet.resolved, strict=True))
+        return [lay_out(job, run_id, rank, str(host), info) for rank, (host, info) in pairs]
 
     def _resolve(self, host: Host) -> Endpoint:
         ours = self.options
@@ -141,7 +154,7 @@ class SshProvider(RemoteProvider):
         wanted = self.options.gpus_per_machine or host.slots or 1
         if with_gpus and (answer["gpus"] or 0) < wanted:
             has = "nvidia-smi fails" if answer["gpus"] is None else f"it has {answer['gpus']} GPUs"
-            fix = "mend or drop this host; or train on CPUs, with `-- --device cpu`"
+            fix = "repair or drop this host; or train on CPUs, with `-- --device cpu`"
             return Finding(name, "failure", f"{has}, and the run needs {wanted}", fix)
         if interface and interface not in answer["interfaces"]:
             fix = f"give one of: {', '.join(answer['interfaces'])}"

@@ -6,10 +6,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from imagenet18.debug import ignoring
+from imagenet18.errors import Error
 from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
 from imagenet18.paths import GENERATED_DATA
-from imagenet18.plan.fleet import Fleet
+from imagenet18.plan.fleet import DataSize, Fleet
+from imagenet18.plan.forecast import GENERATED_SIZES
 from imagenet18.plan.options import Options
 from imagenet18.plan.workload import Data
 from imagenet18.remote.tools import call_tool
@@ -21,6 +24,7 @@ class Survey:
     kind: str
     train_images: int
     classes: int | None
+    val_images: int | None = None
     warnings: list[str] = field(default_factory=list)
     # The rest are of the pack that must be made, if any, and the two sizes are estimates.
     fingerprint: str = ""
@@ -46,20 +50,40 @@ def packing_arguments(options: Options, source: Path | str, data: Data) -> dict[
     return recipe | options.reading()
 
 
-def survey(options: Options, fleet: Fleet, data: Data, quick: bool = False) -> Survey | None:
-    """Returns None for data that is elsewhere; or if `quick`, that is not a pack."""
+def local_size(options: Options, fleet: Fleet, data: Data) -> DataSize | None:
+    """Counts the images of data on this computer. The checks report any that cannot be read."""
+    if data.path in GENERATED_SIZES:
+        return GENERATED_SIZES[data.path]
+    if (
+        not fleet.data_cache
+        and Path(resized := f"{data.path}{(data.variants or [''])[0]}").is_dir()
+    ):
+        data = data._replace(path=resized)
+    with ignoring(Error):
+        if found := survey(options, fleet, data):
+            return DataSize(found.train_images, found.val_images, found.classes)
+    return None
+
+
+def survey(options: Options, fleet: Fleet, data: Data) -> Survey | None:
+    """Returns None for data that is elsewhere, or that has resized copies beside it."""
     if not (source := local_source(fleet, data)):
         return None
     if manifest := read_manifest(source):
-        return Survey("a pack", manifest.counts["train"], len(manifest.classes))
+        size = DataSize.of_pack(manifest)
+        return Survey("a pack", size.train_images, size.classes, size.val_images)
     # The trainer reads resized copies in place, and their full-size folder may be incomplete.
-    resized = not (fleet.data_cache or options.reading()) and Path(f"{source}-sz").is_dir()
-    if quick or resized:
+    if not (fleet.data_cache or options.reading()) and Path(f"{source}-sz").is_dir():
         return None
     arguments = packing_arguments(options, source, data) | {"copied": bool(fleet.data_cache)}
-    return _survey(json.dumps(arguments))
+    if isinstance(found := _survey(json.dumps(arguments)), Error):
+        raise found
+    return found
 
 
 @cache  # a launch plans several times, and a large dataset takes a while to list
-def _survey(arguments: str) -> Survey:
-    return Survey(**call_tool("forecast", **json.loads(arguments)))
+def _survey(arguments: str) -> Survey | Error:
+    try:
+        return Survey(**call_tool("forecast", **json.loads(arguments)))
+    except Error as error:
+        return error

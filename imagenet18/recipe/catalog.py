@@ -10,7 +10,8 @@ from imagenet18.recipe.document import read_text
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Schedule
 
-FINETUNE = "finetune"
+FINETUNE, QUICK = "finetune", "quick"
+QUICK_IMAGES = (1000, 100_000)  # the sizes of dataset that `quick` is for
 _FOLDER = bundle.ROOT / "schedules"
 _CLASSIC_MACHINES = (1, 4, 8, 16)
 
@@ -18,6 +19,10 @@ _CLASSIC_MACHINES = (1, 4, 8, 16)
 def builtin_names() -> list[str]:
     names = [path.stem for path in _FOLDER.glob("*.yaml")]
     return sorted(names, key=lambda name: (not name.isdigit(), name.zfill(3)))
+
+
+def is_for_imagenet(name: str) -> bool:
+    return name in builtin_names() and name not in (FINETUNE, QUICK, "demo")
 
 
 def summary(name: str) -> str:

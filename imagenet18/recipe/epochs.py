@@ -16,9 +16,11 @@ from imagenet18.recipe.schedule import (
     with_size,
 )
 from imagenet18.recipe.settings import TrainConfig
+from imagenet18.text import plural
 
 SMALL_BATCH = 8  # batch norm needs about this many images on each rank
 _SMALLEST_GLOBAL_BATCH = 16
+_FEW_STEPS = 10
 
 
 def apply_config(
@@ -49,6 +51,16 @@ def apply_config(
     return schedule, extend(epochs, config.extra_epochs)
 
 
+def few_steps_warning(images: int, epochs: tuple[Epoch, ...]) -> str:
+    widest = max(epochs, key=lambda epoch: epoch.global_batch)
+    if (steps := widest.steps(images)) >= _FEW_STEPS:
+        return ""
+    return (
+        f"{images:,} images make only {plural(steps, 'step')} an epoch at a global "
+        f"batch of {widest.global_batch:,}; a smaller --batch-size would learn more"
+    )
+
+
 def _fit_batch(batch: int, min_steps: int, world: int, images: int | None) -> int:
     smallest = max(_SMALLEST_GLOBAL_BATCH, SMALL_BATCH * world)
     while images and images < min_steps * batch and batch // 2 >= smallest:
@@ -57,10 +69,12 @@ def _fit_batch(batch: int, min_steps: int, world: int, images: int | None) -> in
 
 
 def _lr_factor(schedule: Schedule, config: TrainConfig, batch_scale: float) -> float:
-    """Without --lr, SGD's rate follows the batch, and an adaptive one its square root."""
+    """Without --lr, SGD's learning rate follows the batch, and an adaptive one its square root."""
     if not config.lr:
         power = 1 if config.optimizer in ("sgd", "lars", "kfac") else 0.5
         return math.pow(batch_scale, power)
     if not schedule.peak_lr:
-        raise UsageError("--lr cannot scale a schedule whose rates are all 0", "leave it out")
+        raise UsageError(
+            "--lr cannot scale a schedule whose learning rates are all 0", "leave it out"
+        )
     return config.lr / schedule.peak_lr

@@ -6,7 +6,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -51,6 +51,8 @@ _FP32_SLOWDOWN = 3
 _LEAST_ARITHMETIC = 0.4  # of ResNet-50's; a guess
 _SPREAD = 0.1  # between runs of one recipe on one fleet
 _SPREAD_BEYOND_THE_FIT = 0.3  # a guess
+_ROUGH = 3  # the factor, each way, for a speed from another model or from far other image sizes
+_FORWARD_SHARE = 1 / 3  # of a training pass
 
 
 class Basis(NamedTuple):
@@ -71,6 +73,11 @@ class Scenario:
     precision: str | None = "fp16"
     measured: tuple[Speed, ...] = ()
     on_gpu: bool = True
+    has_fit: bool = True  # False if only `measured` says anything of this hardware
+    other_model: str | None = None  # whose speeds `measured` was scaled from
+    shares_cores: bool = False
+    val_images: int = 0
+    validated: Collection[int] = ()  # epochs' numbers
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,7 @@ class Estimate:
 def terms(epoch: Epoch, images: int, machines: int) -> tuple[float, ...]:
     new = epoch.number == epoch.data.start
     share = images * (epoch.data.size / 224) ** 2 / epoch.world
+    share *= _FORWARD_SHARE if epoch.frozen else 1
     return share, epoch.steps(images) * math.log2(machines), 1, new, new and epoch.data.rect_val
 
 
@@ -113,6 +121,10 @@ def estimate(work: Scenario) -> Estimate:
     fastest = sum(seconds(most, max(network, 1)))
     known = [bool(_alike(work.measured, epoch)) for epoch in work.epochs]
     spread = _SPREAD
+    if work.measured and not work.has_fit and (work.other_model or not all(known)):
+        theirs = f"of {work.other_model}" if work.other_model else "at other image sizes"
+        basis = Basis("guess", f"a rough guess, scaled from your runs {theirs} on this hardware")
+        return Estimate(expected, 1 / _ROUGH, _ROUGH, basis)
     if all(known):
         basis = Basis("measured", "from your own runs on this hardware")
     elif any(known):
@@ -182,7 +194,7 @@ def _alike(measured: Sequence[Speed], epoch: Epoch) -> list[Speed]:
 
 def _calibrated(costs: Costs, epoch: Epoch, work: Scenario) -> Costs:
     """Adjusts the costs so that the model agrees with the closest measurement."""
-    if not (measured := _alike(work.measured, epoch)):
+    if not (measured := _alike(work.measured, epoch) or (() if work.has_fit else work.measured)):
         return costs
 
     def distance(speed: Speed) -> tuple[int, ...]:
@@ -193,11 +205,21 @@ def _calibrated(costs: Costs, epoch: Epoch, work: Scenario) -> Costs:
 
     like = min(measured, key=distance)
     if not work.on_gpu:  # the rest is mostly cuDNN's search for kernels, and ImageNet's validation
-        costs = _steps_only(costs)
+        timed = min((s for s in measured if s.val_images_per_second), key=distance, default=like)
+        costs = replace(_steps_only(costs), epoch=_validation_seconds(timed, epoch, work))
     step_seconds = like.batch * like.world / like.images_per_second
     network = min(costs.step * math.log2(like.machines), step_seconds / 2)
+    crowding = epoch.world / like.world if work.shares_cores else 1
     return replace(
         costs,
-        image=(step_seconds - network) / like.batch / (like.size / 224) ** 2,
+        image=(step_seconds - network) / like.batch / (like.size / 224) ** 2 * crowding,
         step=network / math.log2(like.machines) if like.machines > 1 else costs.step,
     )
+
+
+def _validation_seconds(like: Speed, epoch: Epoch, work: Scenario) -> float:
+    if epoch.number not in work.validated:
+        return 0
+    speed = like.val_images_per_second or like.images_per_second / _FORWARD_SHARE
+    speed *= 1 if work.shares_cores else epoch.world / like.world
+    return work.val_images / speed * (epoch.data.size / like.size) ** 2

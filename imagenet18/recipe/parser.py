@@ -69,7 +69,9 @@ def parse_schedule(source: str, origin: str) -> Schedule:
             f"{origin}: no data at epoch 0", "add a phase like {ep: 0, sz: 128, bs: 64}"
         )
     if not any(entry.span[0] == 0 for entry in lr_entries):
-        raise UsageError(f"{origin}: no rate at epoch 0", "add a phase like {ep: [0, 5], lr: 0.1}")
+        raise UsageError(
+            f"{origin}: no learning rate at epoch 0", "add a phase like {ep: [0, 5], lr: 0.1}"
+        )
 
     epochs = max(entry.span[1] for entry in lr_entries)
     lr_phases = _lr_phases(lr_entries, epochs)
@@ -85,8 +87,8 @@ def parse_schedule(source: str, origin: str) -> Schedule:
         trainer=read_table(trainer, SCHEDULE_READERS, f"{origin}, trainer") if trainer else {},
         written=top | {"phases": [entry.keys for entry in entries]},
         warnings=tuple(
-            f"{entry.place}: as in the original, epoch_step holds the rate for whole epochs even "
-            "when it is false. Remove the key for a smooth ramp."
+            f"{entry.place}: as in the original, epoch_step holds the learning rate for whole "
+            "epochs even when it is false. Remove the key for a smooth ramp."
             for entry in lr_entries
             if entry.keys.get("epoch_step") is False
         ),
@@ -111,6 +113,8 @@ def _top_level(parsed: Value, origin: str) -> dict[str, Any]:
         "trainer": section,
         "phases": phases,
     }
+    if isinstance(parsed, Table) and (misplaced := sorted(parsed.keys() & SCHEDULE_READERS.keys())):
+        raise UsageError(f"{origin}: unknown key {misplaced[0]!r}", "move it under 'trainer:'")
     top = read_table(parsed, readers, origin) if isinstance(parsed, Table) else {"phases": parsed}
     if not isinstance(top.get("phases"), list) or not top["phases"]:
         raise UsageError(f"{origin} has no phases", "give a list of them, under 'phases:' or bare")
@@ -135,9 +139,11 @@ def _entry(item: Value, index: int, origin: str) -> _Entry:
     if "bs" not in keys and (idle := [key for key in (*_LOADER_KEYS, "keep_dl") if key in keys]):
         raise entry.error(f"{idle[0]} can never fire without bs", "add bs to make a data phase")
     if "lr" not in keys and (idle := [key for key in _LR_KEYS if key in keys]):
-        raise entry.error(f"{idle[0]} can never fire without lr", "move it to a rate phase")
+        raise entry.error(
+            f"{idle[0]} can never fire without lr", "move it to a learning-rate phase"
+        )
     if "bs" not in keys and "lr" not in keys:
-        raise entry.error("it can never fire", "add bs and sz for data, or lr for a rate")
+        raise entry.error("it can never fire", "add bs and sz for data, or lr for a learning rate")
     return entry
 
 
@@ -145,8 +151,8 @@ def _lr_phases(entries: list[_Entry], epochs: int) -> tuple[LrPhase, ...]:
     for entry, later in pairwise(entries):
         if later.span[0] <= entry.span[0]:
             raise entry.error(
-                f"it can never fire: the next rate overrides it from epoch {later.span[0]} on",
-                "list the rates in the order of their epochs, one to an epoch",
+                f"it can never fire: the next lr overrides it from epoch {later.span[0]} on",
+                "list the learning rates in the order of their epochs, one to an epoch",
             )
     phases = []
     successors = [entry.span[0] for entry in entries[1:]] + [epochs]
@@ -161,16 +167,18 @@ def _lr_phases(entries: list[_Entry], epochs: int) -> tuple[LrPhase, ...]:
         if start == epochs:
             raise entry.error(
                 f"it can never fire: the schedule ends as epoch {epochs} begins",
-                f"give the last rate an end, as in ep: [{start}, {start + 1}]",
+                f"give the last learning rate an end, as in ep: [{start}, {start + 1}]",
             )
         if ramps and end < successor:
             raise entry.error(
                 f"the ramp ends at epoch {end}, which leaves a gap until epoch {successor}",
-                f"end it at {successor}, or hold the rate with {{ep: {end}, lr: {last:g}}}",
+                f"end it at {successor}, or hold it with {{ep: {end}, lr: {last:g}}}",
             )
         shape = entry.keys.get("shape", "linear")
         if shape == "cosine" and not ramps:
-            raise entry.error("a constant rate has no shape", f"write lr as [{first:g}, LAST]")
+            raise entry.error(
+                "a constant learning rate has no shape", f"write lr as [{first:g}, LAST]"
+            )
         stepped = "epoch_step" in entry.keys
         phases.append(
             LrPhase(start, end, first, last, stepped, momentum and _ends(momentum), shape)
@@ -193,8 +201,8 @@ def _data_phases(entries: list[_Entry], epochs: int) -> tuple[DataPhase, ...]:
             )
         if start >= epochs:
             raise entry.error(
-                f"it can never fire: the rates end the schedule after epoch {epochs - 1}",
-                "start it earlier, or make the last rate longer",
+                f"it can never fire: the learning rates end the schedule after epoch {epochs - 1}",
+                "start it earlier, or make the last learning rate longer",
             )
         if phases and phases[-1].start == start:
             raise entry.error(

@@ -193,6 +193,15 @@ def scale_lr(schedule: Schedule, factor: float) -> Schedule:
     return replace(schedule, lr_phases=tuple(phases))
 
 
+def validated_epochs(epochs: tuple[Epoch, ...], val_every: int) -> set[int]:
+    """Returns the numbers of every `val_every`-th epoch, the schedule's last, and any extra."""
+    return {
+        epoch.number
+        for epoch, following in zip(epochs, [*epochs[1:], None], strict=True)
+        if not following or following.extra or (epoch.number + 1) % val_every == 0
+    }
+
+
 def phase_starts(epochs: tuple[Epoch, ...]) -> list[Epoch]:
     return [epoch for epoch in epochs if epoch.number == epoch.data.start]
 

@@ -37,8 +37,11 @@ _IGNORED_SWITCHES = ("--distributed", "--skip-auto-shutdown")
 _IGNORED_OPTIONS = ("--local_rank", "--local-rank")
 
 
-def _setting(default: Any, read: Reader[Any], about: str, *aliases: str, **traits: bool) -> Any:
-    """Declares a setting. Schedules may hold `tuned` ones; resumes cannot change `fixed` ones."""
+def _setting(default: Any, read: Reader[Any], about: str, *aliases: str, **traits: Any) -> Any:
+    """Declares a setting. Schedules may hold `tuned` ones; resumes cannot change `fixed` ones.
+
+    In the help, a `topic` heads this setting and those after it.
+    """
     declared = {"read": read, "about": about, "aliases": aliases, "tuned": True, "fixed": False}
     return field(default=default, metadata=declared | traits)
 
@@ -51,8 +54,15 @@ _fixed_run_setting = partial(_setting, tuned=False, fixed=True)
 @dataclass(frozen=True)
 class TrainConfig:
     arch: str = _fixed_setting(
-        "resnet50", read_arch, "a model's name, timm:NAME or MODULE:FUNCTION"
+        "resnet50", read_arch, "a model's name, timm:NAME or MODULE:FUNCTION", topic="Model"
     )
+    size: int | None = _fixed_run_setting(
+        None, integer(8, 2048), "use this image size in every phase"
+    )
+    init_bn0: bool = _setting(
+        False, boolean, "zero each block's last batch-norm scale; draw the head with std 0.01"
+    )
+    blurpool: bool = _fixed_setting(False, boolean, "blur before each strided convolution")
     precision: str | None = _setting(
         None,
         one_of("fp16", "bf16", "fp32", "auto"),
@@ -61,14 +71,46 @@ class TrainConfig:
     loss_scale: float | None = _setting(
         None, number(0, 2**24, above=True), "a fixed fp16 loss scale, in place of the dynamic one"
     )
-    init_bn0: bool = _setting(
-        False, boolean, "zero each block's last batch-norm scale; draw the head with std 0.01"
+
+    schedule: str | None = _fixed_run_setting(
+        None, text, "a built-in schedule's name, or a file", topic="Schedule"
     )
-    no_bn_wd: bool = _setting(False, boolean, "no weight decay in normalisation layers")
-    optimizer: str = _fixed_setting("sgd", one_of(*OPTIMIZERS), ", ".join(OPTIMIZERS))
+    phases: str | None = _fixed_run_setting(None, text, "a schedule, written out in the flag")
+    epochs: int | None = _fixed_run_setting(
+        None, integer(1, MAX_EPOCHS), "stretch the schedule to this many epochs"
+    )
+    extra_epochs: int = _run_setting(
+        0, integer(0, MAX_EPOCHS), "repeat the last epoch this often, or until the target"
+    )
+    lr: float | None = _fixed_run_setting(
+        None, number(0, 100, above=True), "scale the schedule's learning rates to this peak"
+    )
+    batch_size: int | None = _fixed_run_setting(
+        None, integer(2, MAX_GLOBAL_BATCH), "scale the schedule's batches: the first, on all GPUs"
+    )
+    target_top1: float | None = _run_setting(
+        None, number(0, 100, above=True), "end at this top-1 accuracy"
+    )
+    target_top5: float | None = _run_setting(
+        None, number(0, 100, above=True), "end at this top-5 accuracy, on any data"
+    )
+    no_early_stop: bool = _run_setting(False, boolean, "run every epoch, target or not")
+    start_epoch: int = _fixed_run_setting(
+        0, integer(0, MAX_EPOCHS), "skip the epochs before this one"
+    )
+
+    optimizer: str = _fixed_setting(
+        "sgd", one_of(*OPTIMIZERS), ", ".join(OPTIMIZERS), topic="Optimiser"
+    )
     momentum: float = _setting(0.9, number(0, 0.9999), "the optimiser's momentum; AdamW's beta1")
+    nesterov: bool = _setting(False, boolean, "use Nesterov momentum")
     weight_decay: float = _setting(
         1e-4, number(0, 1), "L2 penalty; decoupled in AdamW and Muon", "--wd"
+    )
+    no_bn_wd: bool = _setting(False, boolean, "no weight decay in normalisation layers")
+    clip_grad: float = _setting(0.0, number(0, 10**9), "the largest gradient norm; 0 for no limit")
+    ema: float = _fixed_setting(
+        0.0, number(0, 0.999999), "decay of a moving average of the weights; 0 for none"
     )
     kfac_every: int = _setting(100, integer(1, 10**9), "steps between K-FAC's eigendecompositions")
     kfac_damping: float = _setting(
@@ -80,12 +122,13 @@ class TrainConfig:
     kfac_max_factor: int = _fixed_setting(
         4608, integer(1, 16_384), "a layer whose K-FAC factor has more rows gets SGD"
     )
-    clip_grad: float = _setting(0.0, number(0, 10**9), "the largest gradient norm; 0 for no limit")
-    ema: float = _fixed_setting(
-        0.0, number(0, 0.999999), "decay of a moving average of the weights; 0 for none"
+
+    pretrained: str | None = _fixed_run_setting(
+        None,
+        text,
+        "fine-tune these weights: a Hugging Face or timm name, a file or a run",
+        topic="Fine-tuning",
     )
-    mixup: float = _setting(0.0, number(0, 100), "mixup's alpha; 0 for none")
-    cutmix: float = _setting(0.0, number(0, 100), "CutMix's alpha; 0 for none")
     freeze_epochs: int = _fixed_setting(
         0, integer(0, MAX_EPOCHS), "train only the head in this many first epochs"
     )
@@ -98,84 +141,35 @@ class TrainConfig:
         0, integer(0, 10**9), "with fewer images, that share shrinks in proportion, to a tenth"
     )
     warmup_steps: int = _setting(
-        0, integer(0, 10**9), "ramp the rate up after the frozen epochs, for an epoch at most"
+        0, integer(0, 10**9), "steps of learning-rate warm-up after the frozen epochs"
     )
     min_steps: int = _fixed_setting(
         0, integer(0, 10**9), "halve the batch until an epoch has this many steps"
     )
     mean: tuple[float, ...] | None = _fixed_setting(
-        None, per_channel(number(0, 1)), "of the input, as R,G,B; left out, the weights'"
+        None, per_channel(number(0, 1)), "the input's mean, as R,G,B; left out, the weights'"
     )
     std: tuple[float, ...] | None = _fixed_setting(
-        None, per_channel(number(0, 1, above=True)), "likewise; with no weights, ImageNet's"
+        None,
+        per_channel(number(0, 1, above=True)),
+        "the input's standard deviation, as R,G,B; left out, the weights'",
     )
-    no_crop: bool = _setting(False, boolean, "train and validate on the whole central square")
-    no_flip: bool = _setting(False, boolean, "do not mirror training images")
-    label_smoothing: float = _setting(0.0, number(0, 0.9), "of the training loss")
-    nesterov: bool = _setting(False, boolean, "Nesterov momentum")
-    blurpool: bool = _fixed_setting(False, boolean, "blur before each strided convolution")
-    val_flip: bool = _setting(False, boolean, "validate on each image and its mirror image")
-    val_every: int = _setting(1, integer(1, MAX_EPOCHS), "epochs between validations")
-    best_by: str = _setting("top5", one_of("top1", "top5"), "the score that chooses best.pt")
-    compile: bool = _setting(False, boolean, "torch.compile, once for each training shape")
-    cuda_graphs: bool = _setting(False, boolean, "replay each phase's step as a CUDA graph")
-    compress: str | None = _setting(
-        None, one_of(*COMPRESSIONS), "of gradients; left out, the precision on several machines"
-    )
-    reduce: str = _setting(
-        "mean", one_of("mean", "adasum"), "mean, or adasum for the adaptive sum between machines"
-    )
-    overlap_step: bool = _setting(
-        False, boolean, "update each bucket's parameters as soon as its reduction ends"
-    )
-    checkpoint_every: float = _setting(120.0, number(0, 10**6), "seconds; 0 for epoch ends only")
-    seed: int = _fixed_setting(0, integer(0, 2**32 - 1), "decides weights, order and augmentation")
-    micro_batch: int | None = _setting(
-        None, integer(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
-    )
-    batches_per_pushpull: int | None = _setting(
-        None, integer(1, MAX_BATCH), "forward passes in each optimiser step"
-    )
-    workers: int | None = _setting(None, integer(0, 256), "loader processes for each rank", "-j")
-    cache: str = _setting("auto", one_of("auto", "on", "off"), "keep a pack's images decoded")
-    print_freq: int = _setting(5, integer(1, 10**9), "steps between log lines", "-p")
 
-    schedule: str | None = _fixed_run_setting(None, text, "a built-in schedule's name, or a file")
-    phases: str | None = _fixed_run_setting(None, text, "a schedule, written out in the flag")
-    epochs: int | None = _fixed_run_setting(
-        None, integer(1, MAX_EPOCHS), "stretch the schedule to this"
+    no_crop: bool = _setting(
+        False, boolean, "train and validate on the whole central square", topic="Augmentation"
     )
-    extra_epochs: int = _run_setting(
-        0, integer(0, MAX_EPOCHS), "repeat the last epoch this often, or until the target"
+    no_flip: bool = _setting(False, boolean, "do not mirror training images")
+    mixup: float = _setting(0.0, number(0, 100), "mixup's alpha; 0 for none")
+    cutmix: float = _setting(0.0, number(0, 100), "CutMix's alpha; 0 for none")
+    label_smoothing: float = _setting(0.0, number(0, 0.9), "label smoothing in the training loss")
+    seed: int = _fixed_setting(0, integer(0, 2**32 - 1), "decides weights, order and augmentation")
+
+    val_every: int = _setting(
+        1, integer(1, MAX_EPOCHS), "epochs between validations", topic="Validation"
     )
-    size: int | None = _fixed_run_setting(
-        None, integer(8, 2048), "use this image size in every phase"
-    )
-    lr: float | None = _fixed_run_setting(
-        None, number(0, 100, above=True), "scale the schedule's learning rates to this peak"
-    )
-    batch_size: int | None = _fixed_run_setting(
-        None, integer(2, MAX_GLOBAL_BATCH), "scale the schedule's batches: the first, on all GPUs"
-    )
-    pretrained: str | None = _fixed_run_setting(
-        None, text, "fine-tune these weights: a Hugging Face or timm name, a file or a run"
-    )
-    target_top1: float | None = _run_setting(
-        None, number(0, 100, above=True), "end at this top-1 accuracy"
-    )
-    target_top5: float | None = _run_setting(
-        None, number(0, 100, above=True), "end at this top-5 accuracy, on any data"
-    )
-    no_early_stop: bool = _run_setting(False, boolean, "run every epoch, target or not")
-    start_epoch: int = _fixed_run_setting(
-        0, integer(0, MAX_EPOCHS), "skip the epochs before this one"
-    )
-    resume: str | None = _fixed_run_setting(None, text, "continue from this checkpoint")
-    auto_resume: bool = _run_setting(False, boolean, "continue from --logdir's newest checkpoint")
-    spare: bool = _run_setting(False, boolean, "node 1 writes checkpoints too, in case 0 is lost")
-    striped: bool = _run_setting(False, boolean, "cut each gradient bucket across the rings")
-    bench: str | None = _fixed_run_setting(
-        None, one_of("step", "network"), "measure, and do not train"
+    val_flip: bool = _setting(False, boolean, "validate on each image and its mirror image")
+    best_by: str = _setting(
+        "top5", one_of("top1", "top5"), "the score that chooses best.pt: top1 or top5"
     )
     evaluate: bool = _fixed_run_setting(False, boolean, "only validate what --resume loads", "-e")
     sharpness: bool = _run_setting(
@@ -190,17 +184,60 @@ class TrainConfig:
     sharpness_iterations: int = _run_setting(
         100, integer(2, 10_000), "the most iterations for --sharpness"
     )
-    short_epoch: bool = _fixed_run_setting(
-        False, boolean, "11 batches to a pass, for a quick trial"
+
+    compile: bool = _setting(
+        False, boolean, "use torch.compile, once for each training shape", topic="Speed and memory"
     )
-    synthetic_data: bool = _fixed_run_setting(False, boolean, "the same as `synthetic` for DATA")
+    cuda_graphs: bool = _setting(False, boolean, "replay each phase's step as a CUDA graph")
+    micro_batch: int | None = _setting(
+        None, integer(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
+    )
+    batches_per_pushpull: int | None = _setting(
+        None, integer(1, MAX_BATCH), "forward passes in each optimiser step"
+    )
+    workers: int | None = _setting(None, integer(0, 256), "loader processes for each rank", "-j")
+    cache: str = _setting(
+        "auto", one_of("auto", "on", "off"), "keep a pack's images decoded: auto, on or off"
+    )
     device: str | None = _run_setting(
         None, one_of("cuda", "cpu"), "cuda or cpu; left out, as found"
     )
+
+    compress: str | None = _setting(
+        None,
+        one_of(*COMPRESSIONS),
+        "gradient compression: none, fp16, bf16 or fp16-residual; left out, by the precision",
+        topic="Communication",
+    )
+    reduce: str = _setting(
+        "mean", one_of("mean", "adasum"), "mean, or adasum for the adaptive sum between machines"
+    )
+    overlap_step: bool = _setting(
+        False, boolean, "update each bucket's parameters as soon as its reduction ends"
+    )
+    striped: bool = _run_setting(False, boolean, "cut each gradient bucket across the rings")
     dist_backend: str | None = _run_setting(None, one_of("nccl", "gloo"), "nccl or gloo")
-    dist_url: str = _run_setting("env://", text, "where the ranks meet")
-    name: str | None = _run_setting(None, text, "the run's name, for its events")
+    dist_url: str = _run_setting("env://", text, "the URL of the rendezvous")
+
+    resume: str | None = _fixed_run_setting(
+        None, text, "continue from this checkpoint", topic="Checkpoints and logs"
+    )
+    auto_resume: bool = _run_setting(False, boolean, "continue from --logdir's newest checkpoint")
+    checkpoint_every: float = _setting(
+        120.0, number(0, 10**6), "seconds between checkpoints; 0 for epoch ends only"
+    )
+    spare: bool = _run_setting(False, boolean, "node 1 writes checkpoints too, in case 0 is lost")
     logdir: str = _fixed_run_setting("results", text, "where events and checkpoints go")
+    name: str | None = _run_setting(None, text, "the run's name, for its events")
+    print_freq: int = _setting(5, integer(1, 10**9), "steps between log lines", "-p")
+
+    short_epoch: bool = _fixed_run_setting(
+        False, boolean, "11 batches an epoch, for a quick trial", topic="Trials"
+    )
+    synthetic_data: bool = _fixed_run_setting(False, boolean, "the same as `synthetic` for DATA")
+    bench: str | None = _fixed_run_setting(
+        None, one_of("step", "network"), "measure the step or the network, and do not train"
+    )
 
     @property
     def metric(self) -> str:
@@ -228,13 +265,12 @@ FIXED_ON_RESUME = {f.name for f in fields(TrainConfig) if f.metadata["fixed"]}
 
 def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """Returns the settings that the flags give, and the words that are not flags."""
-    parser = flag_parser()
-    parsed, words = parser.parse_known_args(argv)
+    parsed, words = flag_parser().parse_known_args(argv)
     for word in words:
         if word.startswith("-"):
             name = word.partition("=")[0]
-            known = [flag for action in parser._actions for flag in action.option_strings]
-            raise UsageError(f"unknown trainer flag {name!r}", suggest(name, known))
+            fix = suggest(name, flag_names(), "`imagenet18 launch -- --help` lists them all")
+            raise UsageError(f"unknown trainer flag {name!r}", fix)
     given = vars(parsed)
     settings = {
         f.name: read_value(given[f.name], f.metadata["read"], f"trainer flag {_flag(f.name)}")
@@ -242,6 +278,10 @@ def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         if f.name in given
     }
     return settings, words
+
+
+def flag_names() -> list[str]:
+    return [flag for action in flag_parser()._actions for flag in action.option_strings]
 
 
 def read_setting(name: str, value: object) -> Any:
@@ -261,7 +301,7 @@ def override(tuned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     adjusted = dict(tuned)
     if flags.get("epochs") and "freeze_epochs" in tuned:
         adjusted["freeze_epochs"] = min(tuned["freeze_epochs"], flags["epochs"] - 1)
-    if flags.get("lr"):  # a rate that is asked for is meant as it stands
+    if flags.get("lr"):  # a learning rate that is asked for is meant as it stands
         adjusted.pop("backbone_lr_images", None)
     if flags.get("target_top1"):  # only a validation can end the run
         adjusted.pop("val_every", None)
@@ -338,28 +378,33 @@ class _Parser(argparse.ArgumentParser):
 def flag_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="python -m training",
-        usage="%(prog)s DATA [flags]",
-        description="Train on DATA: a dataset's folder, `demo` or `synthetic`.",
+        usage="imagenet18 launch [OPTIONS] -- [FLAGS]\n       %(prog)s DATA [FLAGS]",
+        description="The trainer's flags. A schedule's own settings replace the defaults, and "
+        "flags replace both. DATA is a dataset's folder, `demo` or `synthetic`.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     for setting in fields(TrainConfig):
-        _add_flag(parser, setting)
-    parser.add_argument(
-        "--fp16", dest="precision", action="store_const", const="fp16", help="--precision fp16"
-    )
+        if topic := setting.metadata.get("topic"):
+            group = parser.add_argument_group(topic)
+        _add_flag(group, setting)
+        if setting.name == "precision":
+            about = "the same as --precision fp16"
+            group.add_argument(
+                "--fp16", dest="precision", action="store_const", const="fp16", help=about
+            )
     parser.add_argument(*_IGNORED_SWITCHES, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(*_IGNORED_OPTIONS, help=argparse.SUPPRESS)
     return parser
 
 
-def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any]) -> None:
+def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
     name = setting.name
     about = setting.metadata["about"]
     spellings = [_flag(name), *setting.metadata["aliases"]]
     if setting.default is not False:
         default = "" if setting.default is None else f" (default: {setting.default})"
-        parser.add_argument(*spellings, dest=name, metavar="VALUE", help=about + default)
+        parser.add_argument(*spellings, dest=name, metavar="X", help=about + default)
         return
     parser.add_argument(*spellings, dest=name, action="store_const", const="true", help=about)
     if setting.metadata["tuned"]:

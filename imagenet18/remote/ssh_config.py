@@ -115,7 +115,7 @@ def _look_up(host: Host, config: Path) -> HostConfig:
         return repaired
     problem = repaired.replace(copy.name, str(config))
     raise UsageError(
-        f"ssh cannot read its config: {problem}", f"mend it until `ssh -G {host.name}` works"
+        f"ssh cannot read its config: {problem}", f"correct it until `ssh -G {host.name}` works"
     )
 
 

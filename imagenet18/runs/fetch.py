@@ -19,6 +19,7 @@ from imagenet18.store.folder import FolderStore
 from imagenet18.store.lines import lines_backwards
 
 Progress = dict[str, dict[str, Any]]  # the last `step` event and the last `epoch` event
+_TIMED = ("epoch", "unvalidated", "speed")
 
 
 def fetch(run: Run, again: bool = False) -> None:
@@ -104,6 +105,12 @@ def _rescued_mark(run: Run) -> Path:
 
 def _speeds(folder: Path) -> list[Speed]:
     """Returns the last speed of each shape, which is past its slow first steps if any is."""
-    events = (e for e in read_events(folder, skip_steps=True) if e["kind"] in ("epoch", "speed"))
-    speeds = (Speed(**known_fields(Speed, e)) for e in events if e.get("images_per_second"))
-    return list({(speed.size, speed.batch, speed.world): speed for speed in speeds}.values())
+    speeds, frozen = dict[tuple[int, ...], Speed](), False
+    for event in map(dict[str, Any], read_events(folder, skip_steps=True)):
+        frozen = event.get("frozen", frozen)  # a phase that trains only the head is much faster
+        if event.get("images_per_second") and event["kind"] in _TIMED and not frozen:
+            seconds = event.get("validation_seconds")
+            validation = event["val_images"] / seconds if seconds else None
+            speed = Speed(**known_fields(Speed, event), val_images_per_second=validation)
+            speeds[speed.size, speed.batch, speed.world] = speed
+    return list(speeds.values())

@@ -40,7 +40,11 @@ def find_model(
 ) -> Model:
     """Without `search`, only this computer's runs count, and any other word is timm's."""
     if name and (Path(name).expanduser().is_file() or not registry.is_known(name)):
-        if (folder := Path(absolute(name))).is_dir():
+        folder = Path(absolute(name))
+        # A run is often named after its dataset's folder.
+        if search and _holds_only_data(folder) and registry.has_given_name(name):
+            return _of_run(name, where, last)
+        if folder.is_dir():
             starts = select(read_events(folder, skip_steps=True), Start)
             data = starts[-1]["data"] if starts else None
             data = data if data and located(data) == data else None  # never a relative path
@@ -49,6 +53,15 @@ def find_model(
             return Model(name)
         if names_a_file(name) or not search:
             return Model(absolute(name))
+    return _of_run(name, where, last)
+
+
+def _holds_only_data(folder: Path) -> bool:
+    has_model = checkpoint_in(folder, False) or (folder / "config.json").exists()
+    return folder.is_dir() and not has_model
+
+
+def _of_run(name: str | None, where: Options | None, last: bool) -> Model:
     observe(run := registry.find_run(name, where))
     # With these, a job packed the data itself, and the source alone does not give its split.
     packed_by_job = run.options.reading().keys() - {"skip_bad"}

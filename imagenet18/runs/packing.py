@@ -27,8 +27,6 @@ from imagenet18.runs.source_url import check_url, download_size
 from imagenet18.store import is_url, s3
 from imagenet18.text import amount, warn
 
-# The type has 32 vCPUs and 64 GiB. It has no instance store, so the root disk is sized to fit.
-_DEFAULTS: dict[str, Any] = {"name": "pack", "instance_type": "c7i.8xlarge", "max_hours": 4.0}
 _SCRIPT = "prepare.py"
 _PACKAGES = (
     "beautifulsoup4 numpy opencv-python-headless pillow pyarrow pyyaml rich scipy simplejpeg"
@@ -44,7 +42,7 @@ def packing_options(
     `arguments` are the `prepare` tool's, and `given` are the user's options for the machine.
     """
     _check_places(source, destination)
-    values = _DEFAULTS | given
+    values = packing_job.MACHINE | given
     if not (offline or values.get("region")):
         values["region"] = _bucket_region(destination, values.get("profile"))
     if not is_web_url(source):

@@ -10,10 +10,11 @@ from typing import Any
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import INITIAL_WEIGHTS
-from imagenet18.formats.record import RunRecord, Speed
+from imagenet18.formats.record import RunRecord
 from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
-from imagenet18.plan.fleet import Fleet, Spec
+from imagenet18.plan.fleet import DataSize, Fleet, Spec
+from imagenet18.plan.history import read_history
 from imagenet18.plan.options import Options, flag
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
@@ -22,12 +23,12 @@ from imagenet18.plan.training import Training, plan_training, trainer_workload
 from imagenet18.plan.workload import Code, InitialWeights, Workload
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Provider
-from imagenet18.providers.survey import survey
+from imagenet18.providers.survey import local_size
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.schedule import Schedule
-from imagenet18.recipe.settings import FIXED_ON_RESUME, parse_flags
+from imagenet18.recipe.settings import FIXED_ON_RESUME, flag_names, parse_flags
 from imagenet18.runs import registry
 from imagenet18.runs.code import launched_code
 from imagenet18.runs.initial_weights import Pretrained, resume_file_to_send
@@ -50,17 +51,19 @@ class Planner:
             from imagenet18.plan.code import pack_code
 
             self._code, self._script = pack_code(options, secrets)
-        flags = {} if self._script else _parse(options.trainer_flags)
+        flags = {} if self._script else _parse_new(options)
         self._pretrained = Pretrained(flags, options, self._code) if "pretrained" in flags else None
 
-    def plan(self, provider: Provider, resolved: Any = None) -> Plan:
+    def plan(self, provider: Provider, resolved: Any = None, size: DataSize | None = None) -> Plan:
+        """`resolved` is what the checks found, and `size` that of data that is not here."""
         options = provider.options.changed(script=self._script)
         flags = {} if self._script else self._flags(options)
         schedule = None if self._script else self._schedule(options, flags)
         machines = (schedule.machines if schedule else None) or (
             1 if "pretrained" in flags else None
         )
-        fleet = provider.plan(Spec(machines, flags.get("device"), resolved, self._past.earlier))
+        spec = Spec(machines, flags.get("device"), resolved, self._past.earlier)
+        fleet = provider.plan(spec)
         run = self._name(f"{options.name}-{fleet.machines}")
         if self._script:
             workload = script_workload(
@@ -80,9 +83,9 @@ class Planner:
             return training, trainer_workload(training, options, fleet, self._code, weights)
 
         training, workload = plan_on(fleet)
-        quick = not training.settings.min_steps  # otherwise the batch depends on the answer
-        if workload.data and (found := survey(options, fleet, workload.data, quick)):
-            training, workload = plan_on(fleet := replace(fleet, train_images=found.train_images))
+        if size := size or (workload.data and local_size(options, fleet, workload.data)):
+            fleet = replace(provider.plan(replace(spec, data_size=size)), data_size=size)
+            training, workload = plan_on(fleet)
         return make_plan(run, options, fleet, workload, training, self._past)
 
     def _initial_weights(
@@ -130,9 +133,10 @@ class ResumePlanner(Planner):
             last = limited[-1]
             left = (last.deadline or 0) - last.started - last.paid_seconds(now)
             spent = replace(spent, seconds_left=left, hourly_usd=last.hourly_usd)
-        epoch = record.progress.get("step", {}).get("epoch", 0)
+        step = record.progress.get("step")
+        done = step["epoch"] + step["step"] / step["steps"] if step else 0
         self._past = replace(
-            _past_runs(), run_id=record.id, attempts=record.attempt, epoch=epoch, spent=spent
+            _past_runs(), run_id=record.id, attempts=record.attempt, epochs_done=done, spent=spent
         )
         self._code, self._script = launched_code(run), run.options.script
         self._weights = InitialWeights(run.folder / INITIAL_WEIGHTS, "as it was launched")
@@ -186,6 +190,14 @@ def _check_command(options: Options, new_flags: Sequence[str], secrets: dict[str
     check_for_secrets(os.fsencode("\0".join(words)), "the command", secrets)
 
 
+def _parse_new(options: Options) -> dict[str, Any]:
+    ours = {*map(flag, options.values()), "--dry-run", "--detach", "--yes", "--json"}
+    for name in (word.partition("=")[0] for word in options.trainer_flags):
+        if name in ours and name not in flag_names():
+            raise UsageError(f"{name} is an option, not a trainer flag", "put it before `--`")
+    return _parse(options.trainer_flags)
+
+
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
     flags, words = parse_flags(argv)
     if words:
@@ -195,9 +207,6 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
 
 
 def _past_runs() -> Past:
-    """Returns what earlier runs measured. The newest speeds come first, so they win ties."""
     records = [run.record for run in registry.all_runs()[0]]
-    speeds: dict[str, tuple[Speed, ...]] = {}
-    for record in reversed(records):
-        speeds[record.hardware] = (*speeds.get(record.hardware, ()), *record.speeds)
-    return Past(speeds, tuple(attempt for record in records for attempt in record.attempts))
+    attempts = tuple(attempt for record in records for attempt in record.attempts)
+    return Past(read_history(records), attempts)

@@ -62,7 +62,16 @@ def _examine(options: Options, planner: Planner) -> Examined:
     else:
         findings += check_inputs(plan)
     findings += check_code(plan, renting=bool(plan.fleet.billing))
-    return provider, plan if _failures(findings) else planner.plan(provider, resolved), findings
+    if not _failures(findings):
+        plan = planner.plan(provider, resolved)
+        if plan.training and not plan.fleet.data_size and (size := provider.measure_data()):
+            plan = planner.plan(provider, resolved, size)
+    return provider, plan, findings
+
+
+def with_warnings(plan: Plan, findings: list[Finding]) -> Plan:
+    found = (str(finding) for finding in findings if finding.level == "warning")
+    return replace(plan, warnings=(*plan.warnings, *found))
 
 
 def clear_for_launch(options: Options, planner: Planner, user: User) -> tuple[Provider, Plan]:
@@ -80,10 +89,7 @@ def clear_for_launch(options: Options, planner: Planner, user: User) -> tuple[Pr
     if staged := provider.stage(plan, user):
         packed = dict.fromkeys(READING) if plan.training else {}
         return clear_for_launch(options.changed(data=staged, **packed), planner, user)
-    user.show(plan)
-    for finding in findings:
-        if finding.level == "warning":
-            user.log(f"Warning: {finding.detail}" + (f"; {finding.fix}" if finding.fix else ""))
+    user.show(plan := with_warnings(plan, findings))
     if plan.fleet.billing and plan.budget:
         user.confirm(_question(plan))
     return provider, plan

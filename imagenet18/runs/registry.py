@@ -14,7 +14,7 @@ from imagenet18.formats.transitions import Released, Replaced
 from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import Options
 from imagenet18.providers import FALLBACK, load_options, provider_class, providers_with
-from imagenet18.providers.accounts import UnusedCloudError, cloud_account
+from imagenet18.providers.accounts import NotSearchedError, UnusedCloudError, cloud_account
 from imagenet18.providers.base import Discoverable
 from imagenet18.runs.run import Run, read_record
 from imagenet18.text import warn
@@ -48,6 +48,11 @@ def is_known(name: str) -> bool:
     return bool(_pick(runs, name)) or any(folder.name == name for folder in damaged)
 
 
+def has_given_name(name: str) -> bool:
+    """True if a run on this computer was launched with this --name."""
+    return any(run.record.options.get("name") == name for run in all_runs()[0])
+
+
 def salvage(folder: Path) -> Run:
     """Opens a damaged record for what is needed to end its run. The file is left as it is."""
     blank = RunRecord.blank(folder.name, FALLBACK, folder.stat().st_mtime, "its record is damaged")
@@ -63,7 +68,8 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
     """Searches for runs that this computer lacks, and saves them. Also returns what failed.
 
     A run that is found under a damaged record's name is returned in its place. A cloud with no
-    credentials gives a NotSearchedError. `quick` does not look for those of one that seems unused.
+    credentials gives a NotSearchedError, or if no run here has used it, an UnusedCloudError.
+    `quick` reports none of those, and does not search a cloud that seems unused.
     """
     runs, damaged = all_runs()
     known, found, problems = {run.record.id: run for run in runs}, [], list[Error]()
@@ -71,16 +77,15 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
         has_runs = any(run.record.provider == provider.options.provider for run in runs)
         account = cloud_account(provider.options)
         if quick and account and not (has_runs or account.seems_used()):
-            problems.append(
-                UnusedCloudError(f"{account.title} was not searched: no credentials were seen")
-            )
             continue
         try:
             records, holding, failures = provider.find_runs(set(known))
         except Exception as error:  # the runs that are known here can still be ended
             problems.append(Error(f"{provider.options.provider} could not be searched: {error!r}"))
             continue
-        problems += failures
+        for failure in failures:
+            is_unused = isinstance(failure, NotSearchedError) and not has_runs
+            problems.append(UnusedCloudError(failure.problem) if is_unused else failure)
         for run_id in holding & known.keys():
             known[run_id].apply(Released(False))
         for record in sorted(records, key=lambda r: (r.id in holding, r.created), reverse=True):
@@ -94,27 +99,31 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
             released = record.released and record.id not in holding
             found.append(Run(folder, replace(record, run=folder.name, released=released)))
             found[-1].apply(Replaced(found[-1].record))
-    return found, problems
+    return found, [each for each in problems if not (quick and isinstance(each, UnusedCloudError))]
 
 
 def find_run(name: str | None, where: Options | None = None, to_end: bool = False) -> Run:
-    """Finds a run by name or id, or the newest. Providers are asked only if it is not known here.
+    """Finds a run by name, id or --name, or the newest.
 
-    `to_end` accepts a damaged record.
+    Providers are asked only if it is not known here. `to_end` accepts a damaged record.
     """
     runs, damaged = all_runs()
     if damaged and not to_end and (not name or runs_folder() / name in damaged):
         error = damaged.get(runs_folder() / (name or ""))  # unnamed, it might be the newest
         raise error or Error(next(iter(damaged.values())).problem, "name the run that you mean")
     run = _pick(runs + [salvage(folder) for folder in damaged if to_end], name)
+    run = run or _pick_by_given_name(runs, name, to_end)
     problems: list[Error] = []
     if not run or run.folder in damaged:
         found, problems = discover(where or load_options({}), quick=not to_end)
         run = _pick(found, run.name if run else name) or run
+        run = run or _pick_by_given_name(found, name, to_end)
+    problems = [each for each in problems if not isinstance(each, UnusedCloudError)]
     if not run:
         caveat = f" ({problems[0].problem})" if problems else ""
-        if known := [each.name for each in all_runs()[0][-20:]]:
-            raise UsageError(f"there is no run named {name!r}{caveat}", suggest(name or "", known))
+        if known := [n for each in all_runs()[0] for n in (each.name, each.options.name)]:
+            fix = suggest(name or "", known, "`imagenet18 ls` lists them")
+            raise UsageError(f"there is no run named {name!r}{caveat}", fix)
         raise UsageError(f"there are no runs in {home()}{caveat}", "`imagenet18 launch` starts one")
     for problem in [damaged[run.folder], *problems] if run.folder in damaged else []:
         warn(f"Warning: {problem.problem}")
@@ -127,6 +136,21 @@ def find_run(name: str | None, where: Options | None = None, to_end: bool = Fals
 def _pick(runs: list[Run], name: str | None) -> Run | None:
     matching = [run for run in runs if name in (None, run.name, run.record.id)]
     return max(matching, key=lambda run: (run.name == name, run.record.created), default=None)
+
+
+def _pick_by_given_name(runs: list[Run], name: str | None, to_end: bool) -> Run | None:
+    """Of several runs with this --name, reads the newest, and ends only the one that is live."""
+    matching = [run for run in runs if name and run.record.options.get("name") == name]
+    if len(matching) < 2:
+        return next(iter(matching), None)
+    matching.sort(key=lambda run: run.record.created)
+    chosen = [run for run in matching if not run.record.final] if to_end else matching[-1:]
+    if len(chosen) != 1:
+        names = ", ".join(run.name for run in matching)
+        raise UsageError(f"several runs have the name {name!r}", f"choose among: {names}")
+    which = "live" if to_end else "newest"
+    warn(f"{len(matching)} runs have the name {name!r}; this is the {which} one, {chosen[0].name}.")
+    return chosen[0]
 
 
 def _is_safe(name: str) -> bool:

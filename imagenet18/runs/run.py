@@ -19,6 +19,7 @@ from imagenet18.formats.transitions import (
     Granted,
     NodeProgressed,
     Refused,
+    Removed,
     Replaced,
     Requested,
     RunEvent,
@@ -33,7 +34,17 @@ from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 
 # These are of no use to another computer, or the event that always follows publishes them.
-_UNPUBLISHED = (NodeProgressed, Fetched, Replaced, Cancelled, Requested, Refused, Granted, Timed)
+_UNPUBLISHED = (
+    NodeProgressed,
+    Fetched,
+    Replaced,
+    Cancelled,
+    Requested,
+    Refused,
+    Granted,
+    Timed,
+    Removed,
+)
 
 
 class Run:
@@ -180,5 +191,5 @@ def read_record(folder: Path, fallback: RunRecord | None = None) -> RunRecord:
 def _apply(record: RunRecord, event: RunEvent) -> RunRecord:
     """Stamps the changes that other computers must take for newer."""
     new = transition(record, event, now := time.time())
-    is_local = isinstance(event, NodeProgressed | Fetched | Replaced)
+    is_local = isinstance(event, NodeProgressed | Fetched | Removed | Replaced)
     return new if is_local or new == record else replace(new, updated=now)

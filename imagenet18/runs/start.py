@@ -79,7 +79,7 @@ def _submit(run: Run, job: Job, log: Log) -> None:
 def _claim(run: Run, plan: Plan) -> RunRecord | None:
     """Saves the new attempt, unless another command has just begun one. Returns the old record."""
     if plan.attempt == 1:
-        _refuse_live_namesake(f"{plan.options.name}-{plan.fleet.machines}")
+        refuse_live_namesake(plan)
     with registry.claiming():
         if plan.attempt > 1:
             run.reload()
@@ -121,10 +121,12 @@ def _next_attempt(record: RunRecord, plan: Plan, now: float) -> RunRecord:
         node_states=["requested"] * fleet.machines,
         unsaved=[],
         released=False,
+        removed=False,
     )
 
 
-def _refuse_live_namesake(base: str) -> None:
+def refuse_live_namesake(plan: Plan) -> None:
+    base = f"{plan.options.name}-{plan.fleet.machines}"
     for other in registry.all_runs()[0]:
         if base in (other.name, other.name.rpartition(".")[0]):
             other.sync()

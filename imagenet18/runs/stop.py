@@ -1,4 +1,4 @@
-"""Ends a run, in good order or at once. Machines are ended first, and the books kept second."""
+"""Ends a run, in good order or at once. Machines are ended before the record is updated."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import locks
 from imagenet18.formats.job import stop_name
 from imagenet18.formats.states import FINAL, NodeState
-from imagenet18.formats.transitions import Cancelled, Released
+from imagenet18.formats.transitions import Cancelled, Released, Removed
 from imagenet18.parallel import concurrently
 from imagenet18.polling import poll
 from imagenet18.providers.base import Log
@@ -88,6 +88,7 @@ def _down(run: Run, log: Log, purge: bool) -> None:
         if not (purge or run.handle.output):
             _fetch(run, "its processes are ended, and its nodes' folders are kept")
         run.provider.remove(run)
+        run.apply(Removed())
     except UnreachableError as error:
         fix = "the run is ended, but may go on there; run `down` again when that answers"
         raise Error(error.problem, fix) from error

@@ -20,10 +20,7 @@ from imagenet18.store import is_url
 
 def check_data(plan: Plan) -> list[Finding]:
     if (data := plan.workload.data) and data.path == DATA_PLACEHOLDER:
-        fix = (
-            "give --data with a folder, or with what `imagenet18 data prepare SOURCE "
-            "s3://BUCKET/imagenet` made; `--data demo` needs nothing"
-        )
+        fix = "give --data with a folder, an archive or a pack; `--data demo` needs nothing"
         return [Finding("data", "failure", "none was given", fix)]
     if (source := plan.data_source) and not is_url(source) and not Path(source).exists():
         fix = "give a folder here, or node:PATH for data that is already on the nodes"
@@ -33,6 +30,13 @@ def check_data(plan: Plan) -> list[Finding]:
 
 def check_inputs(plan: Plan) -> list[Finding]:
     """Reads the layout of data on this computer, and checks any weights against it."""
+    findings, size = check_layout(plan), plan.fleet.data_size
+    if any(finding.level == "failure" for finding in findings):
+        return findings
+    return findings + check_resume(plan, size.classes if size else None)
+
+
+def check_layout(plan: Plan) -> list[Finding]:
     if not (plan.training and (data := plan.workload.data)):
         return []
     try:
@@ -44,8 +48,7 @@ def check_inputs(plan: Plan) -> list[Finding]:
         problem = f"{flag(unused[0])} is for a dataset on this computer that is not yet packed"
         fix = "leave it out; or give it to `imagenet18 data prepare`, and the pack to --data"
         return [Finding("dataset", "failure", problem, fix)]
-    warnings = [Finding("dataset", "warning", text) for text in (found.warnings if found else [])]
-    return warnings + check_resume(plan, found.classes if found else None)
+    return [Finding("dataset", "warning", text) for text in (found.warnings if found else [])]
 
 
 def check_code(plan: Plan, renting: bool) -> list[Finding]:

@@ -1,10 +1,12 @@
 """Draws the live view from a run's record and events. It reads and prints nothing itself."""
 
 import json
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
@@ -22,7 +24,7 @@ from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.record_runs import record_top5
 from imagenet18.recipe.schedule import Epoch, phase_starts
 from imagenet18.recipe.settings import TrainConfig, parse_flags
-from imagenet18.text import clean, duration, percent
+from imagenet18.text import clean, duration, metric_name, metrics, percent
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _WAITING = 0.25  # the share of a step above which a wait counts as the bottleneck
@@ -80,14 +82,12 @@ class Board:
                 return f"{line}, head only" if event.get("frozen") else line
             case "epoch" | "unvalidated":
                 record = self._record_at(event["epoch"])
-                top1, top5 = (
-                    (event["top1"], event["top5"]) if event["kind"] == "epoch" else (None, None)
-                )
+                values, speed = dict[str, Any](event), event["images_per_second"]
+                scores = (f"{metric_name(k)} {percent(values.get(k)):>7}" for k in self._metrics())
                 return (
-                    f"  epoch {event['epoch']:<3} top-1 {percent(top1):>7}  "
-                    f"top-5 {percent(top5):>7} "
-                    f"{event['images_per_second'] or 0:>7,.0f} img/s"
-                    f" {duration(event['hours'] * 3600):>6}"
+                    f"  epoch {event['epoch']:<3} {'  '.join(scores)}"
+                    + (f" {speed:>7,.0f} img/s" if speed else "")
+                    + f" {duration(event['hours'] * 3600):>10}"
                     + (f"  2018: {record}%" if record else "")
                 )
             case "sharpness":
@@ -138,7 +138,8 @@ class Board:
         within = (now.number + part - starts[phase]) / (starts[phase + 1] - starts[phase])
         shape = f"{now.data.size} px, global batch {now.global_batch:,}"
         yield "Phase", within, f"{phase + 1} of {len(starts) - 1}: {shape}"
-        yield "Epoch", (now.number + part) / len(epochs), f"{now.number} of 0-{len(epochs) - 1}"
+        done = math.floor(10 * (now.number + part)) / 10
+        yield "Epochs", (now.number + part) / len(epochs), f"{done:g} of {len(epochs)} done"
         yield "Step", part, f"{step['step']}/{step['steps']}, {self._pace(step)}"
         loss = "not finite" if step["loss"] is None else f"{step['loss']:.3f}"
         yield "Loss", _sparkline(self._losses, width), loss
@@ -146,14 +147,15 @@ class Board:
     def _accuracy(self, width: int) -> Iterator[_Row]:
         if not self._scores:
             return
-        last = self._scores[max(self._scores)]
-        record = self._record_at(last["epoch"])
-        against = f"; the 2018 record had {record}%" if record else ""
-        top1, top5 = zip(
-            *((each["top1"], each["top5"]) for each in self._scores.values()), strict=True
-        )
-        yield "Top-1", _sparkline(top1, width, (0, 100)), percent(last["top1"])
-        yield "Top-5", _sparkline(top5, width, (0, 100)), percent(last["top5"]) + against
+        scores: list[Any] = [self._scores[epoch] for epoch in sorted(self._scores)]
+        record = self._record_at(scores[-1]["epoch"])
+        for key in self._metrics():
+            against = f"; the 2018 record had {record}%" if record and key == "top5" else ""
+            curve = _sparkline([each[key] for each in scores], width, (0, 100))
+            yield metric_name(key).capitalize(), curve, f"last {percent(scores[-1][key])}{against}"
+
+    def _metrics(self) -> tuple[str, str]:
+        return metrics(bool(self._start and self._start["full_imagenet"]))
 
     def _money(self) -> Iterator[_Row]:
         attempt = self.record.attempts[-1]

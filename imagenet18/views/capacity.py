@@ -17,9 +17,9 @@ from imagenet18.providers.capacity import (
     best_choices,
     quota_to_raise,
 )
-from imagenet18.text import plural, print_table, say
+from imagenet18.text import plural, print_table, say, say_command
 
-_WIDTH = 100
+_WIDTH = 80
 _MOST_BLOCKS_SHOWN = 4  # of each type
 _WAIT = "1h"
 
@@ -52,7 +52,7 @@ def print_capacity(report: CapacityReport, demand: Demand, flags: dict[str, str]
         _print_type(name, list(rows), demand.machines)
     _print_blocks(report)
     _paragraph(
-        "Prices are for one machine for an hour; spot's is the dearest zone's. A quota is the "
+        "Prices are for one machine for an hour; spot's is the highest of the zones'. A quota is the "
         "vCPUs that are free. The spot score is the best zone's, from 1 to 10, and tends to be "
         "low for a single type. A dash means unknown. Nothing here promises that there is capacity."
     )
@@ -60,11 +60,11 @@ def print_capacity(report: CapacityReport, demand: Demand, flags: dict[str, str]
     say()
     if best := best_choices(report, demand):
         _paragraph(_describe(best[0], demand, has_data="--data" in flags))
-        _print_command(_launch_command(best, demand, flags))
+        say_command(_launch_command(best, demand, flags), _WIDTH)
     elif (short := quota_to_raise(report, demand)) and short.market.quota:
         fleet = f"{demand.machines} x {short.row.instance_type} {_market(short)}"
         _paragraph(f"No region's quota allows this fleet. To ask for enough for {fleet}:")
-        _print_command(re.split(r" (?=--)", short.market.quota.request))
+        say_command(re.split(r" (?=--)", short.market.quota.request), _WIDTH)
 
 
 def _print_type(name: str, rows: list[Availability], machines: int) -> None:
@@ -112,7 +112,7 @@ def _print_blocks(report: CapacityReport) -> None:
 
 
 def _print_notes(report: CapacityReport) -> None:
-    """Prints each fix once, after all the problems that it mends."""
+    """Prints each fix once, after all the problems that it solves."""
     for fix in dict.fromkeys(each.fix for each in report.problems):
         say()
         for each in (each for each in report.problems if each.fix == fix):
@@ -146,17 +146,6 @@ def _launch_command(best: list[Choice], demand: Demand, flags: dict[str, str]) -
     # --no-spot overrides a config's `spot`.
     market = ["--spot"] if best[0].spot else ["--no-spot"] if demand.spot else []
     return ["imagenet18 launch", *map(shlex.join, (values | flags).items()), *market]
-
-
-def _print_command(parts: list[str]) -> None:
-    """Prints a command within the width, with continuation lines so that it can be pasted."""
-    line = " "
-    for part in parts:
-        if len(f"{line} {part} \\") > _WIDTH:
-            say(f"{line} \\")
-            line = "   "
-        line += f" {part}"
-    say(line)
 
 
 def _paragraph(text: str, indent: str = "") -> None:

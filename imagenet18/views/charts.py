@@ -8,7 +8,7 @@ from html import escape
 COLOURS = 6
 _WIDTH, _HEIGHT = 460, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 14, 10, 40
-_MOST_POINTS = 600
+_MOST_POINTS, _MOST_MARKED = 600, 5
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,12 @@ def line_chart(title: str, x_label: str, series: list[Series]) -> str:
             f'<polyline class="{style}" points="{path}">'
             f"<title>{escape(each.name)}</title></polyline>"
         )
+        if len(each.points) <= _MOST_MARKED and not each.dashed:  # one point makes no line
+            colour = each.colour % COLOURS
+            parts += [
+                f'<circle class="point c{colour}" cx="{x(a)}" cy="{y(b)}" r="3"/>'
+                for a, b in each.points
+            ]
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
     return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(parts)}</svg></figure>"
 

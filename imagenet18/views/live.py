@@ -18,8 +18,12 @@ _PLAIN_STEP_SECONDS = 30
 
 
 class Screen:
-    def __init__(self, record: Callable[[], RunRecord]) -> None:
-        """`record` gives the run's record as it is at that moment."""
+    def __init__(self, record: Callable[[], RunRecord], warned: Iterable[str] = ()) -> None:
+        """`record` gives the run's record as it is at that moment.
+
+        `warned` are the plan's warnings, which the trainer may repeat.
+        """
+        self._warned = {f"Warning: {warning}" for warning in warned}
         self._record = record
         self._out = console(stderr=True)
         self._board = Board(record())
@@ -62,7 +66,7 @@ class Screen:
 
     def _log_once(self, position: float, line: str | None) -> None:
         """Prints a line unless it was printed before: a restart reads its files from the start."""
-        if line and (key := hash((position, line))) not in self._shown:
+        if line and line not in self._warned and (key := hash((position, line))) not in self._shown:
             self._shown.add(key)
             self.log(line)
 

@@ -1,16 +1,15 @@
 """Shows a plan and its checks, as text and as JSON."""
 
-import json
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from imagenet18.formats.job import INITIAL_WEIGHTS, MASTER_PLACEHOLDER
-from imagenet18.plan.commands import master_address, node_commands
+from imagenet18.formats.job import INITIAL_WEIGHTS
+from imagenet18.plan.commands import node_commands
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
-from imagenet18.plan.workload import DATA_PLACEHOLDER
-from imagenet18.text import amount, duration, plural, print_table, say, shell_command
-from imagenet18.views.estimate import estimate_document, headline
+from imagenet18.text import duration, plural, print_table, say, say_wrapped, shell_command
+from imagenet18.views.estimate import describe_data, estimate_document, headline
 from imagenet18.views.schedule import print_phases
 
 
@@ -40,8 +39,10 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         and {"summary": workload.code.summary, "bytes": len(workload.code.archive)},
         "weights": workload.weights and workload.weights.summary,
         "secrets": plan.options.secret,
-        "steps": _steps(plan),
-        "notes": _notes(plan),
+        "steps": launch_steps(plan),
+        "train_images": fleet.train_images,
+        "notes": _of_every_choice(plan, lambda each: (*each.notes, *each.warnings)),
+        "warnings": _of_every_choice(plan, lambda each: each.warnings),
         "requests": [],
         "nodes": [
             node._asdict() | {"command": shell_command(node.env, node.argv)}
@@ -51,42 +52,60 @@ def plan_document(plan: Plan) -> dict[str, Any]:
 
 
 def print_summary(plan: Plan) -> None:
+    """Prints the plan. The fleet, its price, its limit and any warning come last."""
+    if training := plan.training:
+        print_phases(training.epochs, plan.fleet.train_images, training.settings.no_crop)
+        say()
+    if plan.fallbacks:
+        _print_choices(plan)
+    for note in (notes := _of_every_choice(plan, lambda each: each.notes)):
+        say_wrapped(note, "Note: ")
+    if notes:
+        say()
+    for label, text in (_workload_lines(plan) | _fleet_lines(plan)).items():
+        if text:
+            say_wrapped(text, f"{label:<10}")
+    say()
+    for warning in _of_every_choice(plan, lambda each: each.warnings):
+        say_wrapped(warning, "Warning: ")
+
+
+def _workload_lines(plan: Plan) -> dict[str, str | None]:
     options, workload, training = plan.options, plan.workload, plan.training
+    data = options.data or (workload.data.path if workload.data else None)
     lines = {
         "Run": f"{plan.run}, attempt {plan.attempt}" if plan.attempt > 1 else plan.run,
-        "Fleet": plan.fleet.summary,
-        "Script": workload.script and shell_command({}, workload.argv),
-        "Code": workload.code and workload.code.summary,
-        "Weights": workload.weights and workload.weights.summary,
+        "Script": shell_command({}, workload.argv) if workload.script else None,
+        "Code": workload.code.summary if workload.code else None,
+        "Weights": workload.weights.summary if workload.weights else None,
         "Packages": ", ".join(options.pip),
         "Secrets": ", ".join(options.secret),
-        "Data": options.data or (workload.data and workload.data.path),
+        "Data": data,
     }
     if training:
         settings, epochs = training.settings, plural(len(training.epochs), "epoch")
         precision = "" if settings.precision == "auto" else f" in {settings.precision}"
         lines["Schedule"] = f"{training.schedule.name}: {epochs} of {settings.arch}{precision}"
-    lines |= plan.fleet.details
-    if (forecast := plan.forecast) and not (training and training.settings.bench):
+        if plan.fleet.data_size or plan.forecast:
+            lines["Data"] = describe_data(plan)
+    return lines
+
+
+def _fleet_lines(plan: Plan) -> dict[str, str | None]:
+    lines: dict[str, str | None] = {"Fleet": plan.fleet.summary, **plan.fleet.details}
+    if (forecast := plan.forecast) and not (plan.training and plan.training.settings.bench):
         goal = "to the target" if forecast.seconds_to_target else "in all"
         expected = headline(forecast, forecast.expected_seconds)
-        lines["Estimate"] = f"{expected} {goal},\n{'':10}{forecast.basis.text}"
-    if budget := plan.budget:
+        lines["Estimate"] = f"{expected} {goal},\n{forecast.basis.text}"
+    if (budget := plan.budget) and plan.fleet.scheduled:
+        times = plural(plan.options.max_restarts, "time")
+        again = f"; it then continues, up to {times}" if plan.options.max_restarts else ""
+        lines["Limit"] = f"{duration(budget.seconds)} for the job ({budget.reason}){again}"
+    elif budget:
         most = f", having cost at most ${budget.usd:,.2f}" if budget.usd else ""
         what = "the machines end" if plan.fleet.billing else "it is stopped"
         lines["Limit"] = f"{what} after {duration(budget.seconds)} ({budget.reason}){most}"
-        if plan.fleet.scheduled:
-            times = plural(options.max_restarts, "time")
-            again = f"; it then continues, up to {times}" if options.max_restarts else ""
-            lines["Limit"] = f"{duration(budget.seconds)} for the job ({budget.reason}){again}"
-    say("".join(f"{label:<10}{text}\n" for label, text in lines.items() if text))
-    if plan.fallbacks:
-        _print_choices(plan)
-    if training:
-        print_phases(training.epochs, plan.fleet.train_images, training.settings.no_crop)
-        say()
-    for note in _notes(plan):
-        say(f"Note: {note}")
+    return lines
 
 
 def _print_choices(plan: Plan) -> None:
@@ -108,69 +127,23 @@ def _print_choices(plan: Plan) -> None:
     say()
 
 
-def _notes(plan: Plan) -> list[str]:
-    """Lists the plan's notes, and then those that hold only for another type of machine."""
+def _of_every_choice(plan: Plan, remarks: Callable[[Plan], tuple[str, ...]]) -> list[str]:
+    """Lists the plan's remarks, and then those that hold only for another type of machine."""
+    own = remarks(plan)
     return [
-        *plan.notes,
-        *(f"On {p.fleet.key}: {n}" for p in plan.fallbacks for n in p.notes if n not in plan.notes),
+        *own,
+        *(f"On {p.fleet.key}: {n}" for p in plan.fallbacks for n in remarks(p) if n not in own),
     ]
-
-
-def print_dry_run(plan: Plan, submission: dict[str, Any]) -> None:
-    print_summary(plan)
-    say("\nSteps")
-    for number, step in enumerate(_steps(plan), 1):
-        say(f"  {number}. {step}")
-    for request in submission.get("requests", []):
-        say(f"\n# {request['operation']}")
-        for name, value in request["parameters"].items():
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            say(f"  {name}: {text}")
-    if script := submission.get("script"):
-        say(f"\n# The job's script\n{script}")
-    for manifest in submission.get("manifests", []):
-        say(f"---\n{as_yaml(_without_binary_data(manifest))}")
-    for node in node_commands(plan):
-        say(f"\n# task-{node.rank}.cmd\n{shell_command(node.env, node.argv)}")
-    say()
-    if master_address(plan) == MASTER_PLACEHOLDER:
-        say(f"{MASTER_PLACEHOLDER} will be node 0's address; --master-addr fills it in.")
-    if not (plan.fleet.nodes[0].interface or plan.fleet.scheduled):
-        say("A launch adds each node's network interface; --interface fills it in.")
-    if DATA_PLACEHOLDER in plan.workload.argv:
-        say(f"{DATA_PLACEHOLDER} stands for the dataset; a launch needs --data.")
-    say("This was a dry run: nothing was started or written.")
 
 
 def print_findings(findings: list[Finding]) -> None:
     for finding in findings:
-        say(f"{finding.level:<8} {finding.check}: {finding.detail}")
+        say_wrapped(f"{finding.check}: {finding.detail}", f"{finding.level:<9}")
         if finding.fix:
-            say(f"{'':<8} Fix: {finding.fix}")
+            say_wrapped(finding.fix, f"{'':<9}Fix: ")
 
 
-def as_yaml(document: dict[str, Any]) -> str:
-    import yaml
-
-    class Dumper(yaml.SafeDumper):
-        def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
-            return super().represent_scalar(tag, value, "|" if "\n" in value else style)
-
-        def ignore_aliases(self, data: Any) -> bool:
-            return True
-
-    return yaml.dump(document, Dumper=Dumper, sort_keys=False, width=1000).rstrip("\n")
-
-
-def _without_binary_data(manifest: dict[str, Any]) -> dict[str, Any]:
-    archives = manifest.get("binaryData", {})
-    shown = {
-        name: f"<{amount(len(text))} of base64, as in --json>" for name, text in archives.items()
-    }
-    return manifest | {"binaryData": shown} if archives else manifest
-
-
-def _steps(plan: Plan) -> list[str]:
+def launch_steps(plan: Plan) -> list[str]:
     how = "packed, the first phase's images first" if plan.training else "as it is"
     data, scheduled = plan.workload.data, plan.fleet.scheduled
     nodes = "the cluster" if scheduled else "each node"

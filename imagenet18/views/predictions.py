@@ -1,7 +1,6 @@
-"""Prints predictions as they come, so that none is kept: as a table, as CSV or as JSON."""
+"""Prints predictions as they come, so that none is kept: as a table or as CSV."""
 
 import csv
-import json
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -41,17 +40,6 @@ def print_as_csv(
     for prediction in predictions:
         cells = [prediction["path"], *(guess[key] for guess in prediction["top"] for key in keys)]
         writer.writerow(f"{c:.6f}" if isinstance(c, float) else as_text(c) for c in cells)
-
-
-def print_as_json(predictions: Iterable[Prediction], skipped: list[dict[str, str]]) -> None:
-    """`skipped` is read only after the last prediction."""
-    print('{"predictions": [')
-    pending = ""
-    for prediction in predictions:
-        if pending:
-            print(f"  {pending},")
-        pending = json.dumps(prediction)
-    print(f'  {pending}\n], "skipped": {json.dumps(skipped)}}}')
 
 
 def as_text(cell: str) -> str:

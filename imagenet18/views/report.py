@@ -15,11 +15,11 @@ from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.stages import OVERLAPPED, TimedStage
 from imagenet18.formats.states import State
-from imagenet18.plan.options import flag
 from imagenet18.providers import load_options
 from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
-from imagenet18.text import clean, duration, percent, plural
+from imagenet18.text import clean, duration, metric_name, metrics, percent, plural
 from imagenet18.views.charts import COLOURS, Series, bar_chart, line_chart
+from imagenet18.views.differences import data_name, differences
 from imagenet18.views.history import epoch_ends, unfinished_epoch
 
 MARK = "default-src 'none'; style-src 'unsafe-inline'"  # its security policy, which tells our pages
@@ -32,6 +32,11 @@ class Subject:
     record: RunRecord
     events: list[Event]
     command: str  # node 0's
+
+    @property
+    def start(self) -> Mapping[str, Any]:
+        """The last attempt's `start` event, if it has one."""
+        return next(reversed(select(self.events, Start)), {})
 
     @property
     def best(self) -> Validated | None:
@@ -52,27 +57,44 @@ def report(subjects: list[Subject]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{MARK}">'
         f"<title>{title}</title><style>{style}</style><h1>{title}</h1>"
-        f'{_overview(subjects)}<div class="charts">{_charts(subjects)}</div>'
+        f"{_differences(subjects)}{_overview(subjects)}"
+        f'<div class="charts">{_charts(subjects)}</div>'
         f"{''.join(map(_details, subjects))}</html>\n"
     )
 
 
+def _differences(subjects: list[Subject]) -> str:
+    if len(subjects) == 1:
+        return ""
+    found = differences([(subject.record, subject.start) for subject in subjects])
+    rows = [map(_text, [label, *values]) for label, values in found.items()]
+    headings = ["", *(_key(n, subject.record.run) for n, subject in enumerate(subjects))]
+    table = _table(headings, rows) if rows else "<p>Nothing, in their data, fleet or settings.</p>"
+    return f"<h2>What differs</h2>{table}"
+
+
 def _overview(subjects: list[Subject]) -> str:
-    rows, now = [], time.time()
-    for colour, subject in enumerate(subjects):
+    rows, now, keys = [], time.time(), _metrics(subjects)
+    costs = [subject.record.usd(now) for subject in subjects]
+    for colour, (subject, usd) in enumerate(zip(subjects, costs, strict=True)):
         record = subject.record
-        best = subject.best
-        usd = subject.record.usd(now)
+        last = next(reversed(select(subject.events, Validated)), None)
+        epochs: list[Any] = [subject.best, last]
         cells = [
             record.state if record.provider or record.state != State.LOST else "unfinished",
-            f"{record.machines} x {record.gpus_per_machine}",
-            percent(best["top5"] if best else None),
-            percent(best["top1"] if best else None),
+            *(percent(epoch and epoch[key]) for epoch in epochs for key in keys),
             duration(record.seconds(now)),
-            "-" if usd is None else f"${usd:,.2f}",
+            *(["-" if usd is None else f"${usd:,.2f}"] if any(costs) else []),
         ]
         rows.append([_key(colour, record.run), *map(_text, cells)])
-    return _table(["Run", "State", "Fleet", "Top-5", "Top-1", "Time", "Cost"], rows)
+    scores = [f"{which} {metric_name(key)}" for which in ("Best", "Last") for key in keys]
+    table = _table(["Run", "State", *scores, "Time", *(["Cost"] if any(costs) else [])], rows)
+    legend = "Best is the epoch in best.pt, which eval, predict and export use."
+    return f"<h2>Results</h2>{table}<p>{legend}</p>"
+
+
+def _metrics(subjects: list[Subject]) -> tuple[str, str]:
+    return metrics(all(subject.start.get("full_imagenet") for subject in subjects))
 
 
 def _charts(subjects: list[Subject]) -> str:
@@ -85,7 +107,10 @@ def _charts(subjects: list[Subject]) -> str:
         return found
 
     def accuracy(x: _Axis) -> list[Series]:
-        return lines(Validated, x, "top5") + lines(Validated, x, "top1", dashed=True)
+        return lines(Validated, x, first) + lines(Validated, x, second, dashed=True)
+
+    def epochs_done(_: Subject, event: Validated) -> float:
+        return event["epoch"] + 1
 
     def epochs(_: Subject, event: Step) -> float:
         return event["epoch"] + event["step"] / event["steps"]
@@ -95,16 +120,19 @@ def _charts(subjects: list[Subject]) -> str:
         stairs = [(event["epoch"] + end, event["size"]) for event in ended for end in (0, 1)]
         return Series(clean(subject.record.run), colour, stairs)
 
-    scores = "top-5 (solid) and top-1 (dashed), %"
+    first, second = _metrics(subjects)
+    scores = f"{metric_name(first)} (solid) and {metric_name(second)} (dashed), %"
     by_time = accuracy(lambda _, event: event["hours"] * 60)
     by_cost = accuracy(lambda subject, event: subject.record.usd(event["time"]))
     charts = [
+        line_chart(f"By epoch: {scores}", "epochs", accuracy(epochs_done)),
+        line_chart("Validation loss", "epochs", lines(Validated, epochs_done, "loss")),
         line_chart(f"By time: {scores}", "minutes of training", by_time),
         line_chart(f"By cost: {scores}", "dollars", by_cost),
-        line_chart("Training loss", "epoch", lines(Step, epochs, "loss")),
-        line_chart("Learning rate", "epoch", lines(Step, epochs, "lr")),
-        line_chart("Image size, px", "epoch", [sizes(*each) for each in enumerate(subjects)]),
-        line_chart("Images a second", "epoch", lines(Step, epochs, "images_per_second")),
+        line_chart("Training loss", "epochs", lines(Step, epochs, "loss")),
+        line_chart("Learning rate", "epochs", lines(Step, epochs, "lr")),
+        line_chart("Image size, px", "epochs", [sizes(*each) for each in enumerate(subjects)]),
+        line_chart("Images a second", "epochs", lines(Step, epochs, "images_per_second")),
     ]
     return "".join(charts)
 
@@ -112,7 +140,7 @@ def _charts(subjects: list[Subject]) -> str:
 def _details(subject: Subject) -> str:
     record = subject.record
     starts = select(subject.events, Start)
-    setting = _setting(starts[-1]) if starts else {}
+    setting = _setting(record, starts[-1]) if starts else {}
     command = _launch_command(record) if record.provider else _trainer_command(starts[0])
     node = (
         f"<details><summary>Node 0's command</summary><pre>{_text(subject.command)}</pre></details>"
@@ -197,7 +225,7 @@ def _stages(record: RunRecord) -> str:
         for stage in TimedStage
         if any(stage in attempt.stages for _, attempt in attempts)
     ]
-    return _table(["TimedStage", *(f"Attempt {n}" for n, _ in attempts)], rows) if rows else ""
+    return _table(["Stage", *(f"Attempt {n}" for n, _ in attempts)], rows) if rows else ""
 
 
 def _attempts(record: RunRecord) -> str:
@@ -211,14 +239,15 @@ def _attempts(record: RunRecord) -> str:
     return _table(["Attempt", "Began", "Machines", "End", "Cause"], rows)
 
 
-def _setting(start: Mapping[str, Any]) -> dict[str, str]:
+def _setting(record: RunRecord, start: Mapping[str, Any]) -> dict[str, str]:
     names = start.get("class_names", [])
     more = ", ..." if len(names) > _MOST_CLASSES else ""
     return {
         "Model": "{arch} in {precision}, gradient compression {compress}".format_map(start),
         "Hardware": "{world} x {device}, on ".format_map(start)
         + plural(start["machines"], "machine"),
-        "Data": "{data}: {train_images:,} + {val_images:,} images".format_map(start),
+        "Data": data_name(record, start)
+        + ": {train_images:,} + {val_images:,} images".format_map(start),
         "Classes": f"{start['classes']:,}: {', '.join(names[:_MOST_CLASSES])}{more}",
         "Seed": str(start["settings"]["seed"]),
         "Versions": ", ".join(f"{name} {version}" for name, version in start["versions"].items()),
@@ -227,28 +256,18 @@ def _setting(start: Mapping[str, Any]) -> dict[str, str]:
 
 def _launch_command(record: RunRecord) -> str:
     """Returns a command that repeats the run. The schedule is written out, so it needs no file."""
-    argv = ["imagenet18", "launch", "--provider", record.provider]
     stored = load_options(record.options)
     # With no data, a config file would choose it.
-    options = vars(stored) | {
-        "machines": record.machines,
-        "data": stored.data or record.data or None,
-    }
-    for key in (key for key in stored.declarations() if key != "schedule"):
-        if (value := options[key]) == getattr(type(stored), key):
-            continue
-        if isinstance(value, bool):
-            argv.append(flag(key if value else f"no_{key}"))
-        else:
-            for each in value if isinstance(value, tuple) else [value]:
-                argv += [flag(key), str(each)]
+    options = stored.changed(machines=record.machines, data=stored.data or record.data or None)
+    argv = ["imagenet18", "launch", "--provider", record.provider]
+    argv += options.changed(schedule=None).as_flags()
     if stored.script:
         return shlex.join([*argv, "--", *stored.trainer_flags])
     flags, _ = parse_flags(record.trainer_flags)
     said = [
         key
         for key in ("epochs", "lr", "batch_size", "target_top1", "target_top5")
-        if flags.get(key) == options[key]
+        if flags.get(key) == getattr(options, key)
     ]
     given, _ = parse_flags(stored.trainer_flags)  # the nodes knew the weights by another name
     flags |= {
@@ -278,7 +297,7 @@ def _trainer_command(start: Mapping[str, Any]) -> str:
 def _table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f"<table><tr>{head}</tr>{body}</table>"
+    return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
 
 
 def _key(colour: int, label: str) -> str:

@@ -1,8 +1,10 @@
 """Shows a schedule as a table of phases, a table of epochs and a curve."""
 
+import math
 from itertools import groupby
 from typing import Any
 
+from imagenet18.formats.pack import FULL, resolution_of
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch
 from imagenet18.text import print_table, say
 
@@ -39,19 +41,26 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None, no_crop: bool) -
             [
                 f"{first.number}-{last.number}" if rest else first.number,
                 first.data.size,
-                f"{first.batch} in {first.passes}" if first.passes > 1 else first.batch,
-                first.global_batch,
+                f"{first.global_batch:,}",
+                f"{first.passes} x {math.ceil(first.batch / first.passes)}"
+                if first.passes > 1
+                else first.batch,
                 *([steps] if images else []),
                 " to ".join(lrs) + (", head only" if first.frozen else ""),
-                first.data.trndir or "full",
-                "centre" if no_crop else first.data.min_scale,
+                _source(first.data.trndir),
+                "centre" if no_crop else f"{first.data.min_scale:.0%}+",
                 "rect" if first.data.rect_val else "square",
             ]
         )
     steps_heading = [">steps"] if images else []
-    headings = ["epochs", ">px", ">batch", ">global", *steps_heading]
-    headings += ["lr", "data", "scale", "val"]
+    headings = ["epochs", ">px", ">batch", ">per GPU", *steps_heading]
+    headings += ["learning rate", "source", "crop", "val"]
     print_table(headings, rows)
+
+
+def _source(variant: str) -> str:
+    side = resolution_of(variant)
+    return variant or side if side == FULL else f"{side} px"
 
 
 def print_lr_curve(epochs: tuple[Epoch, ...]) -> None:

@@ -5,50 +5,83 @@ from collections import Counter
 from typing import Any
 
 from imagenet18.formats.states import FINAL, State
+from imagenet18.json_output import quoted_fixes
 from imagenet18.recipe.settings import target_of
-from imagenet18.text import command, duration, local_time, percent, print_table, say
+from imagenet18.text import (
+    amount,
+    command,
+    duration,
+    local_time,
+    metric_name,
+    metrics,
+    percent,
+    plural,
+    print_table,
+    say,
+)
 
 
-def print_status(status: dict[str, Any]) -> None:
+def print_status(status: dict[str, Any], with_cause: bool = True) -> None:
     attempts = f" and {status['attempt']} attempts" if status["attempt"] > 1 else ""
-    say(f"Run       {status['run']} ({status['provider']})")
     pending = "; the command that follows it is restarting it" if status["restarting"] else ""
-    say(f"State     {status['state']}, after {duration(status['seconds'])}{attempts}{pending}")
-    if status["step"] is not None:
-        say(
-            f"Progress  epoch {status['epoch']} of 0-{status['epochs'] - 1}, step "
-            f"{status['step']}/{status['steps']}, {status['images_per_second']:,.0f} img/s"
-        )
-    if status["top1"] is not None:
-        say(
-            f"Accuracy  top-1 {percent(status['top1'])}, top-5 {percent(status['top5'])}, "
-            f"on {status['val_images']:,} images"
-        )
-    if status["sharpness"] is not None:
-        capped = "" if status["sharpness_converged"] else " or more: it ran out of iterations"
-        say(f"Sharpness {status['sharpness']:.4g}{capped}")
-    if status["missed_target"]:
-        go_on = command("resume --extra-epochs 2", status["run"])
-        metric, target = target_of(status)
-        say(
-            f"Target    missed: the best top-{metric[-1]} is {status[f'best_{metric}']:.3f}%, "
-            f"short of {target:g}%. To go on: {go_on}"
-        )
     states = Counter(node["state"] for node in status["nodes"])
-    say(f"Nodes     {', '.join(f'{count} {state}' for state, count in states.items())}")
-    if status["usd"] is not None:
-        say(f"Cost      about ${status['usd']:,.2f}{_what_remains(status)}")
     waiting = "" if status["fetched"] else f", after `{command('fetch', status['run'])}`"
-    say(f"Results   {status['results']}{waiting}")
-    labels = {
-        "reason": "Waiting",
-        "output": "Stored",
-        "error": "Cause",
-        "continue_with": "Continue",
+    usd, error = status["usd"], status["error"]
+    lines = {
+        "Run": f"{status['run']} ({status['provider']})",
+        "State": f"{status['state']}, after {duration(status['seconds'])}{attempts}{pending}",
+        "Progress": status["step"] is not None and _progress(status),
+        **_scores(status),
+        "Sharpness": status["sharpness"] is not None and _sharpness(status),
+        "Target": status["missed_target"] and _missed_target(status),
+        "Nodes": ", ".join(f"{count} {state}" for state, count in states.items()),
+        "Cost": usd is not None and f"about ${usd:,.2f}{_what_remains(status)}",
+        "Results": f"{status['results']}{waiting}",
+        "Waiting": status["reason"],
+        "Stored": status["output"],
+        "Cause": with_cause and error,
+        "Fix": not quoted_fixes(error or "") and status["fix"],
+        "Continue": status["continue_with"],
     }
-    for key, label in labels.items():
-        if status[key]:
-            say(f"{label:<10}{status[key]}")
+    for label, text in lines.items():
+        if text:
+            say(f"{label:<10}{text}")
+
+
+def _progress(status: dict[str, Any]) -> str:
+    done, rest = divmod(status["epoch"] * status["steps"] + status["step"], status["steps"])
+    within = f" and {rest:,} of the next one's {status['steps']:,} steps" if rest else ""
+    speed = f"{status['images_per_second']:,.0f} img/s"
+    return f"{done} of {plural(status['epochs'], 'epoch')}{within}, at {speed}"
+
+
+def _scores(status: dict[str, Any]) -> dict[str, str]:
+    """Returns a line for the best checkpoint, which `eval` and `export` use, and for the last."""
+    if status["top1"] is None:
+        return {}
+
+    def pair(prefix: str) -> str:
+        keys = metrics(status["full_imagenet"])
+        return ", ".join(f"{metric_name(key)} {percent(status[prefix + key])}" for key in keys)
+
+    last = {"Last": f"{pair('')}, on {status['val_images']:,} images"}
+    if status["best_top1"] is None:  # the first release did not record it
+        return last
+    by = f", chosen by {metric_name(status['best_by'])}" if status["best_by"] else ""
+    return {"Best": f"{pair('best_')}{by}: best.pt"} | last
+
+
+def _sharpness(status: dict[str, Any]) -> str:
+    capped = "" if status["sharpness_converged"] else " or more: it ran out of iterations"
+    return f"{status['sharpness']:.4g}{capped}"
+
+
+def _missed_target(status: dict[str, Any]) -> str:
+    metric, target = target_of(status)
+    return (
+        f"missed: the best {metric_name(metric)} is {status[f'best_{metric}']:.3f}%, short of "
+        f"{target:g}%. To go on: {command('resume --extra-epochs 2', status['run'])}"
+    )
 
 
 def _what_remains(status: dict[str, Any]) -> str:
@@ -59,8 +92,8 @@ def _what_remains(status: dict[str, Any]) -> str:
     if status["released"]:
         return "; the machines have been given back"
     if kept_until := status["kept_until"]:
-        again = command("launch --on", status["run"])
-        return f"; the machines are kept until {local_time(kept_until)}, for `{again}`"
+        again = f", for `{command('launch --on', status['run'])}`" if status["reusable"] else ""
+        return f"; the machines are kept until {local_time(kept_until)}{again}"
     if status["state"] in FINAL:
         return f"; `{command('down', status['run'])}` makes sure that nothing is left"
     if not status["deadline"]:
@@ -70,24 +103,40 @@ def _what_remains(status: dict[str, Any]) -> str:
 
 
 def print_runs(statuses: list[dict[str, Any]]) -> None:
+    now = time.time()
+
+    def score(status: dict[str, Any], key: str) -> str:
+        best = status[f"best_{key}"]
+        return percent(best) if best is not None or not status[key] else f"({percent(status[key])})"
+
     rows = [
         (
             status["run"],
-            status["region"] or status["provider"],
+            f"{len(status['nodes'])} x {status['region'] or status['provider']}",
             status["state"]
             + (", kept" if status["kept_until"] else "")
             + ("*" if _may_have_machines(status) else ""),
-            time.strftime("%b %d %H:%M", time.localtime(status["created"])),
+            _age(now - status["created"]),
             duration(status["seconds"]),
-            status["epoch"],
-            percent(status["top5"]),
+            score(status, "top5") if status["full_imagenet"] else None,
+            score(status, "top1"),
+            amount(status["bytes"]),
             None if status["usd"] is None else f"${status['usd']:,.2f}",
         )
         for status in statuses
     ]
-    print_table(["run", "on", "state", "started", ">time", ">epoch", ">top-5", ">cost"], rows)
+    headings = ["run", "nodes", "state", ">age", ">time", ">best top-5", ">best top-1"]
+    print_table([*headings, ">size", ">cost"], rows, skip_empty=True)
     if any(map(_may_have_machines, statuses)):
         say("* may still have machines")
+    if any(status["best_top1"] is None and status["top1"] for status in statuses):
+        say("A score in brackets is the last epoch's.")
+
+
+def _age(seconds: float) -> str:
+    units = (("d", 86_400), ("h", 3600), ("min", 60))
+    unit, length = next((each for each in units if seconds >= each[1]), ("s", 1))
+    return f"{max(0, seconds) // length:.0f} {unit}"
 
 
 def _may_have_machines(status: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Writes a run's events for TensorBoard, under the original's tags and by images seen."""
+"""Writes a run's events for TensorBoard, by images seen. It keeps the original's tags too."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +29,9 @@ _TAGS = {
         "memory/max_cached_gb": "max_cached_gb",
     },
     "epoch": {
+        "validation/top1": "top1",
+        "validation/top5": "top5",
+        "validation/loss": "loss",
         "losses/test_1": "top1",
         "losses/test_5": "top5",
         "times/eval_sec": "validation_seconds",

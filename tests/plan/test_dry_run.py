@@ -30,11 +30,10 @@ def test_torch_accepts_every_printed_command(cli, provider, launcher):
     fleet = ["--hosts", "hosts"] if provider == "ssh" else ["--machines", "4"]
     arguments = ["launch", "--dry-run", "--provider", provider, "--launcher", launcher, *fleet]
     arguments += ["--master-addr", "node-0", "--data", "node:/data", "--gpus-per-machine", "8"]
-    plan, printed = cli.json(*arguments), cli(*arguments).stdout.splitlines()
+    plan = cli.json(*arguments)
 
     assert (plan["run"], plan["machines"], plan["gpus_per_machine"]) == ("imagenet-4", 4, 8)
     for rank, node in enumerate(plan["nodes"]):
-        assert node["command"] in printed
         assignments = [f"{name}={value}" for name, value in node["env"].items()]
         assert shlex.split(node["command"]) == assignments + node["argv"]
         parsed, argv = trainer_argv(node["argv"])
@@ -59,6 +58,38 @@ def test_awkward_text_survives_the_shell_and_the_launcher(cli):
     assert request.data == f"/{AWKWARD}"
     assert (request.flags["name"], request.flags["resume"]) == (f"{AWKWARD}-2", f"/{AWKWARD}")
     assert not (cli.folder / "pwned").exists()
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+@pytest.mark.parametrize("fleet", [["--machines", 16], ["--provider", "local", "--machines", 2]])
+def test_each_printed_command_runs_when_pasted(cli, shell, fleet):
+    echo = cli.folder / "echo argv"
+    report = "import json, os, sys; print(json.dumps([sys.argv, dict(os.environ)]))"
+    echo.write_text(f"#!{sys.executable} -I\n{report}\n")
+    echo.chmod(0o755)
+    arguments = ["launch", "--dry-run", *fleet, "--python", echo, "--name", AWKWARD]
+    arguments += ["--env", f"NOTE={AWKWARD}"]
+    nodes, printed = cli.json(*arguments)["nodes"], cli(*arguments).stdout
+    shared, calls, _ = printed.split("\n\n", 2)
+    assert printed.count("NCCL_RINGS=") == 1
+    for node, call in zip(nodes, calls.splitlines()[1:], strict=True):
+        pasted = subprocess.check_output([shell], input=f"{shared}\n{call}\n".encode(), cwd=cli.folder)
+        argv, env = json.loads(pasted)
+        assert argv == node["argv"]
+        assert node["env"].items() <= env.items()
+    assert not (cli.folder / "pwned").exists()
+
+
+def test_the_fleet_the_price_and_the_limit_stay_on_the_screen(cli):
+    printed = cli("launch", "--dry-run", "--machines", 16, "--spot", "--max-cost", 50).stdout
+    assert len(printed.encode()) < 10_000
+    rows = [line[at : at + 80] for line in printed.splitlines() for at in range(0, len(line) or 1, 80)]
+    for expected in ("Fleet     16 x", "Price     $391", "Limit     the", "--max-cost will not"):
+        assert any(expected in row for row in rows[-24:]), expected
+    assert "RunInstances" not in printed
+    assert "MinCount: 16" in cli("launch", "--dry-run", "--requests").stdout
+    assert cli.json("launch", "--dry-run")["requests"][-1]["operation"] == "RunInstances"
+    assert "add --dry-run" in cli.error("launch", "--requests")
 
 
 def test_commands_hold_for_every_size_of_fleet():

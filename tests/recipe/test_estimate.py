@@ -1,3 +1,5 @@
+import re
+import shlex
 from dataclasses import astuple, replace
 
 import pytest
@@ -47,7 +49,33 @@ def test_the_comparison_shows_what_doubling_the_v100s_buys(cli):
     eight, sixteen = fleets["p3.16xlarge", 8], fleets["p3.16xlarge", 16]
     assert 0.85 < sixteen["seconds"] / eight["seconds"] < 1
     assert sixteen["usd"] > 1.7 * eight["usd"]
-    assert "16 x p3.16xlarge take" in cli("estimate", "--compare").stdout
+
+
+def test_the_comparison_recommends_commands_from_the_fleets_that_none_beats(cli):
+    found = cli.json("estimate", "--compare", "--all", "--data", "node:/my data")
+    priced = [f for f in found["fleets"] if f["usd"] and f["instance_type"] != "p3.16xlarge"]
+    assert {"fast", "16"} <= {fleet["schedule"] for fleet in priced}
+    unbeaten = [
+        fleet
+        for fleet in priced
+        if not any(f["usd"] < fleet["usd"] and f["seconds"] <= fleet["seconds"] + 5 for f in priced)
+    ]
+    assert found["pareto_front"] == unbeaten
+    cheapest, balanced, fastest = found["recommended"].values()
+    assert (fastest, cheapest) == (unbeaten[0], unbeaten[-1])
+    assert cheapest["usd"] < balanced["usd"] < fastest["usd"]
+
+    shown = cli("estimate", "--compare", "--data", "node:/my data").stdout
+    assert shown.startswith("Cheapest: ") and "p3.16xlarge" not in shown
+    commands = re.findall(r"imagenet18 (launch .*)", shown.replace("\\\n", ""))
+    for command, fleet in zip(commands, found["recommended"].values(), strict=True):
+        plan = cli.json(*shlex.split(command), "--dry-run")
+        assert (plan["data"], plan["estimate"]["usd"]) == ("/my data", fleet["usd"])
+
+
+def test_little_data_is_compared_on_small_machines_with_quick(cli, colours):
+    cheapest = cli.json("estimate", "--compare", "--data", colours)["recommended"]["cheapest"]
+    assert (cheapest["instance_type"], cheapest["schedule"]) == ("g4dn.xlarge", "quick")
 
 
 def test_a_run_on_tiny_images_says_nothing_of_large_ones():
@@ -86,6 +114,6 @@ def test_an_estimate_says_what_it_does_not_know(cli):
     assert "fitted" in cli.json("estimate")["basis"]
     assert "extrapolated" in cli.json("estimate", "--machines", 64)["basis"]
     assert "did you mean 'p4d.24xlarge'" in cli.error("estimate", "--instance-type", "p4d.24xlarg")
-    compared = cli("estimate", "--compare", "--spot", "--instance-type", "g5.xlarge").stdout
+    compared = cli("estimate", "--compare", "--all", "--spot", "--instance-type", "g5.xlarge").stdout
     assert "spot prices need credentials" in compared
     assert "16 x g5.xlarge" in compared

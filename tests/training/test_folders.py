@@ -6,10 +6,11 @@ from PIL import Image
 
 from imagenet18.errors import Error, UsageError
 from imagenet18.recipe.catalog import load_schedule
+from imagenet18.recipe.epochs import few_steps_warning
 from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import make_dataset, picture
 from training.data import pictures
-from training.data.datasets import few_steps_warning, open_for_training
+from training.data.datasets import open_for_training
 from training.packing.layout import ReadOptions
 from training.packing.scoring import open_for_scoring
 

@@ -69,6 +69,8 @@ def test_everything_that_is_made_from_a_run(done):
 
 def check_the_report(cli):
     shutil.copytree(cli.results, other := cli.results.with_name("other-1"))
+    events = other / "events.jsonl"
+    events.write_text(events.read_text().replace('"seed": 0', '"seed": 7'))
     (other / "run.json").write_text(
         (other / "run.json").read_text().replace(f"{NAME}-1", "other-1")
     )
@@ -80,8 +82,11 @@ def check_the_report(cli):
     page.handle_starttag, page.handle_data = lambda *tag: tags.append(tag), texts.append
     page.feed((cli.folder / "r.html").read_text())
     assert not {name for name, _ in tags} & {"script", "img", "link"}
-    assert sum(name == "polyline" for name, _ in tags) == 2 * 6
-    assert f"{NAME}-1" in texts
+    assert sum(name == "polyline" for name, _ in tags) == 2 * 9
+    differs = texts[texts.index("What differs") + 1 : texts.index("Results")]
+    assert differs == [f"{NAME}-1", "other-1", "--seed", "0", "7"]
+    assert texts.index("Best top-1") < texts.index("Best top-5") < texts.index("Last top-1")
+    assert {"By epoch: top-1 (solid) and top-5 (dashed), %", "Validation loss"} <= {*texts}
     assert any("<script>" in text for text in texts)
     again = shlex.split(next(text for text in texts if text.startswith("imagenet18 launch")))
     assert cli.json("launch", "--dry-run", *again[2:])["run"] == f"{NAME}-1.2"
@@ -206,6 +211,32 @@ def test_the_board_fits_80_columns_and_shows_the_record(machines):
     ):
         assert expected in text
     assert len(re.findall("[●▼?]", text)) == machines
+
+
+@pytest.mark.parametrize(
+    ("on_imagenet", "best", "listed"),
+    [
+        (False, "top-1 20.00%, top-5 99.00%", ["20.00%"]),
+        (True, "top-5 99.00%, top-1 20.00%", ["99.00%", "20.00%"]),
+    ],
+)
+def test_scores_say_whether_they_are_best_or_last(cli, on_imagenet, best, listed):
+    scores = {"top1": 13.75, "top5": 98, "best_top1": 20, "best_top5": 99, "val_images": 80}
+    step = {"epoch": 7, "step": 5, "steps": 5, "images_per_second": 9}
+    record = replace(
+        RunRecord.blank("seed-1", "local", time.time(), ""),
+        state="succeeded",
+        epochs=8,
+        released=True,
+        progress={"epoch": scores | {"full_imagenet": on_imagenet}, "step": step},
+    )
+    (folder := cli.home / "runs/seed-1").mkdir(parents=True)
+    (folder / "run.json").write_bytes(record.encode())
+    shown = cli("status").stdout
+    assert f"Best      {best}, chosen by top-5" in shown
+    assert re.search(r"Last .*top-1 13\.75%", shown)
+    assert "8 of 8 epochs, at" in shown
+    assert re.findall(r"\S+%", cli("ls").stdout) == listed
 
 
 def test_a_log_cannot_drive_the_terminal():

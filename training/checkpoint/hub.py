@@ -90,8 +90,8 @@ def _repository(name: str) -> str:
         if name not in timm.list_models(pretrained=False):
             problem = f"there is no file, run or timm model named {name!r}"
             fix = "give a path, a run, OWNER/MODEL on the Hugging Face Hub, or timm's name"
-            near = suggest(name, timm.list_models())
-            raise UsageError(problem, f"{fix}; {near}" if near.endswith("?") else fix)
+            near = suggest(name, timm.list_models(), otherwise="")
+            raise UsageError(problem, f"{fix}; {near}" if near else fix)
         if (default := timm.get_pretrained_cfg(name)) and default.hf_hub_id:
             return default.hf_hub_id
     return f"timm/{name}"

@@ -5,12 +5,10 @@ from pathlib import Path
 
 from imagenet18.paths import absolute
 from imagenet18.recipe.schedule import Epoch
-from imagenet18.text import plural
 from training.data import folders, generated, packed
 from training.data.classes import check_several
 from training.data.source import Dataset, Part
 
-_FEW_STEPS = 10
 _GENERATED: dict[str, Callable[[set[Part]], Dataset]] = {
     "demo": generated.open_demo,
     "synthetic": generated.open_synthetic,
@@ -24,16 +22,6 @@ def open_for_training(location: str, epochs: tuple[Epoch, ...]) -> Dataset:
     dataset = open_parts(location, wanted)
     check_several(dataset.classes, location)
     return dataset
-
-
-def few_steps_warning(images: int, epochs: tuple[Epoch, ...]) -> str:
-    widest = max(epochs, key=lambda epoch: epoch.global_batch)
-    if (steps := widest.steps(images)) >= _FEW_STEPS:
-        return ""
-    return (
-        f"{images:,} images make only {plural(steps, 'step')} an epoch at a global "
-        f"batch of {widest.global_batch:,}; a smaller --batch-size would learn more"
-    )
 
 
 def open_parts(location: str, wanted: set[Part]) -> Dataset:

@@ -63,7 +63,8 @@ def open_folders(root: Path, wanted: Collection[Part]) -> Dataset:
     parts: dict[Part, Images] = {part: images[place] for part, place in places.items()}
     if absent := " or ".join(str(_sibling(root, variant)) for variant in missing):
         warnings.append(
-            f"there is no {absent}, so full-size images are resized on the fly, which is slower"
+            f"there is no {absent}, so full-size images are resized on the fly; a pack from "
+            "`imagenet18 data prepare` loads faster"
         )
     return Dataset(classes, parts, [*dict.fromkeys(warnings), *order_warnings(classes)])
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from imagenet18.recipe.schedule import DataPhase, Epoch
+from imagenet18.recipe.schedule import DataPhase, Epoch, validated_epochs
 from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
 from training.data.batches import (
     BatchSpec,
@@ -39,6 +39,7 @@ def plan_epochs(
     """Plans each epoch. `images_done` is how far the first of `epochs` has already got."""
     validation: dict[DataPhase, list[EvalSpec]] = {}
     plans: list[EpochPlan] = []
+    validated = validated_epochs(epochs, config.val_every)
     for epoch, following in zip(epochs, [*epochs[1:], None], strict=True):
         eval_config = EvalConfig.of(epoch.data, config)
         opens = epoch.data not in validation or epoch.frozen != plans[-1].epoch.frozen
@@ -48,9 +49,8 @@ def plan_epochs(
         if config.short_epoch:
             end = min(end, SHORT_EPOCH_BATCHES * epoch.global_batch)
         starts = range(0 if plans else images_done, end, epoch.global_batch)
-        validated = not following or following.extra or (epoch.number + 1) % config.val_every == 0
         closes = not following or following.data != epoch.data
-        specs = validation[epoch.data] if validated else None
+        specs = validation[epoch.data] if epoch.number in validated else None
         plans.append(
             EpochPlan(epoch, starts, eval_config, specs, opens_phase=opens, closes_phase=closes)
         )

@@ -63,7 +63,7 @@ def find_splits(tree: Tree, root: str) -> Splits:
     for link in entries.dangling:
         if (name := parse_split_name(link)) and name.rank < DECORATED and name.split in lacking:
             problem = f"{tree.where(join(root, link))} is a link to nowhere"
-            raise UsageError(problem, "mount its disk, or mend the link")
+            raise UsageError(problem, "mount its disk, or repair the link")
     others = [path for path in parsed if path not in named]
     if not (named and _are_splits(tree, named, others)):
         return Splits([], [], [])

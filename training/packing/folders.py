@@ -86,7 +86,7 @@ def loose_images(download: Download, root: str) -> Layout:
     counts = [sum(map(len, each.values())) for each in listings.values()]
     layout = Layout(kind, tree, lambda split: _samples(tree, listings[split]), sum(counts), files)
     layout.warnings, layout.train_images = list(dict.fromkeys(warnings)), counts[0]
-    layout.classes = len(train)
+    layout.val_images, layout.classes = counts[1], len(train)
     layout.version = json.dumps(listings) if tabled and not solutions else ""
     plain = not (root or tabled or options.val_fraction or options.val_on_test or options.skip_bad)
     layout.in_place = plain and isinstance(tree, Disk)

@@ -44,6 +44,7 @@ class Layout:
     class_names: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     version: str = ""  # tells apart readings of the same files, as by other labels
-    train_images: int | None = None  # these two, if they are known without reading the images
+    train_images: int | None = None  # these three, if they are known without reading the images
+    val_images: int | None = None
     classes: int | None = None
     in_place: bool = False  # the trainer can read it without a pack

@@ -21,8 +21,13 @@ from training.tools.prepare import class_names, damage_error, damaged_files, sum
 
 
 def check(
-    path: str, sheet: str | None = None, profile: str | None = None, **reading: Any
+    path: str,
+    sheet: str | None = None,
+    profile: str | None = None,
+    warned: bool = False,
+    **reading: Any,
 ) -> dict[str, Any]:
+    """With `warned`, the caller has shown the layout's warnings."""
     options = ReadOptions(**reading)
     if sheet and is_url(path):
         raise UsageError("a contact sheet needs data on this computer")
@@ -41,10 +46,10 @@ def check(
             raise damage_error(damaged, path, pack.REPAIR)
         found = summary(manifest)
     else:
-        found = _check_source(path, options, profile)
+        found = _check_source(path, options, profile, warned)
     if not manifest and not is_url(path):
         for resized in sorted(Path(f"{Path(path).absolute()}-sz").glob("[0-9]*/")):
-            _check_source(str(resized), options, profile)
+            _check_source(str(resized), options, profile, False)
     if sheet:
         draw_sheet(path, Path(sheet))
     return found
@@ -54,9 +59,11 @@ def _has_a_train_folder(root: Path) -> bool:
     return root.is_dir() and bool(find_splits(Disk(root), "").train)
 
 
-def _check_source(path: str, options: ReadOptions, profile: str | None) -> dict[str, Any]:
+def _check_source(
+    path: str, options: ReadOptions, profile: str | None, warned: bool
+) -> dict[str, Any]:
     layout = recognise(path, options, profile)
-    for warning in layout.warnings:
+    for warning in [] if warned else layout.warnings:
         warn(f"Warning: {warning}")
     damaged = []
     keys: dict[str, set[str]] = {split: set() for split in pack.SPLITS}
@@ -72,9 +79,7 @@ def _check_source(path: str, options: ReadOptions, profile: str | None) -> dict[
                     keys[split].add(sample.key)
                     counts[split] += 1
     if damaged and not options.skip_bad:
-        raise damage_error(
-            damaged, path, "replace them, or pack the rest with `data prepare --skip-bad`"
-        )
+        raise damage_error(damaged, path, "replace them, or leave them out with --skip-bad")
     return {
         "classes": list(class_names(layout, keys, path).values()),
         "train_images": counts["train"],

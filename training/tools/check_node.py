@@ -15,15 +15,16 @@ from training.fabric_manager import wait_for_fabric_manager
 
 
 def check_node(
-    argv: list[str] | None, world: int, node: int, gpus: int, has_data: bool
+    argv: list[str] | None, world: int, node: int, gpus: int, has_data: bool, is_ours: bool = False
 ) -> dict[str, Any]:
     """Imports torch, which takes seconds, only to try `gpus` or an unlisted model.
 
     `argv` is the trainer's. With None, for a user's script, it only looks for torch and waits
     for the CUDA driver.
+    `is_ours` says that this is the Python in which imagenet18 itself is installed.
     A user's model may need secrets, which come as JSON on standard input.
     """
-    distributed = _package_folder("torch") / "distributed"
+    distributed = _package_folder("torch", is_ours) / "distributed"
     found = {"has_launch_module": (distributed / "launch.py").exists(), "data": "its own copy"}
     if argv is None:
         wait_for_fabric_manager()
@@ -31,7 +32,7 @@ def check_node(
     from imagenet18.recipe.architectures import is_users, listed
     from training.args import parse_args
 
-    _package_folder("torchvision")
+    _package_folder("torchvision", is_ours)
     args = parse_args(argv, world)
     resume = None if args.flags.get("auto_resume") else args.flags.get("resume")
     if (
@@ -66,8 +67,11 @@ def check_node(
     return found
 
 
-def _package_folder(name: str) -> Path:
+def _package_folder(name: str, is_ours: bool) -> Path:
     spec = importlib.util.find_spec(name)
-    if not spec or not spec.origin:
+    if spec and spec.origin:
+        return Path(spec.origin).parent
+    if is_ours:
         raise missing(name, "train")
-    return Path(spec.origin).parent
+    problem = f"{name} is not installed for {sys.executable}"
+    raise UsageError(problem, "give --python, with the full path of a Python there that has it")

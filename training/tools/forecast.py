@@ -29,8 +29,9 @@ def forecast(
         "kind": layout.kind,
         "warnings": layout.warnings,
         "train_images": layout.train_images,
+        "val_images": layout.val_images,
+        "classes": layout.classes,
     }
-    found["classes"] = layout.classes
     if layout.in_place and not copied:
         return found
     recipe = Recipe(resolutions, max_side)

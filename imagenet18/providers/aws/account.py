@@ -25,7 +25,10 @@ _FIXES = {
     for codes, fix in {
         DENIED: "grant what `imagenet18 doctor --iam-policy` prints",
         (UNANSWERED,): "check this computer's network, any proxy, and the region's name",
-        (NO_CREDENTIALS,): "run `aws configure` or `aws sso login`, or give --profile",
+        (NO_CREDENTIALS,): (
+            "run `aws configure` or `aws sso login`, or give --profile. "
+            "To train on this computer, give --provider local"
+        ),
         ("MissingDependencyException",): "pip install 'botocore[crt]', which `aws login` needs",
         ("LoginRefreshRequired", "LoginTokenLoadError", "LoginInvalidCachedTokenError"): (
             "run `aws login` again"

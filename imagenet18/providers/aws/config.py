@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.record import Handle, RunRecord
 from imagenet18.formats.transitions import HandleChanged
+from imagenet18.plan.fleet import DataSize
 from imagenet18.plan.options import CHANGEABLE, SIZING, OnResume, Scope, option, seconds_in
 from imagenet18.providers.aws.instances import INSTANCE_TYPES, InstanceType
 from imagenet18.providers.base import RunContext
@@ -55,18 +56,21 @@ def _check_cidr(text: str) -> None:
 
 @dataclass(frozen=True)
 class AwsOptions(RemoteOptions):
-    profile: str | None = option(None, "The credentials to use.", "NAME", **_FIND)
-    region: str | None = option(None, "The region.", "NAME", **_FIND)
+    profile: str | None = option(
+        None, "The AWS profile whose credentials to use.", "NAME", left_out="boto3's", **_FIND
+    )
+    region: str | None = option(None, "The AWS region.", "NAME", left_out="the profile's", **_FIND)
     output: str | None = option(
         None,
-        "Where results go, in place of our own bucket.",
+        "The S3 prefix that holds the results.",
         "s3://...",
+        left_out="on AWS, a bucket made for you",
         check=_check_output,
         **_FIND,
     )
     instance_type: str = option(
         "p3.16xlarge",
-        "The machine to rent, or several in order of preference.",
+        "The type to rent, or several in order of preference.",
         "TYPE,...",
         check=_check_types,
         resets="gpus_per_machine",
@@ -78,25 +82,57 @@ class AwsOptions(RemoteOptions):
         False, "Rent cheaper machines that EC2 may take back.", **SIZING, **_MACHINE
     )
     wait: str = option(
-        "0", "Keep asking for the machines this long.", "DURATION", check=seconds_in, **CHANGEABLE
+        "0",
+        "If there is no capacity, keep asking this long.",
+        "DURATION",
+        check=seconds_in,
+        **CHANGEABLE,
     )
     on: str | None = option(
-        None, "Use the machines that this run kept.", "RUN", on_resume=OnResume.FORGOTTEN
+        None,
+        "Use the machines that this run kept with --keep.",
+        "RUN",
+        on_resume=OnResume.FORGOTTEN,
     )
-    zone: str | None = option(None, "The only zone to try.", "NAME", **_MACHINE)
-    ami: str | None = option(None, "In place of the Deep Learning AMI.", "ID", **_MACHINE)
-    disk_gb: int | None = option(None, "The size of the root disk.", min=8, max=65_536, **_MACHINE)
-    capacity_reservation: str | None = option(None, "Or a Capacity Block.", "ID", **_MACHINE)
-    subnet: tuple[str, ...] = option((), "In place of the default VPC's.", "ID")
-    security_group: tuple[str, ...] = option((), "In place of a group made for the run.", "ID")
-    tag: tuple[str, ...] = option((), "Put on all that is made.", "KEY=VALUE", check=_check_tag)
-    instance_profile: str | None = option(None, "In place of imagenet18's own.", "NAME")
+    zone: str | None = option(
+        None, "Try only this availability zone.", "NAME", left_out="each in turn", **_MACHINE
+    )
+    ami: str | None = option(
+        None, "Boot this machine image.", "ID", left_out="the Deep Learning AMI", **_MACHINE
+    )
+    disk_gb: int | None = option(
+        None,
+        "The size of the root disk, in GB.",
+        left_out="sized for the image and the data",
+        min=8,
+        max=65_536,
+        **_MACHINE,
+    )
+    capacity_reservation: str | None = option(
+        None, "Use this reservation or Capacity Block.", "ID", **_MACHINE
+    )
+    subnet: tuple[str, ...] = option(
+        (), "Put the machines in this subnet.", "ID", left_out="the default VPC's"
+    )
+    security_group: tuple[str, ...] = option(
+        (), "Use this security group.", "ID", left_out="one made for the run"
+    )
+    tag: tuple[str, ...] = option(
+        (), "Put this tag on all that is made.", "KEY=VALUE", check=_check_tag
+    )
+    instance_profile: str | None = option(
+        None, "Give the machines this IAM instance profile.", "NAME", left_out="imagenet18-node"
+    )
     ssh_cidr: str | None = option(
-        None, "Who may connect. Left out, this computer's address.", "CIDR", check=_check_cidr
+        None,
+        "Admit SSH from these addresses.",
+        "CIDR",
+        left_out="this computer's",
+        check=_check_cidr,
     )
     private_ips: bool = option(False, "Give the machines no public addresses.")
-    efa: Literal["off", "one", "all"] = option("one", "How many EFA interfaces.")
-    placement_group: bool = option(True, "Put the machines close together.")
+    efa: Literal["off", "one", "all"] = option("one", "How many EFA interfaces each machine gets.")
+    placement_group: bool = option(True, "Put the machines in a cluster placement group.")
     # Not flags: the S3 URLs that `data prepare --on-aws` lets its node use, beyond a run's own.
     node_reads: tuple[str, ...] = ()
     node_writes: tuple[str, ...] = ()
@@ -134,7 +170,7 @@ class ResolvedAwsConfig:
     image_gb: int = 0
     data_gb: float = 0
     first_phase_gb: float | None = None
-    train_images: int | None = None
+    data_size: DataSize | None = None
     zones: frozenset[str] = frozenset()  # where the machines could be had
     vpc: str | None = None
     subnets: tuple[Subnet, ...] = (Subnet("<SUBNET>", "<ZONE>"),)

@@ -23,6 +23,10 @@ from imagenet18.providers.remote_nodes import REMOTE_ENV
 NODE_ENV = REMOTE_ENV | {"OMP_NUM_THREADS": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
 # The families in the default image's release notes.
 _IMAGE_LISTS = ("g4dn", "g5", "g6", "gr6", "g6e", "p4d", "p4de", "p5", "p5e", "p5en", "p6-b200")
+_RETIRED = (
+    "AWS has retired P3 machines. `imagenet18 estimate --compare` recommends others, "
+    "for --instance-type."
+)
 _SETUP = (
     "check credentials, type, quota, image, subnet, data and bucket; show the price, and ask",
     "make the bucket and the instance profile if they are missing, and this run's groups and keys",
@@ -57,7 +61,7 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
     upfront = 0 if options.on else prices.initialization_usd(resolved, machines)
     price = f"${(expected or 0) * machines:,.2f} an hour, {source}"
     price += f", and up to ${upfront:,.2f} to load the image faster" if upfront else ""
-    overhead = overheads.estimate(options, resolved, spec.earlier)
+    overhead = overheads.estimate(options, resolved, spec.earlier, spec.data_size)
     gpus = f"each {instance.gpus} x {instance.gpu}, " if instance.vcpus and instance.gpus else ""
     node = NodeConfig(options.python or config.PYTHON, env=NODE_ENV, interface=options.interface)
     return Fleet(
@@ -69,7 +73,7 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
         compile_cache=f"{config.SCRATCH}/compile-cache",
         data_cache=f"{config.SCRATCH}/data",
         key=instance.name,
-        train_images=resolved.train_images,
+        data_size=resolved.data_size,
         hardware=Hardware(instance.name, instance.gpu, instance.gbit, instance.name in RETIRED),
         billing=Billing(
             hourly_usd=expected and expected * machines,
@@ -84,10 +88,11 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
         ),
         ephemeral=True,
         notes=tuple(_notes(options, resolved, machines)),
+        warnings=(_RETIRED,) if instance.name in RETIRED and not resolved.checked else (),
         details={
-            "Price": price if expected else "unknown",
             "Results": requests.output_root(options, resolved),
-            "Profile": options.instance_profile or config.NODE_ROLE,
+            "IAM role": options.instance_profile or config.NODE_ROLE,
+            "Price": price if expected else "unknown",
         },
         resolved=resolved,
     )
@@ -143,8 +148,6 @@ def _check_options(options: AwsOptions, instance: InstanceType, on_gpu: bool) ->
 
 def _notes(options: AwsOptions, resolved: ResolvedAwsConfig, machines: int) -> list[str]:
     name, notes = resolved.instance.name, []
-    if name in RETIRED and not resolved.checked:
-        notes.append("AWS retired P3; where it is not offered, a launch proposes p4d.24xlarge.")
     if not resolved.instance.vcpus:
         notes.append(f"{name} is not in the offline table; a launch asks for its GPUs and price.")
     instance = resolved.instance

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.stages import TimedStage
 from imagenet18.paths import GENERATED_DATA
+from imagenet18.plan.fleet import DataSize
 from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES
 
 # Assumptions, for a type that has not been timed.
 _BOOT_SECONDS, _SET_UP_SECONDS, _TEARDOWN_SECONDS = 240, 60, 60
@@ -24,7 +26,10 @@ class Overheads(NamedTuple):
 
 
 def estimate(
-    options: AwsOptions, resolved: ResolvedAwsConfig, earlier: Iterable[Attempt]
+    options: AwsOptions,
+    resolved: ResolvedAwsConfig,
+    earlier: Iterable[Attempt],
+    size: DataSize | None,
 ) -> Overheads:
     same = [each for each in earlier if each.instance_type == resolved.instance.name]
     timed = [each for each in same if {TimedStage.BOOT, TimedStage.SET_UP} <= each.stages.keys()][
@@ -40,7 +45,8 @@ def estimate(
         if (gb := each.first_phase_gb or 0) >= _LEAST_GB
         and (seconds := each.stages.get(TimedStage.DATA_COPY))
     ]
-    gb = resolved.first_phase_gb or _FIRST_PHASE_GB_OF_IMAGENET
+    share = (size.train_images if size else IMAGENET_TRAIN_IMAGES) / IMAGENET_TRAIN_IMAGES
+    gb = resolved.first_phase_gb or share * _FIRST_PHASE_GB_OF_IMAGENET
     is_there = options.on or options.data in GENERATED_DATA
     copy = 0 if is_there else gb / median(speeds or [_COPY_GB_PER_SECOND])
     set_up = typical(TimedStage.SET_UP, _SET_UP_SECONDS)

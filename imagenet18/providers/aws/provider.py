@@ -57,6 +57,7 @@ class AwsProvider(RemoteProvider):
     options: AwsOptions
     options_type = AwsOptions
     default_python = config.PYTHON
+    leaves_folders = False
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -107,10 +108,11 @@ class AwsProvider(RemoteProvider):
                 return replace(resolved, region=self.account.region, **quoted)
         return resolved
 
-    def alternatives(self) -> list[Options]:
+    def alternatives(self, small: bool = False) -> list[Options]:
         names = [name for name, instance in INSTANCE_TYPES.items() if instance.gpus == 8]
         chosen = dict.fromkeys([*names, *self.options.instance_types])
-        return [self.options.changed(instance_type=name) for name in chosen]
+        names = [name for name in INSTANCE_TYPES if name not in chosen] if small else list(chosen)
+        return [self.options.changed(instance_type=name) for name in names]
 
     def permissions(self) -> dict[str, Any]:
         return iam_policy(self.options)
@@ -186,6 +188,10 @@ class AwsProvider(RemoteProvider):
             run.apply(Timed({TimedStage.BOOT: time.time() - run.record.attempts[-1].started}))
         nodes, configs = zip(*(self._reached[name] for name in ids), strict=True)
         return list(nodes), replace(job.plan, fleet=replace(job.plan.fleet, nodes=configs))
+
+    def can_reuse(self, run: RunContext) -> bool:
+        has_key = (run.folder / access.KEY_FILE).exists()
+        return has_key and bool(run.record.attempts[-1].instance_type)
 
     def inherit(self, kept_by: RunContext, options: Options, typed: Collection[str]) -> Options:
         assert isinstance(options, AwsOptions)

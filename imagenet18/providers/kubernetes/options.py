@@ -35,25 +35,54 @@ def _check_timeout(text: str) -> None:
 
 @dataclass(frozen=True)
 class KubernetesOptions(SchedulerOptions):
-    context: str | None = option(None, "Left out, kubectl's current one.", "NAME", **SIZING)
-    namespace: str | None = option(None, "Left out, the context's.", "NAME", check=_check_name)
-    image: str | None = option(None, "Any with torch.", "IMAGE", check=_check_image, **CHANGEABLE)
-    volume: str | None = option(
-        None, "For results and data. Pods have it at /volume.", "CLAIM", check=_check_name
+    context: str | None = option(
+        None, "Use this kubectl context.", "NAME", left_out="the current one", **SIZING
     )
-    queue: str | None = option(None, "A Kueue queue.", "NAME", check=_check_name, **CHANGEABLE)
+    namespace: str | None = option(
+        None,
+        "Create the Job in this namespace.",
+        "NAME",
+        left_out="the context's",
+        check=_check_name,
+    )
+    image: str | None = option(
+        None,
+        "The container image, which must have torch.",
+        "IMAGE",
+        check=_check_image,
+        **CHANGEABLE,
+    )
+    volume: str | None = option(
+        None,
+        "Keep results and data on this PersistentVolumeClaim, at /volume.",
+        "CLAIM",
+        check=_check_name,
+    )
+    queue: str | None = option(
+        None, "Submit to this Kueue queue.", "NAME", check=_check_name, **CHANGEABLE
+    )
     pod_overlay: str | None = option(
-        None, "YAML to merge into the pods' spec.", "FILE", anchor=read_overlay, **CHANGEABLE
+        None, "Merge this YAML into the pods' spec.", "FILE", anchor=read_overlay, **CHANGEABLE
     )
     memory: str | None = option(
-        None, "To request for each pod, with its /dev/shm.", "SIZE", check=_check_size, **CHANGEABLE
+        None,
+        "The memory to request for each pod, with its /dev/shm.",
+        "SIZE",
+        left_out="16Gi a GPU",
+        check=_check_size,
+        **CHANGEABLE,
     )
     shm: str | None = option(
-        None, "The size of /dev/shm. Left out, 8Gi a GPU.", "SIZE", check=_check_size, **CHANGEABLE
+        None,
+        "The size of each pod's /dev/shm.",
+        "SIZE",
+        left_out="8Gi a GPU",
+        check=_check_size,
+        **CHANGEABLE,
     )
     start_timeout: str = option(
         "10m",
-        "Give up if only some pods have started after this.",
+        "Give up if only some pods have started after this long.",
         "TIME",
         check=_check_timeout,
         **CHANGEABLE,

@@ -73,22 +73,46 @@ def _check_login(text: str) -> None:
 @dataclass(frozen=True)
 class SlurmOptions(SchedulerOptions, LoginOptions):
     login: str | None = option(
-        None, "The login node, if this is not it.", "HOST", check=_check_login, **SIZING
+        None,
+        "Submit from this login node, over SSH.",
+        "HOST",
+        left_out="this computer",
+        check=_check_login,
+        **SIZING,
     )
     partition: str | None = option(
-        None, "Left out, the site's default.", "NAME", check=_check_line, **SIZING, **CHANGEABLE
+        None,
+        "Submit to this partition.",
+        "NAME",
+        left_out="the site's default",
+        check=_check_line,
+        **SIZING,
+        **CHANGEABLE,
     )
-    account: str | None = option(None, "To charge.", "NAME", check=_check_line, **CHANGEABLE)
+    account: str | None = option(
+        None,
+        "Charge this account.",
+        "NAME",
+        left_out="the site's default",
+        check=_check_line,
+        **CHANGEABLE,
+    )
     sbatch: tuple[str, ...] = option(
-        (), "Add or replace a flag; --NAME= removes it.", "FLAG", check=_check_sbatch, **CHANGEABLE
+        (),
+        "Add or replace a flag of sbatch; --NAME= removes one.",
+        "FLAG",
+        check=_check_sbatch,
+        **CHANGEABLE,
     )
-    srun: tuple[str, ...] = option((), "The same for srun.", "FLAG", check=parse_flag, **CHANGEABLE)
+    srun: tuple[str, ...] = option(
+        (), "Add or replace a flag of srun.", "FLAG", check=parse_flag, **CHANGEABLE
+    )
     setup: tuple[str, ...] = option(
-        (), "A shell line to run first, such as `module load`.", "COMMAND", **CHANGEABLE
+        (), "Run this shell line first, such as `module load pytorch`.", "COMMAND", **CHANGEABLE
     )
     prefix: str | None = option(
         None,
-        "Run the agent under this, as for Apptainer.",
+        "Run the job under this command, such as `apptainer exec`.",
         "COMMAND",
         check=shlex.split,
         **CHANGEABLE,

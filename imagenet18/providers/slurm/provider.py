@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,13 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.formats.job import CACHE_LINK
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.transitions import HandleChanged, Queued
-from imagenet18.plan.fleet import Finding, Fleet, Spec
+from imagenet18.plan.fleet import DataSize, Finding, Fleet, Spec
 from imagenet18.plan.plan import Plan
 from imagenet18.polling import poll
 from imagenet18.providers import data
 from imagenet18.providers.base import Job, Log, RunContext, User
 from imagenet18.providers.deploy import Deployment
+from imagenet18.providers.remote_data import size_on_node
 from imagenet18.providers.scheduler import (
     JobState,
     SchedulerHandle,
@@ -29,6 +30,7 @@ from imagenet18.providers.slurm import checks
 from imagenet18.providers.slurm.login import LoginNode, SlurmJob, last_job_id, with_slurm
 from imagenet18.providers.slurm.options import SlurmOptions, sbatch_flags
 from imagenet18.providers.slurm.script import batch_script, file_name, in_job_environment
+from imagenet18.providers.trial import trial_run
 from imagenet18.remote.connection import LocalConnection
 from imagenet18.remote.endpoint import Endpoint, openssh_command, resolve
 from imagenet18.remote.hosts import parse_host
@@ -80,8 +82,27 @@ class SlurmProvider(SchedulerProvider):
         except Error as error:
             return [Finding("login", "failure", error.problem, error.fix)], None
 
+    def measure_data(self) -> DataSize | None:
+        return size_on_node(self.options, self._login.connection) or super().measure_data()
+
     def stage(self, plan: Plan, user: User) -> str | None:
         return data.stage(plan, user, str(data.packs_folder())) if self.options.login else None
+
+    def try_nodes(self, job: Job) -> Finding:
+        """Installs the packages as a launch does, and runs node 0's check on the login node."""
+        if self.options.uses_pyxis:
+            return super().try_nodes(job)
+        fleet, connection = replace(job.plan.fleet, on_gpu=False), self._login.connection
+        node = Node(0, "the login node", fleet.nodes[0].python, fleet.resolved.workdir, "/", "/")
+        enter = partial(in_job_environment, self.options)
+        with trial_run([node], lambda _: connection) as run:
+            job = replace(job, plan=replace(job.plan, fleet=fleet))
+            deployment = Deployment(job, run, lambda _: connection, enter=enter)
+            deployment.upload_code()
+            deployment.install_packages(deployment.send_wheels(self.options.wheelhouse))
+            deployment.check_nodes(enter)
+        detail = "the login node has all that the run needs; GPUs are checked once the job starts"
+        return Finding("nodes", "ok", detail)
 
     def submit(self, job: Job, run: RunContext, log: Log) -> None:
         plan, workdir = job.plan, job.plan.fleet.resolved.workdir

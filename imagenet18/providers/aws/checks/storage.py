@@ -5,6 +5,7 @@ from typing import Any
 
 from imagenet18.errors import Error
 from imagenet18.formats import pack
+from imagenet18.plan.fleet import DataSize
 from imagenet18.providers.aws import requests
 from imagenet18.providers.aws.account import DENIED, AwsError
 from imagenet18.providers.aws.checks.context import CheckContext, CheckWarning, Found
@@ -26,13 +27,15 @@ def check_data(context: CheckContext) -> Found:
         gb = manifest.size(first + later) / 1e9
         found = {
             "first_phase_gb": manifest.size(first) / 1e9,
-            "train_images": manifest.counts["train"],
+            "data_size": DataSize.of_pack(manifest),
         }
     elif data.variants and not _has_class_folders(store):
         problem = f"{source} holds neither a whole pack nor train/ and val/ folders"
         raise Error(problem, f"imagenet18 data prepare SOURCE {source}")
     elif files := list(list_data(source, data.variants, context.options.profile, region)):
         gb = sum(file.size for _, file, _ in files) / 1e9
+        images = sum(path.lower().startswith("/train/") for _, _, path in files)
+        found = {"data_size": DataSize(images)} if images and data.variants else {}
     else:
         raise Error(f"{source} holds no files", "check --data")
     disk_gb = requests.disk_gb(context.options, replace(resolved, data_gb=gb))

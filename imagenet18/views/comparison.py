@@ -1,0 +1,84 @@
+"""Shows `estimate --compare`: three commands, and the fleets that are worth choosing from."""
+
+import shlex
+from typing import Any
+
+from imagenet18.plan.comparison import Candidate, pareto_front, recommend
+from imagenet18.plan.plan import Plan
+from imagenet18.recipe.catalog import is_for_imagenet
+from imagenet18.text import duration, print_table, say, say_command, say_wrapped
+from imagenet18.views.estimate import describe_data, dollars, estimate_document
+
+
+def comparison_document(candidates: list[Candidate], listed: list[Candidate]) -> dict[str, Any]:
+    def describe(each: Candidate) -> dict[str, Any]:
+        return estimate_document(*each) | {"launch": " ".join(_launch_command(each.plan))}
+
+    front = pareto_front(candidates)
+    return {
+        "recommended": {name: describe(each) for name, each in recommend(front).items()},
+        "pareto_front": list(map(describe, front)),
+        "fleets": list(map(describe, listed)),
+    }
+
+
+def print_comparison(candidates: list[Candidate], every: bool) -> None:
+    front = pareto_front(candidates)
+    for each in front[::-1]:
+        if names := [name for name, chosen in recommend(front).items() if chosen is each]:
+            say(f"{', '.join(names).capitalize()}: {duration(each.seconds)}, {dollars(each.usd)}")
+            say_command(_launch_command(each.plan), 80)
+    say("\nNo other fleet beats these on both time and cost:")
+    _print_fleets(front)
+    rest = [each for each in candidates if not any(each is other for other in front)]
+    if every:
+        say("\nThe rest:")
+        _print_fleets(rest)
+    else:
+        say(f"--all lists {len(rest)} more.")
+    say()
+    _print_assumptions(front or candidates)
+
+
+def _print_fleets(candidates: list[Candidate]) -> None:
+    def row(each: Candidate) -> tuple[str | None, ...]:
+        fleet, forecast = each.plan.fleet, each.forecast
+        low, high = (dollars(each.usd * n) for n in (forecast.fastest, forecast.slowest))
+        return (
+            f"{fleet.machines} x {fleet.key}",
+            each.plan.training.schedule.name if each.plan.training else None,
+            duration(each.seconds),
+            *((dollars(each.usd), f"{low}-{high[1:]}") if each.usd else (None, None)),
+            "retired" if each.is_retired else forecast.basis.kind,
+        )
+
+    print_table(["fleet", "schedule", ">time", ">cost", ">range", "basis"], map(row, candidates))
+
+
+def _print_assumptions(shown: list[Candidate]) -> None:
+    plans = [each.plan for each in shown]
+    sources = sorted({plan.fleet.billing.source for plan in plans if plan.fleet.billing})
+    goal = "the target" if any(each.forecast.seconds_to_target for each in shown) else "the end"
+    text = f"These are estimates, from the command to {goal} and teardown. "
+    text += f"Prices are {', or '.join(sources)}."
+    if any(plan.training and is_for_imagenet(plan.training.schedule.name) for plan in plans):
+        text += " This project has not reproduced any ImageNet schedule's published accuracy."
+    say_wrapped(text)
+    if plans[0].options.data:
+        say_wrapped(describe_data(plans[0]), "Data: ")
+    else:
+        say("They assume ImageNet's size. Add your --data, here and to the commands.")
+    for warning in plans[-1].warnings:
+        say_wrapped(warning, "Warning: ")
+
+
+def _launch_command(plan: Plan) -> list[str]:
+    """Returns the command in quoted parts, each of which is best kept on one line."""
+    options = plan.options.changed(machines=plan.fleet.machines)
+    parts = ["imagenet18 launch"]
+    for word in options.as_flags():
+        if word.startswith("--"):
+            parts.append(word)
+        else:
+            parts[-1] += f" {shlex.quote(word)}"
+    return parts + ([shlex.join(["--", *options.trainer_flags])] if options.trainer_flags else [])
