@@ -2,8 +2,8 @@
 
     python -m benchmarks.local_estimate IMAGENETTE
 
-Each earlier run has a state folder of its own, so each estimate rests on that run alone. Times are
-from the command to its exit.
+Each earlier run has a state folder of its own, so each estimate rests on that run alone. The demo
+is like neither run, so after it `estimate` times some steps. Times are from a command to its exit.
 """
 
 import sys

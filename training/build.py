@@ -46,6 +46,24 @@ from training.trainer import Reason, Trainer
 
 
 def train(args: TrainArgs, should_stop: Callable[[], bool], heartbeat: HeartbeatWriter) -> Reason:
+    trainer, args, dataset = set_up(args, should_stop, heartbeat)
+    _announce(trainer, args, dataset)
+    if trainer.config.bench:
+        from training.bench import bench
+
+        reason = bench(trainer, args, dataset)
+    elif trainer.config.evaluate:
+        reason = _evaluate(trainer, args, dataset)
+    else:
+        reason = _run(trainer, args, dataset)
+    trainer.world.leave()
+    return reason
+
+
+def set_up(
+    args: TrainArgs, should_stop: Callable[[], bool], heartbeat: HeartbeatWriter
+) -> tuple[Trainer, TrainArgs, Dataset]:
+    """Opens the data and joins the other ranks. Also returns the arguments, fitted to the data."""
     args = _describe_pretrained(args)
     device = choose_device(args.flags.get("device"), int(os.environ.get("LOCAL_RANK", 0)))
     config = combine(args.schedule.trainer, args.flags, on_gpu=device.is_gpu)
@@ -58,19 +76,7 @@ def train(args: TrainArgs, should_stop: Callable[[], bool], heartbeat: Heartbeat
     if config.precision == "auto":  # on a GPU, `combine` has chosen already
         fast = world.all(device.has_fast_bf16) and smallest_size >= SMALLEST_CPU_BF16_SIZE
         config = replace(config, precision="bf16" if fast else "fp32")
-
-    trainer = build_trainer(args, config, dataset, world, should_stop, heartbeat)
-    _announce(trainer, args, dataset)
-    if config.bench:
-        from training.bench import bench
-
-        reason = bench(trainer, args, dataset)
-    elif config.evaluate:
-        reason = _evaluate(trainer, args, dataset)
-    else:
-        reason = _run(trainer, args, dataset)
-    world.leave()
-    return reason
+    return build_trainer(args, config, dataset, world, should_stop, heartbeat), args, dataset
 
 
 def _describe_pretrained(args: TrainArgs) -> TrainArgs:

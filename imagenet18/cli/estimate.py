@@ -1,4 +1,6 @@
 import math
+import shlex
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,20 +12,24 @@ from imagenet18.parallel import in_parallel
 from imagenet18.plan.comparison import Candidate
 from imagenet18.plan.fleet import DataSize, UnsuitableHardwareError
 from imagenet18.plan.forecast import Forecast
+from imagenet18.plan.history import hardware_key
 from imagenet18.plan.options import Options, Scope
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Cloud
 from imagenet18.providers.remote_data import size_in_store
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
+from imagenet18.recipe.estimate import Basis
 from imagenet18.recipe.settings import parse_flags
 from imagenet18.runs.planning import Planner
+from imagenet18.runs.timing import time_steps
 from imagenet18.text import warn
 from imagenet18.views.comparison import comparison_document, print_comparison
 from imagenet18.views.estimate import estimate_document, print_estimate
 
 _COMPARED_SIZES = (1, 4, 8, 16)
 _OTHER_SCHEDULE = "fast"
+_TIMED = Basis("measured", "from a few steps that were timed just now, on generated images")
 
 
 @with_options(Scope.ESTIMATE)
@@ -52,6 +58,12 @@ def estimate(
             warn(f"This is for {names[0]}, the first type. --compare shows the others too.")
         prices = provider.quote() if isinstance(provider, Cloud) else None
         plan = planner.plan(provider, prices, size)
+        if plan.training and not plan.forecast and plan.fleet.is_this_computer:
+            warn("No run here is like this one, so a few of its steps are being timed.")
+            key = hardware_key(plan.fleet, plan.training.settings)
+            planner.add_speeds(key, time_steps(plan.training))
+            plan = planner.plan(provider, prices, size)
+            plan = replace(plan, forecast=replace(_forecast(plan), basis=_TIMED))
         if json:
             return print_json(estimate_document(plan, _forecast(plan)))
         return print_estimate(plan, _forecast(plan))
@@ -106,6 +118,9 @@ def _by_time(candidates: list[Candidate]) -> list[Candidate]:
 
 def _forecast(plan: Plan) -> Forecast:
     if not plan.forecast:
-        fix = "run `imagenet18 bench step` with the same options first"
+        schedule = shlex.quote(plan.training.schedule.name) if plan.training else ""
+        fix = f"first run `imagenet18 bench step --schedule {schedule}` with the same options"
+        if plan.fleet.on_gpu:
+            fix += ". For machines with no GPU, add `-- --device cpu` to both commands"
         raise UsageError("nothing is known of how fast these machines are", fix)
     return plan.forecast

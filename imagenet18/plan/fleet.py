@@ -103,9 +103,8 @@ class Fleet:
         return self.machines * self.gpus_per_machine
 
     @property
-    def is_users_own(self) -> bool:
-        """Whether its machines are neither rented nor a scheduler's."""
-        return not (self.billing or self.scheduled)
+    def is_this_computer(self) -> bool:
+        return not (self.data_cache or self.scheduled)
 
     @property
     def train_images(self) -> int | None:

@@ -57,16 +57,13 @@ def forecast(
         precision=settings.precision,
         measured=measured.speeds,
         on_gpu=fleet.on_gpu,
-        has_fit=not fleet.is_users_own,
-        other_model=measured.other_model,
         shares_cores=fleet.shares_cores,
         val_images=val_images,
         validated=validated_epochs(epochs, settings.val_every),
     )
     found = estimate(scenario)
     needs_a_time_limit = fleet.scheduled and fleet.on_gpu
-    is_measured = measured.speeds if fleet.is_users_own else found.basis.kind == "measured"
-    if not (fleet.hardware or needs_a_time_limit or is_measured):
+    if not (fleet.hardware or needs_a_time_limit or found.basis.kind == "measured"):
         return None
     seconds = dict(zip((epoch.number for epoch in epochs), found.epochs, strict=True))
     seconds[epochs[0].number] *= 1 - (epochs_done - epochs[0].number)

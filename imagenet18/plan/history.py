@@ -1,14 +1,12 @@
-"""What earlier runs measured, and which of it applies to a new run."""
+"""What earlier runs measured, by the hardware and the model that they had."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import State
 from imagenet18.plan.fleet import Fleet
-from imagenet18.recipe.architectures import listed
 from imagenet18.recipe.settings import TrainConfig
 
 _USUAL_START_UP_SECONDS = 10
@@ -18,7 +16,6 @@ _LONGEST_SET_UP_SECONDS = 30  # more is an upload or an install, which the next 
 class Measured(NamedTuple):
     speeds: tuple[Speed, ...] = ()  # the newest first, so that they win ties
     start_up_seconds: float = _USUAL_START_UP_SECONDS  # all of a run's time outside its epochs
-    other_model: str | None = None  # whose speeds these were scaled from
 
 
 def hardware_key(fleet: Fleet, settings: TrainConfig) -> str:
@@ -28,33 +25,14 @@ def hardware_key(fleet: Fleet, settings: TrainConfig) -> str:
 
 
 def read_history(records: Iterable[RunRecord]) -> dict[str, Measured]:
-    """Returns the measurements by `hardware_key`. Both the records and the keys go oldest first."""
+    """Returns the measurements by `hardware_key`. The records go oldest first."""
     history: dict[str, Measured] = {}
     for record in (record for record in records if record.speeds):
-        earlier = history.pop(record.hardware, Measured())
+        earlier = history.get(record.hardware, Measured())
         history[record.hardware] = Measured(
             (*record.speeds, *earlier.speeds), _start_up(record) or earlier.start_up_seconds
         )
     return history
-
-
-def measured_for(fleet: Fleet, settings: TrainConfig, history: Mapping[str, Measured]) -> Measured:
-    """Returns this model's measurements, or on the user's own machines, another's in proportion."""
-    if (key := hardware_key(fleet, settings)) in history or not fleet.is_users_own:
-        return history.get(key, Measured())
-    machines, ours = f"{fleet.key} {settings.device} ", listed().get(settings.arch)
-    for other in reversed([each for each in history if each.startswith(machines)]):
-        arch, *rest = other.removeprefix(machines).split()
-        if ours and (theirs := listed().get(arch)) and "kfac" not in rest:
-            speeds = tuple(_faster(s, theirs.gmacs / ours.gmacs) for s in history[other].speeds)
-            return Measured(speeds, history[other].start_up_seconds, other_model=arch)
-    return Measured()
-
-
-def _faster(speed: Speed, factor: float) -> Speed:
-    return replace(
-        speed, images_per_second=speed.images_per_second * factor, val_images_per_second=None
-    )
 
 
 def _start_up(record: RunRecord) -> float | None:

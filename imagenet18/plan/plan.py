@@ -8,7 +8,7 @@ from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast
-from imagenet18.plan.history import Measured, hardware_key, measured_for
+from imagenet18.plan.history import Measured, hardware_key
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.script import script_notes
 from imagenet18.plan.suitability import schedule_warnings
@@ -81,7 +81,7 @@ def make_plan(
 ) -> Plan:
     expected = None
     if training and workload.data:
-        measured = measured_for(fleet, training.settings, past.history)
+        measured = past.history.get(hardware_key(fleet, training.settings), Measured())
         expected = forecast(fleet, training, workload.data.path, past.epochs_done, measured)
     slowest = expected.seconds * expected.slowest if expected else None
     if fleet.scheduled:

@@ -17,7 +17,7 @@ class NotSearchedError(Error):
 
 
 class UnusedCloudError(NotSearchedError):
-    """A cloud has no credentials, and no run on this computer has used it."""
+    """A cloud has no credentials, and nothing on this computer suggests that it is used."""
 
 
 class CloudAccount(Protocol):

@@ -51,7 +51,6 @@ _FP32_SLOWDOWN = 3
 _LEAST_ARITHMETIC = 0.4  # of ResNet-50's; a guess
 _SPREAD = 0.1  # between runs of one recipe on one fleet
 _SPREAD_BEYOND_THE_FIT = 0.3  # a guess
-_ROUGH = 3  # the factor, each way, for a speed from another model or from far other image sizes
 _FORWARD_SHARE = 1 / 3  # of a training pass
 
 
@@ -73,8 +72,6 @@ class Scenario:
     precision: str | None = "fp16"
     measured: tuple[Speed, ...] = ()
     on_gpu: bool = True
-    has_fit: bool = True  # False if only `measured` says anything of this hardware
-    other_model: str | None = None  # whose speeds `measured` was scaled from
     shares_cores: bool = False
     val_images: int = 0
     validated: Collection[int] = ()  # epochs' numbers
@@ -121,10 +118,6 @@ def estimate(work: Scenario) -> Estimate:
     fastest = sum(seconds(most, max(network, 1)))
     known = [bool(_alike(work.measured, epoch)) for epoch in work.epochs]
     spread = _SPREAD
-    if work.measured and not work.has_fit and (work.other_model or not all(known)):
-        theirs = f"of {work.other_model}" if work.other_model else "at other image sizes"
-        basis = Basis("guess", f"a rough guess, scaled from your runs {theirs} on this hardware")
-        return Estimate(expected, 1 / _ROUGH, _ROUGH, basis)
     if all(known):
         basis = Basis("measured", "from your own runs on this hardware")
     elif any(known):
@@ -194,7 +187,7 @@ def _alike(measured: Sequence[Speed], epoch: Epoch) -> list[Speed]:
 
 def _calibrated(costs: Costs, epoch: Epoch, work: Scenario) -> Costs:
     """Adjusts the costs so that the model agrees with the closest measurement."""
-    if not (measured := _alike(work.measured, epoch) or (() if work.has_fit else work.measured)):
+    if not (measured := _alike(work.measured, epoch)):
         return costs
 
     def distance(speed: Speed) -> tuple[int, ...]:

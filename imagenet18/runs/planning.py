@@ -10,11 +10,11 @@ from typing import Any
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import INITIAL_WEIGHTS
-from imagenet18.formats.record import RunRecord
+from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
 from imagenet18.plan.fleet import DataSize, Fleet, Spec
-from imagenet18.plan.history import read_history
+from imagenet18.plan.history import Measured, read_history
 from imagenet18.plan.options import Options, flag
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
@@ -87,6 +87,11 @@ class Planner:
             fleet = replace(provider.plan(replace(spec, data_size=size)), data_size=size)
             training, workload = plan_on(fleet)
         return make_plan(run, options, fleet, workload, training, self._past)
+
+    def add_speeds(self, key: str, speeds: tuple[Speed, ...]) -> None:
+        """Has later plans use these speeds for the hardware of that key."""
+        measured = self._past.history.get(key, Measured())._replace(speeds=speeds)
+        self._past = replace(self._past, history=self._past.history | {key: measured})
 
     def _initial_weights(
         self, options: Options, flags: dict[str, Any], schedule: Schedule, fleet: Fleet

@@ -68,15 +68,16 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
     """Searches for runs that this computer lacks, and saves them. Also returns what failed.
 
     A run that is found under a damaged record's name is returned in its place. A cloud with no
-    credentials gives a NotSearchedError, or if no run here has used it, an UnusedCloudError.
-    `quick` reports none of those, and does not search a cloud that seems unused.
+    credentials gives a NotSearchedError, or if it seems unused, an UnusedCloudError. `quick` does
+    not search one that seems unused.
     """
     runs, damaged = all_runs()
     known, found, problems = {run.record.id: run for run in runs}, [], list[Error]()
     for provider in providers_with(Discoverable, where):
         has_runs = any(run.record.provider == provider.options.provider for run in runs)
         account = cloud_account(provider.options)
-        if quick and account and not (has_runs or account.seems_used()):
+        seems_unused = account and not (has_runs or account.seems_used())
+        if quick and seems_unused:
             continue
         try:
             records, holding, failures = provider.find_runs(set(known))
@@ -84,7 +85,7 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
             problems.append(Error(f"{provider.options.provider} could not be searched: {error!r}"))
             continue
         for failure in failures:
-            is_unused = isinstance(failure, NotSearchedError) and not has_runs
+            is_unused = seems_unused and isinstance(failure, NotSearchedError)
             problems.append(UnusedCloudError(failure.problem) if is_unused else failure)
         for run_id in holding & known.keys():
             known[run_id].apply(Released(False))
@@ -99,7 +100,7 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
             released = record.released and record.id not in holding
             found.append(Run(folder, replace(record, run=folder.name, released=released)))
             found[-1].apply(Replaced(found[-1].record))
-    return found, [each for each in problems if not (quick and isinstance(each, UnusedCloudError))]
+    return found, problems
 
 
 def find_run(name: str | None, where: Options | None = None, to_end: bool = False) -> Run:

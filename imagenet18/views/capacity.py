@@ -52,7 +52,7 @@ def print_capacity(report: CapacityReport, demand: Demand, flags: dict[str, str]
         _print_type(name, list(rows), demand.machines)
     _print_blocks(report)
     _paragraph(
-        "Prices are for one machine for an hour; spot's is the highest of the zones'. A quota is the "
+        "Prices are for one machine for an hour; spot's is the highest zone's. A quota is the "
         "vCPUs that are free. The spot score is the best zone's, from 1 to 10, and tends to be "
         "low for a single type. A dash means unknown. Nothing here promises that there is capacity."
     )

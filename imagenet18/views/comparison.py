@@ -34,6 +34,8 @@ def print_comparison(candidates: list[Candidate], every: bool) -> None:
     if every:
         say("\nThe rest:")
         _print_fleets(rest)
+        if unpriced := sorted({each.plan.fleet.key for each in rest if not each.usd}):
+            say(f"No price is known for {', '.join(unpriced)}.")
     else:
         say(f"--all lists {len(rest)} more.")
     say()

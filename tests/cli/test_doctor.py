@@ -49,7 +49,7 @@ def test_over_ssh(cli, hosts, colours, tiny):
     host = hosts.add()
     options = [*hosts.options(host.name), "--schedule", tiny]
     assert cli.json("doctor", *options, "--data", colours)["ok"]
-    assert not [path for path in host.home.iterdir() if "imagenet18" in path.name]
+    assert not list(host.home.rglob("*imagenet18-*"))
 
     on_node = [*options, "--data", f"node:{colours}"]
     assert_both_refuse(cli, "there is no file", *on_node, "--", "--resume", "head.safetensors")

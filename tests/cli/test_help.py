@@ -26,7 +26,9 @@ LEAVES = {
 
 def sections(text):
     parts = re.split(r"(?m)^(\w.*):\n", text)
-    return {title: " ".join(body.split()) for title, body in zip(parts[1::2], parts[2::2], strict=True)}
+    return {
+        title: " ".join(body.split()) for title, body in zip(parts[1::2], parts[2::2], strict=True)
+    }
 
 
 @pytest.mark.parametrize("name", LEAVES)

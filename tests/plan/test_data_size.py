@@ -1,5 +1,6 @@
 """A plan fits the dataset's real size, or says that it assumes ImageNet's."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.plan.fleet import DataSize
 from imagenet18.plan.forecast import GENERATED_SIZES, forecast
-from imagenet18.plan.history import hardware_key, measured_for, read_history
+from imagenet18.plan.history import hardware_key, read_history
 from imagenet18.providers import get_provider, load_options
 from imagenet18.providers.remote_data import size_on_node
 from imagenet18.remote.connection import LocalConnection
@@ -61,10 +62,14 @@ def test_data_on_a_node_is_counted_there(colours):
 
 
 @pytest.mark.slow
-def test_a_pack_in_s3_is_read_by_estimate(cli, dry_cloud, colours):
-    dry_cloud.make_bucket("data")
-    cli("data", "prepare", colours, "s3://data/pack")
-    assert cli.json("estimate", "--data", "s3://data/pack")["train_images"] == 36
+def test_a_pack_in_s3_is_read_by_estimate(cli, dry_cloud):
+    dry_cloud.moto("s3").create_bucket(Bucket=(bucket := f"data-{dry_cloud.account}"))
+    manifest = (FIXTURES / "pack/manifest.json").read_bytes()
+    dry_cloud.moto("s3").put_object(Bucket=bucket, Key="pack/manifest.json", Body=manifest)
+    assert (
+        cli.json("estimate", "--data", f"s3://{bucket}/pack")["train_images"]
+        == json.loads(manifest)["counts"]["train"]
+    )
 
 
 def test_the_demos_size_is_right():
@@ -86,7 +91,7 @@ def test_a_local_estimate_adds_start_up_training_and_validation():
     )
 
     def expected(fleet, training, epochs_done=0):
-        measured = measured_for(fleet, training.settings, read_history([earlier]))
+        measured = read_history([earlier])[hardware_key(fleet, training.settings)]
         return forecast(fleet, training, "data", epochs_done, measured)
 
     assert [seconds for _, seconds in expected(fleet, training).parts] == pytest.approx(
@@ -98,6 +103,11 @@ def test_a_local_estimate_adds_start_up_training_and_validation():
     crowded = replace(two.fleet, data_size=fleet.data_size)
     assert expected(crowded, two.training).seconds == pytest.approx(12 + 96 + 131)
 
-    other = replace(training, settings=replace(training.settings, arch="resnet18"))
-    assert "rough guess, scaled from your runs of resnet10t" in expected(fleet, other).basis.text
-    assert expected(fleet, other).epochs[0] == pytest.approx(32 * 1.81 / 1.10)
+
+@pytest.mark.slow
+def test_with_no_earlier_run_a_local_estimate_times_some_steps(cli, colours, tiny):
+    tiny.write_text(tiny.read_text().replace("sz: 24", "sz: 16"))
+    found = cli.json("estimate", "--provider", "local", "--data", colours, "--schedule", tiny)
+    assert "timed just now" in found["basis"]
+    assert [epoch["seconds"] > 0 for epoch in found["epochs"]] == [True, True]
+    assert not cli.home.exists()

@@ -73,7 +73,9 @@ def test_each_printed_command_runs_when_pasted(cli, shell, fleet):
     shared, calls, _ = printed.split("\n\n", 2)
     assert printed.count("NCCL_RINGS=") == 1
     for node, call in zip(nodes, calls.splitlines()[1:], strict=True):
-        pasted = subprocess.check_output([shell], input=f"{shared}\n{call}\n".encode(), cwd=cli.folder)
+        pasted = subprocess.check_output(
+            [shell], input=f"{shared}\n{call}\n".encode(), cwd=cli.folder
+        )
         argv, env = json.loads(pasted)
         assert argv == node["argv"]
         assert node["env"].items() <= env.items()
@@ -83,7 +85,9 @@ def test_each_printed_command_runs_when_pasted(cli, shell, fleet):
 def test_the_fleet_the_price_and_the_limit_stay_on_the_screen(cli):
     printed = cli("launch", "--dry-run", "--machines", 16, "--spot", "--max-cost", 50).stdout
     assert len(printed.encode()) < 10_000
-    rows = [line[at : at + 80] for line in printed.splitlines() for at in range(0, len(line) or 1, 80)]
+    rows = [
+        line[at : at + 80] for line in printed.splitlines() for at in range(0, len(line) or 1, 80)
+    ]
     for expected in ("Fleet     16 x", "Price     $391", "Limit     the", "--max-cost will not"):
         assert any(expected in row for row in rows[-24:]), expected
     assert "RunInstances" not in printed

@@ -92,7 +92,8 @@ def test_the_plan_shows_the_script_its_size_and_its_time_to_save(cli):
     text = cli(*launch, "--max-hours", 2, "--", "--lr", 3).stdout
     for expected in ("1 file, 1.", "Packages  einops", "up to 100 s to save", "count.py --lr 3"):
         assert expected in text
-    assert text.count("-m torch.distributed.launch") == text.count("NCCL_RINGS='0 1 2") == 16
+    assert text.count("-m torch.distributed.launch") == text.count("NCCL_RINGS='0 1 2") == 1
+    assert "IMAGENET18_RESULTS=../results/output-15 start_node --node_rank=15\n" in text
 
 
 @pytest.mark.parametrize(

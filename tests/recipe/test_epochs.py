@@ -35,7 +35,10 @@ def test_a_cosine_phase_is_torchs_cosine_annealing(epochs, steps):
     ("phases", "expected"),
     [
         ("{ep: 0, sz: 8, bs: 2, shape: cosine}, {ep: [0, 1], lr: 1}", "never fire without lr"),
-        ("{ep: 0, sz: 8, bs: 2}, {ep: [0, 1], lr: 1, shape: cosine}", "constant rate has no shape"),
+        (
+            "{ep: 0, sz: 8, bs: 2}, {ep: [0, 1], lr: 1, shape: cosine}",
+            "constant learning rate has no shape",
+        ),
         ("{ep: 0, sz: 8, bs: 2}, {ep: [0, 1], lr: [1, 0], shape: cos}", "one of linear, cosine"),
     ],
 )

@@ -114,6 +114,8 @@ def test_an_estimate_says_what_it_does_not_know(cli):
     assert "fitted" in cli.json("estimate")["basis"]
     assert "extrapolated" in cli.json("estimate", "--machines", 64)["basis"]
     assert "did you mean 'p4d.24xlarge'" in cli.error("estimate", "--instance-type", "p4d.24xlarg")
-    compared = cli("estimate", "--compare", "--all", "--spot", "--instance-type", "g5.xlarge").stdout
+    compared = cli(
+        "estimate", "--compare", "--all", "--spot", "--instance-type", "g5.xlarge"
+    ).stdout
     assert "spot prices need credentials" in compared
     assert "16 x g5.xlarge" in compared

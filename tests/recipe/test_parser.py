@@ -60,7 +60,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (START + ", {ep: 1, sz: 64, bs: 8, BS: 9}", ["phase 3", "'bs' is given twice"]),
         ("{'ep': 0, 'sz': 64, 'bs': 8, 'bs': 9}", ["phase 1", "'bs' is given twice"]),
         ("{ep: 1, sz: 64, bs: 8}, {ep: [0, 4], lr: 1}", ["no data at epoch 0"]),
-        ("{ep: 0, sz: 64, bs: 8}, {ep: [1, 4], lr: 1}", ["no rate at epoch 0"]),
+        ("{ep: 0, sz: 64, bs: 8}, {ep: [1, 4], lr: 1}", ["no learning rate at epoch 0"]),
         (START + ", {ep: [1, 2], lr: [1, 2]}", ["phase 3", "gap until epoch 4", "{ep: 2, lr: 2}"]),
         (START + ", {ep: 4, lr: 0.1}", ["phase 3", "never fire", "[4, 5]"]),
         (START + ", {ep: 3, lr: 2}, {ep: 2, lr: 3}", ["phase 3", "never fire"]),

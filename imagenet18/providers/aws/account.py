@@ -71,8 +71,9 @@ def has_credentials() -> bool:
     Asking boto3 costs its import, and off EC2 two timeouts of the metadata service as well.
     """
     no_metadata = "AWS_EC2_METADATA_DISABLED"
+    no_sign = (no_metadata, "AWS_CA_BUNDLE")  # a site with a proxy sets that for everyone
     return (
-        any(name.startswith(("AWS_", "BOTO_")) and name != no_metadata for name in os.environ)
+        any(name.startswith(("AWS_", "BOTO_")) and name not in no_sign for name in os.environ)
         or any(os.path.lexists(Path(name).expanduser()) for name in _CREDENTIAL_FILES)
         or (os.environ.get(no_metadata, "").lower() != "true" and _is_on_ec2())
     )

@@ -77,15 +77,13 @@ def test_a_fleet_is_found_priced_and_ended_under_a_role(
     assert dry_cloud.leftovers() == []
 
 
-def test_with_no_sign_of_aws_only_ending_runs_waits_for_boto3_and_none_reassures(cli):
+def test_with_no_sign_of_aws_only_ending_runs_waits_for_boto3(cli):
     cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
     ended, listed = cli("down", "--all"), cli("ls")
     assert ("boto3" in ended.stderr, "boto3" in listed.stderr) == (True, False)
     assert "AWS was not searched" in ended.stderr
     assert ended.stdout == "Nothing is up that this computer knows of.\n"
-    assert "AWS was not searched" in listed.stdout
-    assert "AWS was not searched" in run(cli, "status", "night-4", status=2)
-    assert "AWS was not searched" in run(cli, "ls", "--json")
+    assert listed.stdout == "No runs yet.\n"
 
 
 def test_a_list_of_local_runs_speaks_of_aws_only_to_those_who_use_it(cli):
@@ -93,6 +91,7 @@ def test_a_list_of_local_runs_speaks_of_aws_only_to_those_who_use_it(cli):
     assert "AWS" not in run(cli, "ls")
     write_files(cli.folder, {".aws/config": "[default]\nregion = us-east-1"})
     assert "AWS was not searched" in run(cli, "ls")
+    assert "AWS was not searched" in run(cli, "status", "night-4", status=2)
 
 
 @pytest.mark.parametrize(

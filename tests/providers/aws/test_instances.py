@@ -40,13 +40,13 @@ def test_every_gpu_in_the_table_has_a_speed():
 
 def test_a_type_with_no_price_is_estimated_compared_and_planned(cli):
     fleet = ["--instance-type", "p5e.48xlarge", "--machines", 4]
-    assert "Its price is unknown" in run(cli, "estimate", *fleet)
+    assert "Price           unknown" in run(cli, "estimate", *fleet)
 
-    compared = run(cli, "estimate", "--compare").splitlines()
-    row = next(line.split() for line in compared if " 4 x p5e.48xlarge" in line)
-    assert (row[1], *row[-3:-1]) == ("-", "-", "-")
+    compared = run(cli, "estimate", "--compare", "--all").splitlines()
+    row = next(line.split() for line in compared if line.startswith("4 x p5e.48xlarge"))
+    assert row[-3:-1] == ["-", "-"]
     assert "No price is known for p5e.48xlarge." in compared
-    assert max(map(len, compared)) <= 100
+    assert max(len(line) for line in compared if " x " in line) <= 80
 
     plan = json.loads(run(cli, "launch", "--dry-run", "--json", *fleet))
     assert (plan["gpus_per_machine"], plan["hourly_usd"], plan["estimate"]["usd"]) == (

@@ -149,7 +149,7 @@ def test_a_config_for_training_rents_one_cpu_machine_beside_dest_with_few_rights
 
     answers = when_rented(dry_cloud, use_s3)
     _, text = run(cli, f"s3://{bucket}/raw", f"s3://{bucket}/pack", "--on-aws", "--yes")
-    assert "the machines end after 4:00:00 (--max-hours), having cost at most $3." in text
+    assert "the machines end after 4 h (--max-hours), having cost at most $3." in text
     (instance,) = dry_cloud.ec2.instances.values()
     assert (instance.region, instance.request["InstanceType"]) == ("us-west-2", "c7i.8xlarge")
     assert instance.request["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] > 300

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import signal
 import time
 from datetime import UTC, datetime
@@ -83,10 +84,10 @@ def test_the_plan_shows_each_type_with_its_own_price_and_limit(cli):
         assert each["limit"]["seconds"] * each["hourly_usd"] / 3600 == pytest.approx(90)
     (cli.folder / "imagenet18.yaml").write_text("instance-type: [p5.48xlarge, p4d.24xlarge]")
     lines = cli("launch", "--dry-run", *options[2:]).stdout.splitlines()
-    rows = [line.split() for line in lines if line.startswith(("p5.", "p4d."))]
+    rows = [re.split("  +", line) for line in lines if line.startswith(("p5.", "p4d."))]
     assert [(row[2], row[4:]) for row in rows] == [
-        ("$110.10", ["49:03", "$90.00"]),
-        ("$43.94", ["2:02:54", "$90.00"]),
+        ("$110.10", ["49 min", "$90.00"]),
+        ("$43.94", ["2 h 3 min", "$90.00"]),
     ]
 
 

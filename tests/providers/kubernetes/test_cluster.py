@@ -114,7 +114,7 @@ def test_a_part_of_a_fleet_gives_up_its_gpus_with_nobody_following(cli, kubernet
         "get", "pods", "--field-selector=status.phase!=Failed", "-o", "name"
     )
     status = cli.json("status")
-    assert (status["state"], "did not start within 0:08" in status["error"]) == ("lost", True)
+    assert (status["state"], "did not start within 8 s" in status["error"]) == ("lost", True)
 
 
 @pytest.mark.thorough
