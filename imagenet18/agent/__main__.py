@@ -53,6 +53,10 @@ def prefetch(job: NodeJob) -> None:
 
 def start(job: NodeJob) -> dict[str, Any]:
     """Returns the rendezvous port, or why the job is refused."""
+    try:
+        Path(job.results).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        return {"refused": f"{job.results} cannot be made: {error.strerror}"}
     earlier = _last_status(job)
     if earlier and earlier.run_id != job.run_id:
         return {"refused": f"{job.results} holds another run's results"}

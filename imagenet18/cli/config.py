@@ -20,7 +20,7 @@ from imagenet18.text import warn
 FILE = "imagenet18.yaml"
 # Meant for another command, these would do harm in this one, so they count only in its section.
 _ONLY_IN_A_SECTION = {
-    "down": {"all", "purge", "region", "state", "older_than"},
+    "down": {"all", "purge", "region"},
     "ls": {"region"},
     **{name: {"json"} for name in ("fetch", "logs", "tail")},  # scripts read their plain output
     "capacity": {"region"},
@@ -31,6 +31,10 @@ _ONLY_IN_A_SECTION = {
     **{name: {"val_fraction", "skip_bad"} for name in ("launch", "doctor", "bench")},
     "estimate": {"val_fraction", "skip_bad", "all"},
 }
+
+# In a config, these would have `down` pass over a run that it was told to end.
+_ONLY_AS_FLAGS = {"down": {"state", "older_than"}}
+_LIKE_LAUNCH = ("doctor", "estimate")  # they must see the launch that they check
 
 
 def files() -> list[Path]:
@@ -70,17 +74,27 @@ def _apply(table: Table, root: typer.Context, origin: str, defaults: dict[str, A
         read_table(keys, dict.fromkeys(known, repr), place)
         for key in (key for key in ("max_cost", "max_hours", "hosts") if keys.get(key, "") is None):
             warn(f"Warning: {place}: {key} has no value, so it counts as left out.")
+        for key in keys.keys() & _ONLY_AS_FLAGS.get(name, ()):
+            warn(f"Warning: {place}: {key} is ignored, since it counts only as a flag.")
     changeable = {
         name for name, (_, each, _) in declared().items() if each.on_resume != OnResume.FIXED
     }
     for path, own in readers.items():
         barred = changeable if path == ("resume",) else _ONLY_IN_A_SECTION.get(path[0], ())
         mine = _without(shared, barred)
-        mine |= {key: v for key, v in sections.get(path[0], Table(0)).items() if v is not None}
+        if path[0] in _LIKE_LAUNCH:
+            mine |= _without(_given(sections, "launch"), {"json"})
+        mine |= _given(sections, path[0])
+        mine = _without(mine, _ONLY_AS_FLAGS.get(path[0], ()))
         target = defaults
         for name in path:
             target = target.setdefault(name, {})
         target |= dict(read_table(_without(mine, mine.keys() - own.keys()), own, origin).values())
+
+
+def _given(sections: dict[str, Table], name: str) -> Table:
+    section = sections.get(name, Table(0))
+    return _without(section, [key for key, value in section.items() if value is None])
 
 
 def _without(table: Table, keys: Any) -> Table:

@@ -48,16 +48,20 @@ def down(
         named = [registry.find_run(name, where, True) for name in asked]
         runs, problems = list({run.folder: run for run in named}.values()), []
     in_parallel(_observe, runs)
-    runs = [
-        r for r in runs if not selection or selection.includes(r.record.state, r.record.created)
-    ]
+    if selection:
+        matching = [r for r in runs if selection.includes(r.record.state, r.record.created)]
+        for run in (run for run in runs if names and run not in matching):
+            warn(f"{run.name} is {run.record.state}, and does not match, so it is left as it is.")
+        runs = matching
+    if is_sweep and not (purge or yes):
+        runs = _without_declined_scripts(runs)
     if risks := list(filter(None, (_risk(each, purge) for each in runs))):
         warn("\n".join(f"Warning: {risk}" for risk in risks))
         Terminal(yes).confirm("Go on?")
 
     def take_down(run: Run) -> dict[str, Any]:
         run_folder.set(run.folder)
-        only_folders = is_sweep and not purge and run.record.released and not run.handle.leftovers
+        only_folders = is_sweep and not purge and _has_only_folders(run)
         try:
             stop.down(run, warn, purge)
         except Exception as error:  # whatever went wrong, the other runs must still go down
@@ -99,12 +103,29 @@ def _all_runs(where: Options, purge: bool, quick: bool) -> tuple[list[Run], list
     return [run for run in here if purge or _holds_anything(run)], problems
 
 
+def _without_declined_scripts(runs: list[Run]) -> list[Run]:
+    """Asks about finished scripts, which may have written files that were never fetched."""
+    scripts = [run for run in runs if run.options.script and _has_only_folders(run)]
+    if not scripts:
+        return runs
+    names = ", ".join(run.name for run in scripts)
+    loss = "files that their scripts wrote outside IMAGENET18_RESULTS"
+    if Terminal(yes=False).accepts(f"Remove the nodes' folders of {names}, with any {loss}?"):
+        return runs
+    warn(f"The nodes' folders of {names} are kept. --yes removes them, with any {loss}.")
+    return [run for run in runs if run not in scripts]
+
+
+def _has_only_folders(run: Run) -> bool:
+    return run.record.released and not run.handle.leftovers
+
+
 def _holds_anything(run: Run) -> bool:
     record = run.record
     has_folders = (
         record.nodes and not record.removed and provider_class(record.provider).leaves_folders
     )
-    return bool(run.handle.leftovers or not record.released or has_folders)
+    return bool(has_folders or not _has_only_folders(run))
 
 
 def _sync(run: Run) -> None:

@@ -22,7 +22,9 @@ from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
 from imagenet18.recipe.estimate import Basis
 from imagenet18.recipe.settings import parse_flags
 from imagenet18.runs.planning import Planner
+from imagenet18.runs.preflight import with_warnings
 from imagenet18.runs.timing import time_steps
+from imagenet18.runs.workload_checks import data_warnings
 from imagenet18.text import warn
 from imagenet18.views.comparison import comparison_document, print_comparison
 from imagenet18.views.estimate import estimate_document, print_estimate
@@ -64,6 +66,7 @@ def estimate(
             planner.add_speeds(key, time_steps(plan.training))
             plan = planner.plan(provider, prices, size)
             plan = replace(plan, forecast=replace(_forecast(plan), basis=_TIMED))
+        plan = with_warnings(plan, data_warnings(plan))
         if json:
             return print_json(estimate_document(plan, _forecast(plan)))
         return print_estimate(plan, _forecast(plan))
@@ -91,7 +94,9 @@ def _candidates(
             plans = [planner.plan(each, prices, size) for each in providers]
         except UnsuitableHardwareError:
             return []
-        return [Candidate(plan, _forecast(plan)) for plan in plans]
+        return [
+            Candidate(with_warnings(plan, data_warnings(plan)), _forecast(plan)) for plan in plans
+        ]
 
     def plan_types(types: list[Options], sizes: tuple[int, ...], **changes: str) -> list[Candidate]:
         by_type = in_parallel(lambda each: plan_sizes(each.changed(**changes), sizes), types)

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 from imagenet18.cli.options import Detach, DryRun, Json, Requests, Yes, with_options
 from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
@@ -7,7 +5,7 @@ from imagenet18.plan.options import Options, Scope
 from imagenet18.runs.initial_weights import check_resume
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import plan_offline, with_warnings
-from imagenet18.runs.workload_checks import check_code, check_layout
+from imagenet18.runs.workload_checks import check_code, data_warnings
 from imagenet18.text import warn
 from imagenet18.views.dry_run import print_dry_run
 from imagenet18.views.plan import plan_document
@@ -50,9 +48,7 @@ def show_dry_run(options: Options, requests: bool, json: bool) -> None:
     for finding in findings:
         if finding.level == "failure":
             raise UsageError(finding.detail, finding.fix)
-    # The data may be corrected before the launch, so a dry run only warns of it.
-    layout = [replace(finding, level="warning") for finding in check_layout(plan)]
-    plan, submission = with_warnings(plan, findings + layout), provider.dry_run(plan)
+    plan, submission = with_warnings(plan, findings + data_warnings(plan)), provider.dry_run(plan)
     if json:
         for warning in plan.warnings:
             warn(f"Warning: {warning}")

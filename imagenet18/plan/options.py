@@ -72,7 +72,7 @@ def seconds_in(text: str) -> float:
     compact = text.lower().replace(" ", "")
     parts = re.findall(r"(\d+(?:\.\d+)?)([smhd])", compact)
     if compact != "0" and (not parts or "".join(map("".join, parts)) != compact):
-        raise ValueError("give a time, such as 90s, 20m or 1h30m")
+        raise ValueError("give a time, such as 90s, 20m, 1h30m or 7d")
     return sum(float(amount) * _UNITS[unit] for amount, unit in parts)
 
 

@@ -30,6 +30,11 @@ from imagenet18.store import is_url, store_module
 
 _SLOW_SECONDS = 1800  # as to install packages, or to list a million files on a network disk
 _RENEW_LEASE = 'echo $(($(date +%s) + 600)) 1<>"$1"'
+_TRY_TO_WRITE = """
+parent=$0
+until [ -e "$parent" ]; do parent=$(dirname "$parent"); done
+rmdir "$(mktemp -d "$parent/.imagenet18-XXXXXX")"
+"""
 _NOT_THERE = 3
 # Arguments: workdir, the archive's hash, the folder to fill, and whether the archive is on stdin.
 # It prints a token that is the same for all hosts that share the workdir.
@@ -222,8 +227,10 @@ class Deployment:
         self.job = replace(self.job, plan=replace(plan, fleet=replace(plan.fleet, nodes=configs)))
 
     def check_logdir(self) -> None:
-        """Raises as node 0's agent would, if the results would replace others."""
+        """Raises as node 0's agent would, if the results have no place or would replace others."""
         node = self.nodes[0]
+        if self.connect(node).run(["sh", "-c", _TRY_TO_WRITE, node.results]).status:
+            raise UsageError(f"{node.results} cannot be made", "give another --logdir")
         names = [file.name for file in self.connect(node).files(node.results).walk(deep=False)]
         others = [*self.job.plan.workload.protected, state_name(0)]
         if taken := [name for name in names if any(fnmatch(name, glob) for glob in others)]:

@@ -23,6 +23,7 @@ from imagenet18.providers.data import packs_folder, stage, with_moved_pack
 from imagenet18.providers.deploy import relative_results
 from imagenet18.providers.nodes import NodeProvider
 from imagenet18.remote.connection import LocalConnection
+from imagenet18.text import plural
 
 
 class LocalProvider(NodeProvider):
@@ -36,7 +37,9 @@ class LocalProvider(NodeProvider):
         world = machines * each
         on_gpu = world <= len(gpus)
         if spec.device == "cuda" and not on_gpu:
-            raise UsageError(f"{world} processes need a GPU each, and there are {len(gpus)} here")
+            raise UsageError(
+                f"the run needs {plural(world, 'GPU')}, and this computer has {len(gpus)}"
+            )
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         # In a node's folder its own copy of the trainer comes first. Ours is for a pasted command.
         paths = ["" if options.script else str(bundle.ROOT), os.environ.get("PYTHONPATH")]

@@ -59,9 +59,11 @@ def local_size(options: Options, fleet: Fleet, data: Data) -> DataSize | None:
         and Path(resized := f"{data.path}{(data.variants or [''])[0]}").is_dir()
     ):
         data = data._replace(path=resized)
-    with ignoring(Error):
-        if found := survey(options, fleet, data):
-            return DataSize(found.train_images, found.val_images, found.classes)
+    # Data with no validation set is refused, with the advice to hold out a tenth.
+    for reading in (options, options.changed(val_fraction=options.val_fraction or 0.1)):
+        with ignoring(Error):
+            found = survey(reading, fleet, data)
+            return DataSize(found.train_images, found.val_images, found.classes) if found else None
     return None
 
 

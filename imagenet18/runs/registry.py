@@ -16,6 +16,7 @@ from imagenet18.plan.options import Options
 from imagenet18.providers import FALLBACK, load_options, provider_class, providers_with
 from imagenet18.providers.accounts import NotSearchedError, UnusedCloudError, cloud_account
 from imagenet18.providers.base import Discoverable
+from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run, read_record
 from imagenet18.text import warn
 
@@ -113,12 +114,13 @@ def find_run(name: str | None, where: Options | None = None, to_end: bool = Fals
         error = damaged.get(runs_folder() / (name or ""))  # unnamed, it might be the newest
         raise error or Error(next(iter(damaged.values())).problem, "name the run that you mean")
     run = _pick(runs + [salvage(folder) for folder in damaged if to_end], name)
-    run = run or _pick_by_given_name(runs, name, to_end)
+    if not (run or to_end):  # one to end may be live elsewhere, so for that a search comes first
+        run = _pick_by_given_name(runs, name, to_end)
     problems: list[Error] = []
     if not run or run.folder in damaged:
         found, problems = discover(where or load_options({}), quick=not to_end)
         run = _pick(found, run.name if run else name) or run
-        run = run or _pick_by_given_name(found, name, to_end)
+        run = run or _pick_by_given_name(runs + found, name, to_end)
     problems = [each for each in problems if not isinstance(each, UnusedCloudError)]
     if not run:
         caveat = f" ({problems[0].problem})" if problems else ""
@@ -144,6 +146,9 @@ def _pick_by_given_name(runs: list[Run], name: str | None, to_end: bool) -> Run 
     matching = [run for run in runs if name and run.record.options.get("name") == name]
     if len(matching) < 2:
         return next(iter(matching), None)
+    for run in matching if to_end else []:
+        with ignoring(Exception):  # its record may say that it is live when it has ended
+            observe(run)
     matching.sort(key=lambda run: run.record.created)
     chosen = [run for run in matching if not run.record.final] if to_end else matching[-1:]
     if len(chosen) != 1:

@@ -1,6 +1,6 @@
 """Checks a workload on this computer, before anything is rented."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,6 +34,15 @@ def check_inputs(plan: Plan) -> list[Finding]:
     if any(finding.level == "failure" for finding in findings):
         return findings
     return findings + check_resume(plan, size.classes if size else None)
+
+
+def data_warnings(plan: Plan) -> list[Finding]:
+    """Checks data on this computer for a command that starts nothing, and so only warns."""
+    path = plan.options.data or ""
+    is_here = path.startswith("/") and not plan.fleet.scheduled
+    if is_here and not any(Path(path + suffix).exists() for suffix in ("", "-sz")):
+        return [Finding("data", "warning", f"there is no {path} on this computer")]
+    return [replace(finding, level="warning") for finding in check_layout(plan)]
 
 
 def check_layout(plan: Plan) -> list[Finding]:

@@ -34,6 +34,11 @@ def test_on_this_computer(cli, colours, tiny, bare_python):
     (cli.folder / "logs").mkdir()
     (cli.folder / "logs/best.pt").touch()
     assert_both_refuse(cli, "this run would replace", *here, "--", "--logdir", "logs")
+    assert_both_refuse(cli, "cannot be made", *here, "--", "--logdir", "logs/best.pt/x")
+
+    (cli.folder / "imagenet18.yaml").write_text("launch: {data: /nope}")
+    assert "there is no folder /nope" in cli.json("doctor", *here, status=2)["error"]
+    (cli.folder / "imagenet18.yaml").unlink()
 
     damaged = shutil.copytree(colours / "train", cli.folder / "damaged")
     (damaged / "red/002.jpg").write_bytes(b"not an image")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cli import wait_for
 from tests.support.script import SCRIPT, local, wait_until_counting
 
 DAY = 86_400
@@ -57,8 +58,15 @@ def test_runs_are_found_by_name_and_removed_by_state_and_age(cli):
 
     cli(*local(1, "--name", "op", "--detach"))
     assert cli.json("stop", "op")["run"] == "op-1.2"
-    cli("down", "new-1", "op-1", "--purge", "-y")
+    assert "op-1 is succeeded, and does not" in cli("down", "op-1", "--state", "live").stderr
+    (cli.folder / "imagenet18.yaml").write_text("down: {state: lost}\nolder-than: 9d")
+    assert "counts only as a flag" in cli("down", "new-1", "op-1", "--purge", "-y").stderr
+    (cli.folder / "imagenet18.yaml").unlink()
     assert listed(cli) == ["op-1.2"]
+
+    cli(*local(1, "--name", "op", "--detach", "--", "once"))  # its record stays at `running`
+    wait_for(lambda: not cli.processes())
+    assert "choose among" in cli.error("down", "op", "--purge", "-y")
 
 
 @pytest.mark.slow
@@ -68,7 +76,9 @@ def test_down_all_clears_finished_runs_from_their_hosts(cli, hosts):
         status = cli.json("launch", *hosts.options(host.name), *SCRIPT, "--", "once")
     assert len(list(host.home.rglob("node-0"))) == 2
     cli("down", "imagenet-1")
-    assert [each["run"] for each in cli.json("down", "--all")["runs"]] == ["imagenet-1.2"]
+    assert "are kept. --yes removes them" in cli("down", "--all").stderr
+    assert len(list(host.home.rglob("node-0"))) == 1
+    assert [each["run"] for each in cli.json("down", "--all", "-y")["runs"]] == ["imagenet-1.2"]
     assert not list(host.home.rglob("node-0"))
     assert Path(status["results"], "ranks/0.json").exists()
     host.kill()
@@ -76,7 +86,7 @@ def test_down_all_clears_finished_runs_from_their_hosts(cli, hosts):
     record = json.loads((path := Path(status["dir"], "run.json")).read_text())
     del record["removed"]  # as earlier releases wrote it
     path.write_text(json.dumps(record))
-    assert "its folders stay on its nodes" in cli("down", "--all").stderr
+    assert "its folders stay on its nodes" in cli("down", "--all", "-y").stderr
 
 
 @pytest.mark.parametrize("stray_variable", [{}, {"AWS_CA_BUNDLE": "/etc/ssl/ca.pem"}])

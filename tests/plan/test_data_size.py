@@ -44,6 +44,9 @@ def test_the_estimate_the_limit_and_the_target_follow_the_data(cli, colours):
 def test_a_dry_run_warns_of_data_that_a_launch_would_refuse(cli, colours):
     shown = cli("launch", "--dry-run", "--provider", "local", "--data", colours / "train").stdout
     assert "has no validation set" in shown.splitlines()[-2]
+    found = cli.json("estimate", "--data", colours / "train")
+    assert (found["train_images"], "--val-fraction" in found["warnings"][-1]) == (33, True)
+    assert "there is no /nope" in cli("estimate", "--compare", "--data", "/nope").stdout
 
 
 def test_resized_copies_are_counted(colours, tmp_path):
