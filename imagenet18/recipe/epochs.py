@@ -53,7 +53,8 @@ def apply_config(
 
 def few_steps_warning(images: int, epochs: tuple[Epoch, ...]) -> str:
     widest = max(epochs, key=lambda epoch: epoch.global_batch)
-    if (steps := widest.steps(images)) >= _FEW_STEPS:
+    steps = widest.steps(images)
+    if steps >= _FEW_STEPS or widest.global_batch <= _SMALLEST_GLOBAL_BATCH:
         return ""
     return (
         f"{images:,} images make only {plural(steps, 'step')} an epoch at a global "
