@@ -38,7 +38,7 @@ def test_a_flipped_bit_is_found_and_the_checkpoint_before_is_used(tmp_path, colo
     raw[len(raw) // 3] ^= 1
     (tmp_path / "last.pt").write_bytes(raw)
     train_here(*argv)
-    assert "last.pt is damaged" in read_events(tmp_path, "warning")[-2]["message"]
+    assert "last.pt is damaged" in read_events(tmp_path, "warning")[-1]["message"]
     assert read_events(tmp_path, "start")[-1]["position"]["epoch"] == 1
     assert_identical(unbroken, weights(tmp_path / "final.pt"))
 
