@@ -20,7 +20,7 @@ from imagenet18.providers.base import Cloud
 from imagenet18.providers.remote_data import size_in_store
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
 from imagenet18.recipe.estimate import Basis
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import with_warnings
 from imagenet18.runs.timing import time_steps

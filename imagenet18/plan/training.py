@@ -19,15 +19,10 @@ from imagenet18.plan.workload import (
 )
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
 from imagenet18.recipe.epochs import SMALL_BATCH, apply_config
+from imagenet18.recipe.flags import to_flags
 from imagenet18.recipe.pretrained import check_frozen
 from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts
-from imagenet18.recipe.settings import (
-    SMALLEST_CPU_BF16_SIZE,
-    TrainConfig,
-    combine,
-    override_notes,
-    to_flags,
-)
+from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine, override_notes
 from imagenet18.text import plural
 
 _SCHEDULE_FILE = "schedule.json"

@@ -3,14 +3,13 @@
 It needs no torch, so the launcher finds a typo before a machine is rented.
 """
 
-import argparse
-from collections.abc import Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from imagenet18 import bundle
-from imagenet18.errors import UsageError, suggest
+from imagenet18.errors import UsageError
 from imagenet18.recipe.architectures import read_arch
 from imagenet18.recipe.conflicts import check_conflicts, check_sharpness_flags, unusable_settings
 from imagenet18.recipe.values import (
@@ -31,10 +30,6 @@ MAX_BATCH = 65_536
 MAX_GLOBAL_BATCH = 1 << 20
 SHORT_EPOCH_BATCHES = 11
 SMALLEST_CPU_BF16_SIZE = 17  # on smaller images, torch leaves gradients uninitialised
-
-# The original trainer's flags that have nothing left to do here.
-_IGNORED_SWITCHES = ("--distributed", "--skip-auto-shutdown")
-_IGNORED_OPTIONS = ("--local_rank", "--local-rank")
 
 
 def _setting(default: Any, read: Reader[Any], about: str, *aliases: str, **traits: Any) -> Any:
@@ -263,31 +258,10 @@ SCHEDULE_READERS = {f.name: f.metadata["read"] for f in fields(TrainConfig) if f
 FIXED_ON_RESUME = {f.name for f in fields(TrainConfig) if f.metadata["fixed"]}
 
 
-def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """Returns the settings that the flags give, and the words that are not flags."""
-    parsed, words = flag_parser().parse_known_args(argv)
-    for word in words:
-        if word.startswith("-"):
-            name = word.partition("=")[0]
-            fix = suggest(name, flag_names(), "`imagenet18 launch -- --help` lists them all")
-            raise UsageError(f"unknown trainer flag {name!r}", fix)
-    given = vars(parsed)
-    settings = {
-        f.name: read_value(given[f.name], f.metadata["read"], f"trainer flag {_flag(f.name)}")
-        for f in fields(TrainConfig)
-        if f.name in given
-    }
-    return settings, words
-
-
-def flag_names() -> list[str]:
-    return [flag for action in flag_parser()._actions for flag in action.option_strings]
-
-
 def read_setting(name: str, value: object) -> Any:
     """Checks the value of a command's option that is also a trainer flag."""
     (declared,) = (f for f in fields(TrainConfig) if f.name == name)
-    return read_value(str(value), declared.metadata["read"], _flag(name))
+    return read_value(str(value), declared.metadata["read"], flag_of(name))
 
 
 def target_of(values: Mapping[str, Any]) -> tuple[str, float | None]:
@@ -317,7 +291,7 @@ def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Tr
         chosen["precision"] = "fp16"
     for name, why in _unusable(tuned | flags).items():
         if name in flags:
-            raise UsageError(f"{_flag(name)} cannot be used: {why}", "leave it out")
+            raise UsageError(f"{flag_of(name)} cannot be used: {why}", "leave it out")
         if not flags.keys() & {"arch", "optimizer"}:
             raise UsageError(f"the schedule's {name} cannot be used: {why}", "remove it")
         del chosen[name]
@@ -349,71 +323,5 @@ def _unusable(chosen: dict[str, Any]) -> dict[str, str]:
     return unusable_settings(chosen, arch, chosen.get("optimizer", TrainConfig.optimizer))
 
 
-def to_flags(settings: TrainConfig) -> list[str]:
-    """Returns the flags that `parse_flags` reads back as these settings."""
-    argv = []
-    for f in fields(TrainConfig):
-        value = getattr(settings, f.name)
-        # With --pretrained, a model that is left out would be looked for in the weights.
-        if value == f.default and not (f.name == "arch" and settings.pretrained):
-            continue
-        if isinstance(value, tuple):
-            argv += [_flag(f.name), ",".join(map(str, value))]
-        elif value is True:
-            argv.append(_flag(f.name))
-        elif (f.name, value) == ("precision", "fp16"):
-            argv.append("--fp16")
-        elif str(value).startswith("-"):
-            argv.append(f"{_flag(f.name)}={value}")
-        else:
-            argv += [_flag(f.name), str(value)]
-    return argv
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"trainer flags: {message}")
-
-
-def flag_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="python -m training",
-        usage="imagenet18 launch [OPTIONS] -- [FLAGS]\n       %(prog)s DATA [FLAGS]",
-        description="The trainer's flags. A schedule's own settings replace the defaults, and "
-        "flags replace both. DATA is a dataset's folder, `demo` or `synthetic`.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    for setting in fields(TrainConfig):
-        if topic := setting.metadata.get("topic"):
-            group = parser.add_argument_group(topic)
-        _add_flag(group, setting)
-        if setting.name == "precision":
-            about = "the same as --precision fp16"
-            group.add_argument(
-                "--fp16", dest="precision", action="store_const", const="fp16", help=about
-            )
-    parser.add_argument(*_IGNORED_SWITCHES, action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument(*_IGNORED_OPTIONS, help=argparse.SUPPRESS)
-    return parser
-
-
-def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
-    name = setting.name
-    about = setting.metadata["about"]
-    spellings = [_flag(name), *setting.metadata["aliases"]]
-    if setting.default is not False:
-        default = "" if setting.default is None else f" (default: {setting.default})"
-        parser.add_argument(*spellings, dest=name, metavar="X", help=about + default)
-        return
-    parser.add_argument(*spellings, dest=name, action="store_const", const="true", help=about)
-    if setting.metadata["tuned"]:
-        opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
-        about = f"undo a schedule's {name}"
-        parser.add_argument(
-            _flag(opposite), dest=name, action="store_const", const="false", help=about
-        )
-
-
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -10,7 +10,7 @@ from imagenet18.formats.event_types import Start, read_events, select
 from imagenet18.paths import absolute, is_model_name, located, names_a_file
 from imagenet18.plan.options import Options
 from imagenet18.plan.script_options import parse_env
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.runs import registry
 from imagenet18.runs.code import launched_code, unpacked
 from imagenet18.runs.fetch import checkpoint_in, weights_of

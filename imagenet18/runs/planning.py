@@ -25,10 +25,11 @@ from imagenet18.providers import get_provider
 from imagenet18.providers.base import Provider
 from imagenet18.providers.survey import local_size
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
+from imagenet18.recipe.flags import flag_names, parse_flags
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.schedule import Schedule
-from imagenet18.recipe.settings import FIXED_ON_RESUME, flag_names, parse_flags
+from imagenet18.recipe.settings import FIXED_ON_RESUME
 from imagenet18.runs import registry
 from imagenet18.runs.code import launched_code
 from imagenet18.runs.initial_weights import Pretrained, resume_file_to_send

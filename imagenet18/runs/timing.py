@@ -6,7 +6,8 @@ from typing import Any
 
 from imagenet18.formats.record import Speed
 from imagenet18.plan.training import Training
-from imagenet18.recipe.settings import TrainConfig, to_flags
+from imagenet18.recipe.flags import to_flags
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.remote.tools import call_tool
 
 

@@ -20,10 +20,11 @@ from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
 from imagenet18.recipe.epochs import apply_config
 from imagenet18.recipe.estimate import epoch_of_the_target, seconds_left
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.record_runs import record_top5
 from imagenet18.recipe.schedule import Epoch, phase_starts
-from imagenet18.recipe.settings import TrainConfig, parse_flags
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.text import clean, duration, metric_name, metrics, percent
 
 _SPARKS = "▁▂▃▄▅▆▇█"

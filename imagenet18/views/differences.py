@@ -9,7 +9,8 @@ from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord
 from imagenet18.plan.fleet import short_hash
 from imagenet18.plan.options import flag
-from imagenet18.recipe.settings import TrainConfig, parse_flags
+from imagenet18.recipe.flags import parse_flags
+from imagenet18.recipe.settings import TrainConfig
 
 # These say where a run is, or the launcher chooses them, and they change no result.
 _INCIDENTAL = ("name", "logdir", "spare", "auto_resume", "schedule", "phases")

@@ -16,7 +16,8 @@ from imagenet18.formats.record import RunRecord
 from imagenet18.formats.stages import OVERLAPPED, TimedStage
 from imagenet18.formats.states import State
 from imagenet18.providers import load_options
-from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
+from imagenet18.recipe.flags import parse_flags, to_flags
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.text import clean, duration, metric_name, metrics, percent, plural
 from imagenet18.views.charts import COLOURS, Series, bar_chart, line_chart
 from imagenet18.views.differences import data_name, differences

@@ -8,7 +8,7 @@ import typer.main
 
 from imagenet18.cli import config
 from imagenet18.cli.app import COMMANDS, build_app
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.recipe.flags import parse_flags
 from tests.release.record import OFFLINE_COMMANDS
 from tests.support.release import FIXTURES, assert_has_released_keys, offered
 
