@@ -1,0 +1,23 @@
+# One machine of 8 GPUs, resnet50h with Muon from 96 to 288 px, sized for 240 s on H100s.
+# No run on ImageNet stands behind it: its accuracy is untested.
+machines: 1
+gpus_per_machine: 8
+target_top5: 93
+trainer:
+  arch: resnet50h
+  precision: fp16
+  init_bn0: true
+  optimizer: muon
+  weight_decay: 0.1
+  no_bn_wd: true
+  label_smoothing: 0.1
+  cuda_graphs: true
+  val_every: 10000
+phases:
+  - {ep: 0, sz: 96, bs: 256, trndir: -sz/160}
+  - {ep: 12, sz: 128, bs: 256, trndir: -sz/160}
+  - {ep: 18, sz: 224, bs: 256, trndir: -sz/352}
+  - {ep: 20, sz: 288, bs: 128, trndir: -sz/352, min_scale: 0.5}
+
+  - {ep: [0, 1], lr: [0.0, 0.004]}
+  - {ep: [1, 21], lr: [0.004, 0.0]}
