@@ -8,7 +8,7 @@ gpus_per_machine: 8
 target_top5: 93
 trainer:
   {arch: resnet50, precision: fp16, init_bn0: true, no_bn_wd: true, nesterov: true,
-   cuda_graphs: true}
+   cuda_graphs: true, fill_last_batch: true, val_every: 0}
 phases:
   - {ep: 0, sz: 96, bs: 256, trndir: -sz/160}
   - {ep: 12, sz: 128, bs: 256, trndir: -sz/160}

@@ -12,7 +12,9 @@ trainer:
   no_bn_wd: true
   label_smoothing: 0.1
   cuda_graphs: true
-  val_every: 10000
+  fill_last_batch: true
+  val_every: 0
+  extensions: 2
 phases:
   - {ep: 0, sz: 96, bs: 256, trndir: -sz/160}
   - {ep: 12, sz: 128, bs: 256, trndir: -sz/160}
@@ -20,4 +22,5 @@ phases:
   - {ep: 20, sz: 288, bs: 128, trndir: -sz/352, min_scale: 0.5}
 
   - {ep: [0, 1], lr: [0.0, 0.004]}
-  - {ep: [1, 21], lr: [0.004, 0.0]}
+  - {ep: [1, 18], lr: [0.004, 0.0006]}
+  - {ep: [18, 21], lr: [0.0006, 0.0]}

@@ -18,9 +18,10 @@ from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import BARRIER_FILE, LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE
 from imagenet18.formats.states import NodeStatus, State
+from imagenet18.paths import absolute
 from imagenet18.pdeathsig import die_if_gone, die_with_parent
 from imagenet18.signal_flag import SignalFlag
-from training.args import parse_args
+from training.args import GPU_INDEX_VARIABLE, TrainArgs, parse_args
 from training.errors import failure_of
 from training.extras import importing, needing
 
@@ -56,10 +57,10 @@ def main() -> int:
 def _attempt(rank: int, stop: SignalFlag, heartbeat: HeartbeatWriter) -> tuple[int, NodeStatus]:
     try:
         args = parse_args(sys.argv[1:], int(os.environ.get("WORLD_SIZE", 1)))
+        _share_compile_cache(args)
         with needing("train"), importing():
             from training.build import train
-        _wait_at_barrier()
-        if train(args, stop.is_set, heartbeat) == "stopped":
+        if train(args, stop.is_set, heartbeat, _is_at_barrier) == "stopped":
             return 130, NodeStatus(State.STOPPED, time.time())
         return 0, NodeStatus(State.SUCCEEDED, time.time())
     except Exception as error:
@@ -72,11 +73,24 @@ def _attempt(rank: int, stop: SignalFlag, heartbeat: HeartbeatWriter) -> tuple[i
         return status, NodeStatus(State.FAILED, time.time(), failure)
 
 
-def _wait_at_barrier() -> None:
-    """Waits for every node's data, if the agent has started this rank ahead of it."""
-    if folder := os.environ.get(WORKERS_FOLDER_VARIABLE):
-        while Path(folder, BARRIER_FILE).exists():
-            time.sleep(0.05)
+def _share_compile_cache(args: TrainArgs) -> None:
+    """Sets the variables that give a machine's ranks one cache. torch must not be imported yet."""
+    if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = absolute(folder)  # on SSH hosts it is relative
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{absolute(folder)}/triton")
+    # The cache's keys hold the GPU's index, so every rank that compiles must call its own GPU 0.
+    if args.compiles and (local_rank := int(os.environ.get("LOCAL_RANK", 0))):
+        every_gpu = ",".join(map(str, range(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu).split(",")
+        if local_rank < len(gpus):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[local_rank:] + gpus[:local_rank])
+            os.environ[GPU_INDEX_VARIABLE] = "0"
+
+
+def _is_at_barrier() -> bool:
+    """True while the agent, which has started this rank ahead of its data, still waits for that."""
+    folder = os.environ.get(WORKERS_FOLDER_VARIABLE)
+    return bool(folder and Path(folder, BARRIER_FILE).exists())
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from imagenet18.recipe.pretrained import check_frozen
 from imagenet18.recipe.schedule import Epoch, Schedule
 from imagenet18.recipe.settings import TrainConfig, override
 
+GPU_INDEX_VARIABLE = "IMAGENET18_GPU_INDEX"  # set if it is not the local rank
+
 
 @dataclass(frozen=True)
 class TrainArgs:
@@ -20,6 +22,10 @@ class TrainArgs:
     arch: str
     schedule: Schedule
     epochs: tuple[Epoch, ...]
+
+    @property
+    def compiles(self) -> bool:
+        return bool((self.schedule.trainer | self.flags).get("compile"))
 
 
 def parse_args(argv: Sequence[str], world: int) -> TrainArgs:
@@ -34,9 +40,13 @@ def parse_args(argv: Sequence[str], world: int) -> TrainArgs:
     return make_args(words[0], flags, world)
 
 
-def make_args(data: str, flags: dict[str, Any], world: int, images: int | None = None) -> TrainArgs:
-    """`images` is the size of the training set, once that is known."""
+def make_args(
+    data: str, flags: dict[str, Any], world: int, images: int | None = None, extensions: int = 0
+) -> TrainArgs:
+    """`images` is the training set's size, once known. `extensions` counts those begun so far."""
     schedule = schedule_from_flags(flags, default_schedule(data, world, flags))
     config = TrainConfig(**override(schedule.trainer, flags))
     check_frozen(config)
-    return TrainArgs(data, flags, config.arch, *apply_config(schedule, config, world, images))
+    return TrainArgs(
+        data, flags, config.arch, *apply_config(schedule, config, world, images, extensions)
+    )

@@ -1,6 +1,7 @@
 """Builds a trainer from its arguments, and runs it."""
 
 import os
+import time
 import zlib
 from collections.abc import Callable
 from contextlib import closing, nullcontext
@@ -19,7 +20,7 @@ from imagenet18.recipe.epochs import few_steps_warning
 from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.rings import STRIPING_ENV
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine, override_notes
-from training.args import TrainArgs, make_args
+from training.args import GPU_INDEX_VARIABLE, TrainArgs, make_args
 from training.checkpoint.checkpointer import (
     Checkpointer,
     TrainState,
@@ -43,10 +44,17 @@ from training.metrics.events import EventWriter
 from training.models import build_model
 from training.sharpness import load_sample
 from training.trainer import Reason, Trainer
+from training.warm_up import warm_up
 
 
-def train(args: TrainArgs, should_stop: Callable[[], bool], heartbeat: HeartbeatWriter) -> Reason:
-    trainer, args, dataset = set_up(args, should_stop, heartbeat)
+def train(
+    args: TrainArgs,
+    should_stop: Callable[[], bool],
+    heartbeat: HeartbeatWriter,
+    is_waiting: Callable[[], bool] = bool,
+) -> Reason:
+    """`is_waiting` is true until every node has its data."""
+    trainer, args, dataset = set_up(args, should_stop, heartbeat, is_waiting)
     _announce(trainer, args, dataset)
     if trainer.config.bench:
         from training.bench import bench
@@ -61,22 +69,40 @@ def train(args: TrainArgs, should_stop: Callable[[], bool], heartbeat: Heartbeat
 
 
 def set_up(
-    args: TrainArgs, should_stop: Callable[[], bool], heartbeat: HeartbeatWriter
+    args: TrainArgs,
+    should_stop: Callable[[], bool],
+    heartbeat: HeartbeatWriter,
+    is_waiting: Callable[[], bool] = bool,
 ) -> tuple[Trainer, TrainArgs, Dataset]:
     """Opens the data and joins the other ranks. Also returns the arguments, fitted to the data."""
     args = _describe_pretrained(args)
-    device = choose_device(args.flags.get("device"), int(os.environ.get("LOCAL_RANK", 0)))
+    index = os.environ.get(GPU_INDEX_VARIABLE) or os.environ.get("LOCAL_RANK", 0)
+    device = choose_device(args.flags.get("device"), int(index))
     config = combine(args.schedule.trainer, args.flags, on_gpu=device.is_gpu)
     smallest_size = min(epoch.data.size for epoch in args.epochs)
     device.check_precision(config.precision, smallest_size)
+    alone = World.unjoined(device)
+    warm_up(args, _with_precision(config, smallest_size, alone), alone, is_waiting)
+    while is_waiting():
+        time.sleep(0.05)
     dataset = open_for_training(args.data, args.epochs)
     world = _join(device, config)
     args = make_args(args.data, args.flags, world.size, dataset.count("train"))
     _check_same_data(dataset, world)
-    if config.precision == "auto":  # on a GPU, `combine` has chosen already
-        fast = world.all(device.has_fast_bf16) and smallest_size >= SMALLEST_CPU_BF16_SIZE
-        config = replace(config, precision="bf16" if fast else "fp32")
-    return build_trainer(args, config, dataset, world, should_stop, heartbeat), args, dataset
+    config = _with_precision(config, smallest_size, world)
+    trainer = build_trainer(args, config, dataset, world, should_stop, heartbeat)
+    return trainer, _extended(args, trainer, trainer.state.extensions), dataset
+
+
+def _with_precision(config: TrainConfig, smallest_size: int, world: World) -> TrainConfig:
+    if config.precision != "auto":  # on a GPU, `combine` has chosen already
+        return config
+    fast = world.all(world.device.has_fast_bf16) and smallest_size >= SMALLEST_CPU_BF16_SIZE
+    return replace(config, precision="bf16" if fast else "fp32")
+
+
+def _extended(args: TrainArgs, trainer: Trainer, extensions: int) -> TrainArgs:
+    return make_args(args.data, args.flags, trainer.world.size, trainer.train_images, extensions)
 
 
 def _describe_pretrained(args: TrainArgs) -> TrainArgs:
@@ -169,6 +195,19 @@ def _build_engine(
 
 
 def _run(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
+    """Runs the schedule, and after a missed target, a longer one."""
+    reason = _run_schedule(trainer, args, dataset)
+    while reason == "completed" and trainer.may_extend and args.schedule.decay_start:
+        longer = _extended(args, trainer, trainer.state.extensions + 1)
+        trainer.extend(args.schedule.decay_start, longer.schedule.epochs)
+        args = longer
+        _record_start(trainer, args, dataset)
+        reason = _run_schedule(trainer, args, dataset)
+    trainer.finish(reason)
+    return reason
+
+
+def _run_schedule(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
     config = trainer.config
     world = trainer.world
     state = trainer.state
@@ -246,11 +285,14 @@ def _target(args: TrainArgs, config: TrainConfig, dataset: Dataset) -> float | N
     )
 
 
-def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
+def _transport(trainer: Trainer) -> str | None:
+    between_gpus = trainer.world.device.is_gpu and trainer.world.machines > 1
+    return read_transport(_nccl_log(trainer.config)) if between_gpus else None
+
+
+def _record_start(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
     config = trainer.config
     world = trainer.world
-    between_gpus = world.device.is_gpu and world.machines > 1
-    transport = read_transport(_nccl_log(config)) if between_gpus else None
     trainer.events.record(
         "start",
         name=config.name,
@@ -258,7 +300,7 @@ def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
         precision=config.precision,
         compress=trainer.engine.compression,
         device=world.device.name,
-        transport=transport,
+        transport=_transport(trainer),
         machines=world.machines,
         world=world.size,
         data=located(args.data),  # `eval` may be run from another folder
@@ -273,10 +315,15 @@ def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
         settings=asdict(config),
         versions={"imagenet18": __version__, "torch": str(torch.__version__)},
     )
+
+
+def _announce(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
+    config, transport = trainer.config, _transport(trainer)
+    _record_start(trainer, args, dataset)
     notes = [*override_notes(args.schedule.trainer, args.flags), *trainer.engine.notes]
     if transport:
         notes.append(f"NCCL's transport between machines is {transport}")
-    if config.cuda_graphs and not world.device.can_capture:
+    if config.cuda_graphs and not trainer.world.device.can_capture:
         notes.append("CUDA graphs need a GPU, so steps run eagerly")
     for message in notes:
         trainer.events.record("note", message=message)

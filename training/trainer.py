@@ -12,6 +12,7 @@ import torch
 
 from imagenet18.errors import Error
 from imagenet18.formats.heartbeat import HeartbeatWriter, Stage
+from imagenet18.formats.job import BEFORE_DECAY
 from imagenet18.recipe.settings import TrainConfig
 from training.checkpoint.checkpointer import Checkpointer, TrainState
 from training.checkpoint.files import LAST
@@ -23,6 +24,7 @@ from training.metrics.async_metrics import AsyncMetrics, Step, StepMetrics, Time
 from training.metrics.events import EventWriter
 from training.metrics.logger import MetricLogger
 from training.metrics.system_metrics import SystemMetrics
+from training.optimizers import is_graphed
 from training.sharpness import Sample, measure_sharpness
 from training.validation import Scores, validate
 
@@ -53,10 +55,10 @@ class Trainer:
         self._clock_zero = time.monotonic() - self.state.elapsed
         self._saved_at = time.monotonic()
         self._saved_step = self.state.steps
+        self._save_is_due = False  # asked for in an epoch's last steps
         self._stall_seconds = 0.0
         self.engine_seconds = 0.0  # on the host, in forward, backward and the optimiser
         self._slow_steps = 0  # how many more steps get the longer stall timeout
-        self._reducing = False
         self._computed: Any = None
         self.logger = MetricLogger(
             self.events, self.config.print_freq, SystemMetrics(self.world.device).read
@@ -74,53 +76,74 @@ class Trainer:
         unset: dict[str, float | None] = {"target_top1": None, "target_top5": None}
         return unset | {f"target_{self.config.metric}": self.target}
 
+    @property
+    def may_extend(self) -> bool:
+        """True if a miss of the target would make the run go on."""
+        config = self.config
+        takes_over = config.no_early_stop or config.extra_epochs  # the user has said how long
+        return bool(self.target) and self.state.extensions < config.extensions and not takes_over
+
     def run(self, plans: list[EpochPlan], batches: Iterator[Batch]) -> Reason:
         """Trains to the end. `plans` has at least the last epoch, even if that is already done."""
-        state = self.state
-        stopped = False
-        plan = plans[0]
-        for next_plan in (each for each in plans if each.epoch.number >= state.epoch):
+        self._plan = plans[0]
+        decay_start = plans[-1].epoch.lr_phase.start if self.may_extend else None
+        for plan in (each for each in plans if each.epoch.number >= self.state.epoch):
             if self._on_target():
                 break
-            plan = next_plan
+            self._plan = plan
             if plan.opens_phase:
                 self._announce_phase(plan, first=plan is plans[0])
                 self.capture_graph(plan)
-            if stopped := not self._run_epoch(plan, batches):
+            if not self._run_epoch(plan, batches, plan.epoch.number + 1 == decay_start):
                 self._save(plan, [LAST])
-                break
-        finished: Reason = "target reached" if self._on_target() else "completed"
-        reason: Reason = "stopped" if stopped else finished
-        self.heartbeat.next_round(state.steps, warming_up=True)
+                return "stopped"
+        return "target reached" if self._on_target() else "completed"
+
+    def extend(self, decay_start: int, epochs: int) -> None:
+        """Goes back to before the final decay, to go on in a schedule of this many epochs."""
+        self.heartbeat.next_round(self.state.steps, warming_up=True)
         self.heartbeat.beat(Stage.WAITING)
-        self._save(plan, ["final.pt"])
+        rewound = self.checkpointer.rewind()
+        self.state.epoch = decay_start if rewound is None else rewound
+        self.state.extensions += 1
+        message = f"{self._shortfall()}. The run goes back to epoch {self.state.epoch}, "
+        message += f"and decays again in a schedule of {epochs} epochs"
+        if rewound is None:
+            message += f". It keeps its last weights, since there is no {BEFORE_DECAY}"
+        self.events.record("warning", message=message)
+        self._save(self._plan, [LAST])
+
+    def finish(self, reason: Reason) -> None:
+        self.heartbeat.next_round(self.state.steps, warming_up=True)
+        self.heartbeat.beat(Stage.WAITING)
+        self._save(self._plan, ["final.pt"])
         self.checkpointer.finish()
         if reason == "completed" and self.target and self._best()[0] < self.target:
-            shortfall = f"{self._best()[0]:.3f}%, short of the target of {self.target:g}%"
-            message = f"the best top-{self.config.metric[-1]} accuracy is {shortfall}"
-            self.events.record("warning", message=message)
+            self.events.record("warning", message=self._shortfall())
         self.events.record("end", reason=reason, elapsed=self.elapsed)
-        return reason
 
     def capture_graph(self, plan: EpochPlan) -> None:
-        """With `cuda_graphs`, captures and checks the phase's pass, and logs the outcome."""
-        if not (self.config.cuda_graphs and self.world.device.can_capture):
+        """With `cuda_graphs`, captures and checks the phase's step, and logs the outcome."""
+        if not is_graphed(self.config, self.world):
             return
         self.heartbeat.next_round(self.state.steps, warming_up=True)
         self.heartbeat.beat(Stage.COMPUTING)
         self.engine.begin_training(plan.epoch.frozen)
-        batch, size = plan.epoch.batch // plan.epoch.passes, plan.epoch.data.size
+        batch, size = plan.epoch.pass_shape
+        began = time.monotonic()
         check = self.engine.capture_graph(batch, size)
         self.events.record(
             "graph",
             size=size,
             batch=batch,
-            used=bool(check.graph),
+            used=bool(check.graphs),
+            fused=bool(check.graphs and check.graphs.graphed_pass.fused),
             eager_seconds=check.eager_seconds,
             graph_seconds=check.graph_seconds,
+            pause_seconds=time.monotonic() - began,
         )
-        if check.problem:
-            message = f"all ranks run {size} px without a CUDA graph, because {check.problem}"
+        for given_up, problem in check.problems.items():
+            message = f"all ranks run {size} px without {given_up}, because {problem}"
             self.events.record("warning", message=message)
 
     def train(self, plan: EpochPlan, batches: Iterator[Batch]) -> bool:
@@ -168,6 +191,7 @@ class Trainer:
         last_steps = self._async_metrics.drain()
         self.logger.add_seconds(time.monotonic() - mark)  # a GPU had yet to finish them
         stop |= self._handle_metrics(last_steps, None)
+        self._save_is_due = any(t.save and t.step.overall > self._saved_step for t in last_steps)
         self.logger.flush(self.elapsed)
         return not stop
 
@@ -246,8 +270,8 @@ class Trainer:
         self.events.record("sharpness", **found)
         return True
 
-    def _run_epoch(self, plan: EpochPlan, batches: Iterator[Batch]) -> bool:
-        state, names = self.state, [LAST]
+    def _run_epoch(self, plan: EpochPlan, batches: Iterator[Batch], before_decay: bool) -> bool:
+        state, names = self.state, []
         best_before = self._best()
         if not self.train(plan, batches):
             return False
@@ -259,9 +283,15 @@ class Trainer:
             names.append("best.pt")
         if plan.closes_phase:
             names.append(f"phase-{plan.epoch.data.start}-{plan.epoch.data.size}px.pt")
+        if before_decay:
+            names.append(BEFORE_DECAY)
         state.epoch = plan.epoch.number + 1
         state.images_done = 0
-        self._save(plan, names)
+        # A speed schedule's epoch takes seconds, so it leaves the rest to `checkpoint_every`.
+        config = self.config
+        every_epoch = config.val_every or not config.checkpoint_every
+        if names or every_epoch or self._save_is_due:
+            self._save(plan, [*names, LAST])
         return True
 
     def _passes(self, batches: Iterator[Batch]) -> tuple[torch.Tensor, int, float, Timestamps]:
@@ -277,7 +307,7 @@ class Trainer:
             spec, pixels, labels = next(batches)
             waited += time.monotonic() - asked
             self.heartbeat.beat(Stage.COMPUTING)
-            self._reducing = ends_step = spec.ends_step
+            ends_step = spec.ends_step
             inputs = device.images(pixels), device.upload(labels)
             with self._in_engine():
                 scores.append(
@@ -286,7 +316,7 @@ class Trainer:
                     )
                 )
             images += len(labels) * self.world.size
-        return torch.stack(scores).sum(dim=0), images, waited, (begun, self._computed, device.now())
+        return sum(scores[1:], scores[0]), images, waited, (begun, self._computed, device.now())
 
     @contextmanager
     def _in_engine(self) -> Iterator[None]:
@@ -295,9 +325,8 @@ class Trainer:
         self.engine_seconds += time.monotonic() - began
 
     def _note_last_gradient(self) -> None:
-        if self._reducing:
-            self._computed = self.world.device.now()
-            self.heartbeat.beat(Stage.WAITING)
+        self._computed = self.world.device.now()
+        self.heartbeat.beat(Stage.WAITING)
 
     def _handle_metrics(self, arrived: list[StepMetrics], plan: EpochPlan | None) -> bool:
         """Logs steps and acts on the ranks' flags; saves only with a `plan`. True means stop."""
@@ -316,6 +345,10 @@ class Trainer:
             yield batch
             self.heartbeat.beat(Stage.LOADING)
         self.heartbeat.beat(Stage.WAITING)
+
+    def _shortfall(self) -> str:
+        best = f"the best top-{self.config.metric[-1]} accuracy is {self._best()[0]:.3f}%"
+        return f"{best}, short of the target of {self.target:g}%"
 
     def _on_target(self) -> bool:
         if self.config.no_early_stop or self.target is None:

@@ -34,6 +34,7 @@ PIP_LINK = "pip"  # leads to what `--pip` installed
 
 # In a node's results.
 RESUME_FILES = ("last.pt", "previous.pt")  # the newest checkpoint, then the one before it
+BEFORE_DECAY = "before-decay.pt"  # what a run that misses its target goes back to
 BEST_FIRST = ("best.pt", "last.pt", "final.pt")
 HISTORY_FILES = (events.FILE, events.TEXT_FILE)
 REPLICA_FOLDER = "spare"  # on node 1: a copy of node 0's results, in case that node is lost
@@ -68,7 +69,8 @@ def stop_name(attempt: int) -> str:
 
 def inherited_names(node: int) -> tuple[str, ...]:
     """Lists the files that a node's next attempt continues from."""
-    return log_name(node), *((*HISTORY_FILES, "best.pt", *RESUME_FILES) if node == 0 else ())
+    of_the_run = *HISTORY_FILES, "best.pt", BEFORE_DECAY, *RESUME_FILES
+    return log_name(node), *(of_the_run if node == 0 else ())
 
 
 def belongs_to(name: str, node: int) -> bool:

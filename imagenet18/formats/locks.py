@@ -66,6 +66,19 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def first_alone(path: Path) -> Iterator[None]:
+    """Lets the first comer work alone, and then all who waited for it at once."""
+    with path.open("a+b") as file, ExitStack() as stack:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        except OSError as error:
+            stack.enter_context(first_alone(_local_file(path, error)))
+        yield
+
+
 def _local_file(path: Path, error: OSError) -> Path:
     """Returns the file to lock in place of `path`, or raises `error` if that would not help."""
     folder = Path(f"/tmp/imagenet18-locks-{os.getuid()}")  # $TMPDIR may be shared, or per login

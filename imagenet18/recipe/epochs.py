@@ -24,13 +24,24 @@ _FEW_STEPS = 10
 
 
 def apply_config(
-    schedule: Schedule, config: TrainConfig, world: int, images: int | None = None
+    schedule: Schedule,
+    config: TrainConfig,
+    world: int,
+    images: int | None = None,
+    extensions: int = 0,
 ) -> tuple[Schedule, tuple[Epoch, ...]]:
     """Returns the schedule as the settings change it, and its epochs on `world` processes.
 
-    `images` is the size of the training set, if that is known.
+    `images` is the size of the training set, if that is known. `extensions` counts the times that
+    the run has missed its target and gone on.
     """
-    schedule = with_size(stretch(schedule, config.epochs), config.size)
+    if config.extensions and not schedule.decay_start:
+        raise UsageError(
+            "--extensions goes back to where the last learning rate starts, and there is only one",
+            "give the final decay a phase of its own",
+        )
+    length = extended_length(config.epochs or schedule.epochs, extensions)
+    schedule = with_size(stretch(schedule, length), config.size)
     if config.start_epoch >= schedule.epochs:
         raise UsageError(f"--start-epoch is past the schedule's last epoch, {schedule.epochs - 1}")
     check_sizes(config.arch, schedule.data)
@@ -49,6 +60,11 @@ def apply_config(
         )
     )
     return schedule, extend(epochs, config.extra_epochs)
+
+
+def extended_length(planned: int, extensions: int) -> int:
+    """Each extension adds a quarter of the planned epochs."""
+    return planned + extensions * math.ceil(planned / 4)
 
 
 def few_steps_warning(images: int, epochs: tuple[Epoch, ...]) -> str:

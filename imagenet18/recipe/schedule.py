@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 IMAGENET_TRAIN_IMAGES = 1_281_167
 IMAGENET_VAL_IMAGES = 50_000
+IMAGENET_TARGET_TOP5 = 93  # DAWNBench's
 
 # At 32 px a ResNet's last feature map is one pixel, and batch norm cannot work on one value.
 MIN_BATCH = 2
@@ -77,6 +78,11 @@ class Schedule:
     def peak_lr(self) -> float:
         return max(lr for phase in self.lr_phases for lr in (phase.first, phase.last))
 
+    @property
+    def decay_start(self) -> int:
+        """The epoch at which the last learning-rate phase starts."""
+        return self.lr_phases[-1].start
+
     def first_batch(self, world: int) -> int:
         """Returns the global batch of epoch 0, as it is written."""
         return self.data[0].batch * (self.tuned_world or world)
@@ -103,6 +109,11 @@ class Epoch:
     @property
     def global_batch(self) -> int:
         return self.batch * self.world
+
+    @property
+    def pass_shape(self) -> tuple[int, int]:
+        """The images in one forward pass, and their size."""
+        return self.batch // self.passes, self.data.size
 
     def steps(self, images: int) -> int:
         return math.ceil(images / self.global_batch)
@@ -195,10 +206,11 @@ def scale_lr(schedule: Schedule, factor: float) -> Schedule:
 
 def validated_epochs(epochs: tuple[Epoch, ...], val_every: int) -> set[int]:
     """Returns the numbers of every `val_every`-th epoch, the schedule's last, and any extra."""
+    every = val_every or math.inf
     return {
         epoch.number
         for epoch, following in zip(epochs, [*epochs[1:], None], strict=True)
-        if not following or following.extra or (epoch.number + 1) % val_every == 0
+        if not following or following.extra or (epoch.number + 1) % every == 0
     }
 
 

@@ -12,6 +12,7 @@ from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.recipe.architectures import read_arch
 from imagenet18.recipe.conflicts import check_conflicts, check_sharpness_flags, unusable_settings
+from imagenet18.recipe.schedule import IMAGENET_TARGET_TOP5
 from imagenet18.recipe.values import (
     Reader,
     boolean,
@@ -76,6 +77,11 @@ class TrainConfig:
     )
     extra_epochs: int = _run_setting(
         0, integer(0, MAX_EPOCHS), "repeat the last epoch this often, or until the target"
+    )
+    extensions: int = _setting(
+        0,
+        integer(0, 100),
+        "after a missed target, decay again over a quarter more epochs, so often",
     )
     lr: float | None = _fixed_run_setting(
         None, number(0, 100, above=True), "scale the schedule's learning rates to this peak"
@@ -160,7 +166,10 @@ class TrainConfig:
     seed: int = _fixed_setting(0, integer(0, 2**32 - 1), "decides weights, order and augmentation")
 
     val_every: int = _setting(
-        1, integer(1, MAX_EPOCHS), "epochs between validations", topic="Validation"
+        1,
+        integer(0, MAX_EPOCHS),
+        "epochs between validations; 0 for the last only",
+        topic="Validation",
     )
     val_flip: bool = _setting(False, boolean, "validate on each image and its mirror image")
     best_by: str = _setting(
@@ -184,6 +193,9 @@ class TrainConfig:
         False, boolean, "use torch.compile, once for each training shape", topic="Speed and memory"
     )
     cuda_graphs: bool = _setting(False, boolean, "replay each phase's step as a CUDA graph")
+    fill_last_batch: bool = _setting(
+        False, boolean, "fill an epoch's short last batch with its first images"
+    )
     micro_batch: int | None = _setting(
         None, integer(2, MAX_BATCH), "the most images in one forward pass; the rest accumulate"
     )
@@ -277,7 +289,8 @@ def override(tuned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
         adjusted["freeze_epochs"] = min(tuned["freeze_epochs"], flags["epochs"] - 1)
     if flags.get("lr"):  # a learning rate that is asked for is meant as it stands
         adjusted.pop("backbone_lr_images", None)
-    if flags.get("target_top1"):  # only a validation can end the run
+    # Only a validation can end the run, and a target of the user's may be reached in any epoch.
+    if flags.get("target_top1") or (flags.get("target_top5") or 100) < IMAGENET_TARGET_TOP5:
         adjusted.pop("val_every", None)
     return adjusted | flags
 

@@ -4,6 +4,8 @@ import time
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from imagenet18.recipe.settings import TrainConfig
 from training.devices import choose_device
@@ -78,34 +80,65 @@ def flat_state(engine):
     return walk("", engine.state(resumable=True))
 
 
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph, it replays operations on the same memory and with the same numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is not torch.ops.aten._local_scalar_dense.default, "a host sync"
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "aten" and not op.is_view:
+            self.calls.append((op, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self, skip=None):
+        for op, args, kwargs, result in self.calls:
+            if op.overloadpacket is skip:
+                continue
+            for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old is not new:
+                    old.copy_(new)
+
+
 class ReplayingDevice(Device):
-    """Reads static inputs and overwrites static outputs. `fault` names what it gets wrong."""
+    """A CPU that captures graphs. `fault` names what it gets wrong."""
 
     can_capture = True
 
     def __init__(self, fault=None):
         super().__init__(torch.device("cpu"))
         self.fault = fault
-        self.replays = 0
+        self.replays = 0  # of passes
         self._replayed = False
 
     def capture(self, function):
         if self.fault == "fails":
             raise RuntimeError("operation not permitted when stream is capturing")
-        outputs = [output.clone() for output in function()]
+        with Recording() as recording:
+            outputs = function()
+        added = [
+            args for op, args, *_ in recording.calls if op is torch.ops.aten._foreach_add_.List
+        ]
 
-        def replay():
+        def replay_pass():
             self.replays += 1
             self._replayed = True
             if self.fault != "stale":
-                torch._foreach_copy_(outputs, function())
+                recording.replay()
             if self.fault == "one gradient":
-                outputs[-1].mul_(1.1)
+                added[-1][0][-1].mul_(1.1)
             if self.fault == "zero gradient":
-                outputs[1].zero_()
+                added[-1][0][0].zero_()
             return outputs
 
-        return replay
+        def replay_stage():
+            recording.replay(torch.ops.aten._foreach_mul_ if self.fault == "update" else None)
+
+        return replay_pass if outputs else replay_stage
 
     def synchronize(self):
         """Makes one kind of pass plainly the slower, however busy the machine is."""

@@ -43,7 +43,7 @@ def trained(world, passes=1, **settings):
 def drift(world, compress):
     """The error in the sum of many small equal gradients, as the loss scale moves."""
     scale, total = torch.ones(1), torch.zeros(1)
-    reducer = MeanReducer(world, compress, [None], lambda: scale)
+    reducer = MeanReducer(world, compress, [None], scale)
     for step in range(200):
         scale.fill_(2.0 ** (step % 3))
         if step == 100:
@@ -78,8 +78,8 @@ def with_graph(world, fault):
             engine.end_step()
     ours, theirs = flat_state(graphed), flat_state(eager)
     same = all(torch.equal(ours[key], theirs[key]) for key in ours)
-    used = world.all_reduce(torch.tensor(int(bool(check.graph)))).item()
-    return [used, world.all(same), check.problem[:9]]
+    used = world.all_reduce(torch.tensor(int(bool(check.graphs)))).item()
+    return [used, world.all(same), check.problems.get("a CUDA graph", "")[:9]]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""NCCL's log and the NUMA layout, from files. Then, with a GPU, DDP over NCCL on one rank."""
+"""NCCL's log and the NUMA layout, from files. Then, with a GPU, reductions over NCCL on one rank."""
 
 import os
 
@@ -76,15 +76,15 @@ def one_rank(request, tmp_path_factory):
     ],
     ids=str,
 )
-def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, monkeypatch, settings):
+def test_one_rank_with_each_reducer_trains_as_a_process_alone(one_rank, monkeypatch, settings):
     def trained(world):
         if "reduce" in settings and world.distributed:  # an engine would not, on one machine
             adasum = AdasumReducer(world, "fp16")
             monkeypatch.setattr("training.engine.engine._choose_reducer", lambda *_: adasum)
         engine = small_engine(world, **settings)
+        assert len(engine.gradients.buckets) > world.distributed
         if world.distributed and world.device.can_capture:
-            assert "differ" not in (problem := engine.capture_graph(8, 9).problem)
-            assert "failed" not in problem
+            assert engine.capture_graph(8, 9).graphs
         for number in range(2):
             engine.begin_step(0.1)
             for last in (False, True):  # each of the graph's shape, so that it is replayed
@@ -92,6 +92,8 @@ def test_one_rank_with_each_hook_trains_as_a_process_alone(one_rank, monkeypatch
             engine.end_step()
         return world.device.snapshot(flat_state(engine))()
 
+    monkeypatch.setattr("training.engine.graph_check._time", lambda action, _: action() or 1)
+    monkeypatch.setattr("training.distributed.buckets.FIRST_BUCKET_BYTES", 400)
     alone, ours = trained(World(one_rank.device)), trained(one_rank)
     torch.testing.assert_close(ours, alone, atol=2e-3, rtol=0)
     assert not torch.equal(ours["/model/0.weight"], flat_state(small_engine())["/model/0.weight"])

@@ -179,7 +179,7 @@ def test_orthogonalising_in_bf16_stays_near_fp32(shape):
 def test_no_rank_has_more_than_an_even_share_and_one_matrix(shapes, ranks):
     costs = [min(shape) ** 2 * max(shape) for shape in shapes]
     loads = [0] * ranks
-    for owner, cost in zip(assign_owners(shapes, ranks), costs, strict=True):
+    for owner, cost in zip(assign_owners(costs, ranks), costs, strict=True):
         loads[owner] += cost
     assert max(loads) <= sum(costs) / ranks + max(costs)
 

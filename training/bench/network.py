@@ -15,7 +15,7 @@ from imagenet18.recipe.settings import COMPRESSIONS
 from training.distributed.gradients import Groups, MeanReducer, ring_groups
 from training.trainer import Trainer
 
-# Of fp32 gradients. The last is one of DDP's buckets, the size that training sends.
+# Of fp32 gradients. The last is one bucket, the size that training sends.
 _BYTES = (4 << 10, 256 << 10, 4 << 20, 25 << 20)
 _LINK_BYTES = 16 << 20
 _REPEATS = 5
@@ -37,7 +37,7 @@ def bench_network(trainer: Trainer) -> bool:
             if world.all_reduce(one * trainer.should_stop()).item():
                 return False
             for size in _BYTES:
-                reducer = MeanReducer(world, compress, groups, lambda: one)
+                reducer = MeanReducer(world, compress, groups, one)
                 gradients = torch.randn(size // 4, device=world.device.target)
                 seconds = _time(trainer, partial(_reduce, reducer, gradients))
                 bus = 2 * (world.size - 1) / world.size * size * 8 / 1e9 / seconds

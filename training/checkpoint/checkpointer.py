@@ -10,7 +10,7 @@ import torch
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.files import known_fields
-from imagenet18.formats.job import RESUME_FILES
+from imagenet18.formats.job import BEFORE_DECAY, RESUME_FILES
 from training.checkpoint import files
 from training.checkpoint.unpickle import load_tensors
 from training.checkpoint.weights import match_saved, settings_beside
@@ -35,6 +35,7 @@ class TrainState:
     elapsed: float = 0.0
     best_top5: float = -1.0
     best_top1: float = -1.0
+    extensions: int = 0  # times that it has missed its target and gone on
 
 
 @dataclass
@@ -97,11 +98,25 @@ class Checkpointer:
             return None
         state = TrainState(**known_fields(TrainState, saved["position"]))
         if continuing:
-            self.engine.load_training_state(saved)
-            if len(saved.get("statistics", [])) == self.world.size:
-                self.engine.bn_stats.set(saved["statistics"][self.world.rank])
+            self._load_training_state(saved)
             self._restore_residuals(state)
         return state
+
+    def rewind(self) -> int | None:
+        """Loads the checkpoint from before the final decay, if it is there. Returns its epoch."""
+        self.finish()
+        path = self.logdir / BEFORE_DECAY
+        if not self.world.all(self.world.rank > 0 or path.exists()):
+            return None
+        saved = read_checkpoint(str(path), self.identity["arch"], self.world)
+        self.engine.load_weights(saved, str(path))
+        self._load_training_state(saved)
+        return int(saved["position"]["epoch"])
+
+    def _load_training_state(self, saved: dict[str, Any]) -> None:
+        self.engine.load_training_state(saved)
+        if len(saved.get("statistics", [])) == self.world.size:
+            self.engine.bn_stats.set(saved["statistics"][self.world.rank])
 
     def _residual_file(self, state: TrainState) -> Path:
         return self.logdir / f".residual-{self.world.rank}-of-{self.world.size}-{state.steps:09}"
@@ -120,8 +135,8 @@ class Checkpointer:
         raw = path.read_bytes() if path.exists() else b""
         if self.world.all(files.is_intact(raw)):
             loaded = load_tensors(raw, str(path))
-            target = self.world.device.target
-            reducer.residuals = {bucket: value.to(target) for bucket, value in loaded.items()}
+            on_device = {index: part.to(self.world.device.target) for index, part in loaded.items()}
+            reducer.residuals = self.engine.gradients.cut_like_buckets(on_device)
         else:
             self.warnings.append("these are not the same machines, so the residuals start at zero")
 

@@ -88,9 +88,10 @@ def train_specs(
     # RandomState's stream is frozen, so nodes with different versions of NumPy agree.
     shuffled = np.random.RandomState([config.seed, epoch.number]).permutation(images)
     pass_size = math.ceil(epoch.batch / epoch.passes)
+    fills = config.fill_last_batch and images >= epoch.global_batch
     for start in starts:
-        # The last batch borrows from the first, just enough to give every rank an equal share.
-        left = math.ceil((images - start) / epoch.world)
+        # The last batch borrows from the first, at least enough to give every rank an equal share.
+        left = epoch.batch if fills else math.ceil((images - start) / epoch.world)
         share = min(epoch.batch, max(left, MIN_BATCH))
         mine = shuffled[(start + rank + epoch.world * np.arange(share)) % images]
         passes = max(1, min(math.ceil(share / pass_size), share // MIN_BATCH))

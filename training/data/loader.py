@@ -4,6 +4,7 @@ Workers draw each batch straight into a ring of shared memory. Batches come back
 they were asked for, and none depends on which worker drew it. There is no torch here.
 """
 
+import gc
 import math
 import multiprocessing
 import signal
@@ -50,6 +51,11 @@ def load(
             yield pool.collect()
     finally:
         pool.close()
+
+
+def most_workers(usual: int, room: int) -> int:
+    """Returns how many workers' batches of `usual` bytes fit in `room` bytes."""
+    return (room // usual - 2) // _AHEAD
 
 
 def batch_bytes(spec: BatchSpec) -> int:
@@ -120,6 +126,7 @@ def _wait_for_worker(process: BaseProcess, pipe: Connection) -> None:
 
 
 def _work(parts: Mapping[Part, Images], path: Path, pipe: Connection) -> None:
+    gc.freeze()  # a forked process cannot free its parent's CUDA tensors
     die_with_parent()
     # torchrun signals a rank's whole process group, and the rank needs a few more batches to stop.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -76,6 +76,10 @@ class PackedImages:
     def decoded_bytes(self) -> int:
         return len(self._index) + int(self._pixel_bytes().sum())
 
+    @property
+    def is_kept_decoded(self) -> bool:
+        return self._decoded is not None
+
     def keep_decoded_in(self, path: Path) -> None:
         """`path` has `decoded_bytes` of zeros: a flag for each image, and then all their pixels."""
         shared = np.asarray(np.memmap(path, np.uint8, "r+"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from imagenet18.recipe.schedule import DataPhase, Epoch, validated_epochs
 from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
+from training.data import shared_memory
 from training.data.batches import (
     BatchSpec,
     EvalConfig,
@@ -13,12 +14,12 @@ from training.data.batches import (
     eval_specs,
     train_specs,
 )
-from training.data.loader import Batch, batch_bytes, load
+from training.data.loader import Batch, batch_bytes, load, most_workers
 from training.data.source import Dataset, Part
 from training.distributed.world import World
 from training.validation import all_sizes
 
-_MOST_WORKERS = 12
+_MOST_WORKERS = 23  # a p5 has 24 vCPUs for each GPU
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def load_batches(
 
     usual = max(_training_bytes(plan.epoch) for plan in plans)
     largest = max([usual, *(batch_bytes(spec) for plan in plans for spec in plan.validation or [])])
-    workers = _default_workers(world) if config.workers is None else config.workers
+    workers = _default_workers(world, usual) if config.workers is None else config.workers
     return load(dataset.parts, specs(), workers, usual, largest)
 
 
@@ -78,10 +79,13 @@ def _training_bytes(epoch: Epoch) -> int:
     return (math.ceil(epoch.batch / epoch.passes) + 1) * epoch.data.size**2 * 3
 
 
-def _default_workers(world: World) -> int:
-    """On a CPU the model needs the cores, and one worker keeps up with it."""
+def _default_workers(world: World, batch_size: int) -> int:
+    """`batch_size` is in bytes. On a CPU the model needs the cores, and one worker keeps up."""
+    if not world.device.is_gpu:
+        return 1
     spare_cores = world.device.cores // world.local_size - 1
-    return max(1, min(spare_cores, _MOST_WORKERS)) if world.device.is_gpu else 1
+    fitting = most_workers(batch_size, shared_memory.room() // world.local_size // 2)
+    return max(1, min(spare_cores, fitting, _MOST_WORKERS))
 
 
 def _my_validation(

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 class Device:
     is_gpu = False
     can_capture = False
+    has_triton = False
     backend = "gloo"
 
     def __init__(self, target: torch.device) -> None:
@@ -70,7 +71,7 @@ class Device:
 
     def in_background(self, function: Callable[[], Tensor]) -> Future[Tensor]:
         """Runs `function` asynchronously. Such calls run one at a time, in the order made."""
-        # Through `then`, since DDP would take a future's Python exception for its value.
+        # Through `then`, which passes an exception on to those who wait.
         started: Future[None] = Future()
         finished: Future[Tensor] = started.then(lambda _: function())
         self._background.submit(started.set_result, None)
@@ -79,6 +80,10 @@ class Device:
     def capture(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         """Records `function` as a graph, and returns its replay. Only if `can_capture`."""
         raise NotImplementedError
+
+    def milestone(self) -> Callable[[], AbstractContextManager[object]]:
+        """Marks this point of a capture. Work in the returned context waits only for that point."""
+        return nullcontext
 
     def memory(self) -> dict[str, float]:
         return {}

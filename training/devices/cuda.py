@@ -1,9 +1,10 @@
-"""The device interface on a GPU. All code that needs CUDA is here, in stock PyTorch calls."""
+"""The device interface on a GPU. It makes only stock PyTorch calls."""
 
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ class CudaDevice(Device):
         super().__init__(target)
         self._copy_stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
         self._background_stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
+        self._milestone_stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
+        self._capture_stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
+        # Triton no longer supports the V100 or the T4.
+        self.has_triton = bool(find_spec("triton")) and torch.cuda.get_device_capability() >= (8, 0)
 
     @property
     def name(self) -> str:
@@ -65,7 +70,7 @@ class CudaDevice(Device):
 
     def capture(self, function: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-        stream = torch.cuda.Stream(self.target)  # type: ignore[no-untyped-call]
+        stream = self._capture_stream
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # blocks cached for one stream are of no use to another
         # A failed capture does not restore the current stream, so this outer block does.
@@ -86,6 +91,16 @@ class CudaDevice(Device):
             return outputs
 
         return replay
+
+    def milestone(self) -> Callable[[], AbstractContextManager[object]]:
+        reached = torch.cuda.Event(external=True)  # type: ignore[no-untyped-call]
+        reached.record()
+
+        def after() -> AbstractContextManager[object]:
+            self._milestone_stream.wait_event(reached)
+            return torch.cuda.stream(self._milestone_stream)
+
+        return after
 
     def _end_failed_capture(self, pool: Any) -> None:
         """Takes the allocator and the generator out of capture mode (pytorch/pytorch#180395)."""

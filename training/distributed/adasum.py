@@ -37,12 +37,6 @@ class AdasumReducer(Reducer):
         # Not a chain of futures: gloo would start two buckets' later stages in any order.
         return self._world.device.in_background(partial(self._adasum, gradients, sizes))
 
-    def reduce_now(self, gradients: Sequence[Tensor]) -> None:
-        sizes = [gradient.numel() for gradient in gradients]
-        flat = self._adasum(torch.cat([gradient.flatten() for gradient in gradients]), sizes)
-        for gradient, part in zip(gradients, torch.split(flat, sizes), strict=True):
-            gradient.copy_(part.view(gradient.shape))
-
     def _adasum(self, gradients: Tensor, sizes: Sequence[int]) -> Tensor:
         world = self._world
         padded = pad(gradients, (0, -len(gradients) % world.size)).div_(world.local_size)

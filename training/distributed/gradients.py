@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,6 @@ def ring_groups(world: World) -> Groups:
 class Reducer(ABC):
     """Combines the ranks' gradients, so that every rank has the same."""
 
-    is_plain_mean = False  # so DDP can do it without a hook
     keeps_residual = False
 
     def __init__(self, world: World, compress: str) -> None:
@@ -50,10 +49,6 @@ class Reducer(ABC):
     @abstractmethod
     def reduce(self, gradients: Tensor, index: int, sizes: Sequence[int]) -> Future[Tensor]:
         """Starts reducing bucket `index` in place. It holds tensors of these sizes, in a row."""
-
-    @abstractmethod
-    def reduce_now(self, gradients: Sequence[Tensor]) -> None:
-        """Reduces a few tensors in place, outside any bucket."""
 
     def commit(self, skipped: Tensor) -> None:
         """Keeps the step's new residuals, unless an overflow skipped the step."""
@@ -69,23 +64,20 @@ class Reducer(ABC):
 class MeanReducer(Reducer):
     """Averages over all ranks."""
 
-    def __init__(
-        self, world: World, compress: str, groups: Groups, loss_scale: Callable[[], Tensor]
-    ) -> None:
+    def __init__(self, world: World, compress: str, groups: Groups, loss_scale: Tensor) -> None:
         super().__init__(world, compress)
         self._groups = groups
         self._loss_scale = loss_scale
-        self.is_plain_mean = compress == "none" and groups == [None]
         self.keeps_residual = compress == "fp16-residual"
 
     def reduce(self, gradients: Tensor, index: int, sizes: Sequence[int]) -> Future[Tensor]:
-        # First, or the sum could overflow fp16. As a product, which rounds as DDP's own does.
+        # First, or the sum could overflow fp16.
         gradients.mul_(1 / self._world.size)
         if index in self.residuals:
-            gradients.addcmul_(self.residuals[index], self._loss_scale())
+            gradients.addcmul_(self.residuals[index], self._loss_scale)
         wire = gradients.to(self._wire_type)
         if self.keeps_residual:
-            self._proposed[index] = (gradients - wire).div_(self._loss_scale())
+            self._proposed[index] = (gradients - wire).div_(self._loss_scale)
         cut = wire.tensor_split(len(self._groups))
         stripes = [
             dist.all_reduce(stripe, group=group, async_op=True).get_future()
@@ -100,7 +92,3 @@ class MeanReducer(Reducer):
         # Chained on a real future: the one from collect_all would know nothing of CUDA streams.
         finished: Future[Tensor] = stripes[-1].then(finish)
         return finished
-
-    def reduce_now(self, gradients: Sequence[Tensor]) -> None:
-        for gradient in gradients:
-            self._world.all_reduce_async(gradient.div_(self._world.size))()

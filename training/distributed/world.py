@@ -1,8 +1,8 @@
 """This rank's place among all ranks, and the collectives. In one process they do nothing."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import torch
@@ -36,17 +36,22 @@ class World:
         return self.rank // self.local_size
 
     @classmethod
-    def join(cls, device: Device, backend: str | None, url: str) -> "World":
-        rank = int(os.environ.get("RANK", 0))
+    def unjoined(cls, device: Device) -> "World":
+        """Returns the place that the launcher gave this rank, with no process group yet."""
         size = int(os.environ.get("WORLD_SIZE", 1))
-        if size > 1:
-            backend = backend or device.backend
-            bound = device.target if backend == "nccl" else None
-            dist.init_process_group(backend, url, TIMEOUT, size, rank, device_id=bound)
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         if size % local_size:
             raise UsageError("the nodes have different numbers of processes", "give each the same")
-        return cls(device, rank, size, local_size, distributed=size > 1)
+        return cls(device, int(os.environ.get("RANK", 0)), size, local_size)
+
+    @classmethod
+    def join(cls, device: Device, backend: str | None, url: str) -> "World":
+        world = cls.unjoined(device)
+        if world.size > 1:
+            backend = backend or device.backend
+            bound = device.target if backend == "nccl" else None
+            dist.init_process_group(backend, url, TIMEOUT, world.size, world.rank, device_id=bound)
+        return replace(world, distributed=world.size > 1)
 
     def leave(self) -> None:
         if self.distributed:
@@ -87,6 +92,12 @@ class World:
         padded = text.encode()[:_MOST_TEXT_BYTES].ljust(_MOST_TEXT_BYTES)
         rows = self.all_gather(torch.tensor(list(padded), device=self.device.target)).tolist()
         return [bytes(row).decode(errors="replace").rstrip() for row in rows]
+
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Gives every rank rank 0's values."""
+        for tensor in tensors if self.distributed else []:
+            dist.broadcast(dense := tensor.detach().contiguous(), src=0)
+            tensor.detach().copy_(dense)
 
     def broadcast(self, content: bytes) -> bytes:
         """Returns rank 0's bytes on every rank, so that no shared file system is needed."""

@@ -18,19 +18,18 @@ class BatchNormStats:
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
             for buffer in (module.running_mean, module.running_var)
         ]
-        self._last_finite = torch.zeros(0, device=device)
-        self.set(self.get())
+        self.last_finite = torch.cat([torch.zeros(0, device=device), *self._buffers])
 
     def get(self) -> Tensor:
-        return torch.cat(self._buffers) if self._buffers else self._last_finite
+        return torch.cat(self._buffers) if self._buffers else self.last_finite
 
     def set(self, flat: Tensor) -> None:
         if self._buffers:
-            self._last_finite = flat.to(self._last_finite.device)
+            self.last_finite.copy_(flat)
             lengths = [len(buffer) for buffer in self._buffers]
-            torch._foreach_copy_(self._buffers, torch.split(self._last_finite, lengths))
+            torch._foreach_copy_(self._buffers, torch.split(self.last_finite, lengths))
 
     def undo_overflow(self) -> None:
         """Restores what is no longer finite, or one fp16 overflow would spoil every validation."""
         now = self.get()
-        self.set(torch.where(now.isfinite(), now, self._last_finite))
+        self.set(torch.where(now.isfinite(), now, self.last_finite))

@@ -1,23 +1,27 @@
-"""torch.compile for the training shapes, with later shapes compiled while earlier ones train."""
+"""torch.compile for the training shapes. A machine compiles each once, and ahead of its use."""
 
 import json
 import os
 import subprocess
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from imagenet18 import bundle
-from imagenet18.paths import absolute
+from imagenet18.formats import locks
 from imagenet18.recipe.schedule import Epoch
 from imagenet18.recipe.settings import TrainConfig
+from training.distributed.buckets import BUCKET_BYTES, FIRST_BUCKET_BYTES
 from training.distributed.world import World
 
 Call = Callable[[nn.Module, Tensor], Tensor]
+Backend = Callable[[Any, list[Any]], Any]
 
 _MOST_COMPILED_SHAPES = 64
 
@@ -27,18 +31,15 @@ def call_model(model: nn.Module, images: Tensor) -> Tensor:
     return logits
 
 
-def compile_call(split: bool, backend: Any = "inductor") -> Call:
-    """Compiles `call_model`. With `split`, into one graph for each of DDP's buckets."""
-    if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):  # on SSH hosts it is relative
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = absolute(folder)
+def compile_call(split: bool, wrap: Callable[[Backend], Backend] = lambda same: same) -> Call:
+    """Compiles `call_model`. With `split`, into a graph for each bucket, so reductions overlap."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
     torch.compiler.config.recompile_limit = _MOST_COMPILED_SHAPES
-    torch._dynamo.config.optimize_ddp = split
-    return torch.compile(call_model, dynamic=False, backend=backend)
-
-
-def splits_graph(config: TrainConfig, world: World) -> bool:
-    """Split graphs overlap the reduction with backward, which pays only between machines."""
-    return world.machines > 1 and not config.cuda_graphs
+    backend: Backend = _inductor
+    if split:
+        backend = DDPOptimizer(BUCKET_BYTES, _inductor, FIRST_BUCKET_BYTES).compile_fn
+    return torch.compile(call_model, dynamic=False, backend=wrap(backend))
 
 
 @contextmanager
@@ -46,11 +47,9 @@ def precompiling(
     epochs: tuple[Epoch, ...], classes: int, config: TrainConfig, world: World
 ) -> Iterator[None]:
     """Runs one process on each node that puts the shapes after the first in Inductor's cache."""
-    later = list(dict.fromkeys((epoch.batch // epoch.passes, epoch.data.size) for epoch in epochs))[
-        1:
-    ]
-    # A process outside the group cannot know DDP's buckets.
-    if not (config.compile and later) or world.local_rank or splits_graph(config, world):
+    shapes = dict.fromkeys(epoch.pass_shape for epoch in epochs if not epoch.frozen)
+    later = [shape for shape in shapes if epochs[0].frozen or shape != epochs[0].pass_shape]
+    if not (config.compile and later) or world.local_rank:
         yield
         return
     arguments = {
@@ -59,18 +58,27 @@ def precompiling(
         "blurpool": config.blurpool,
         "precision": config.precision,
         "device": world.device.target.type,
+        "split": world.machines > 1,
+        "threads": torch.get_num_threads(),
         "shapes": later,
     }
-    argv = [sys.executable, "-m", "training.tools", "precompile"]
+    argv = [sys.executable, "-m", "training.tools", "precompile", json.dumps(arguments)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(bundle.ROOT), *sys.path])}
     # If it fails, the ranks compile each shape when they reach it.
-    with subprocess.Popen(
-        argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
-    ) as helper:
-        assert helper.stdin
-        with helper.stdin:
-            helper.stdin.write(json.dumps(arguments).encode())
+    with subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL) as helper:
         try:
             yield
         finally:
             helper.kill()
+
+
+def _inductor(graph: Any, inputs: list[Any]) -> Any:
+    """Compiles forward and backward, while other processes wait to find them in the cache."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    shapes = [getattr(each, "shape", None) for each in inputs]
+    lock = Path(cache_dir(), f"{zlib.crc32(str(shapes).encode()):x}.lock")
+    # The cache's key covers this setting, so every process must compile with it.
+    at_once = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with locks.first_alone(lock), at_once:
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs)

@@ -24,6 +24,9 @@ class Ema:
         # On the device, since only the device knows which steps were skipped.
         self.updates = self._average[0].new_zeros(1)
 
+    def tensors(self) -> list[Tensor]:
+        return [*self._average, self.updates]
+
     @torch.no_grad()
     def update(self, skipped: Tensor) -> None:
         decay = ((1 + self.updates) / (_WARM_UP + self.updates)).clamp(max=self._decay)

@@ -1,29 +1,30 @@
 """Steps any torch optimisers as one, skipping an overflowed step without a host sync."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.futures import Future
 from torch.optim import Optimizer
 
-from training.optimizers import PassObserver
+from training.optimizers import PassObserver, Stage, Staged
 
 OptimizerState = dict[str, dict[str, Any]]  # by parameter name, so that grouping can change
 
 
 class CombinedOptimizer:
-    # Tells GradScaler to set `found_inf`, on the device, and to call `step` regardless.
-    _step_supports_amp_scaling = True
-    found_inf: Tensor
-    # If set, it is called with each bucket's parameters once their gradients are reduced.
-    on_reduced: Callable[[list[Tensor]], None] | None = None
-
     def __init__(
-        self, model: nn.Module, optimizers: list[Optimizer], lr_factors: dict[Tensor, float]
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        lr_factors: dict[Tensor, float],
+        can_overflow: bool,
     ) -> None:
         """`lr_factors` multiplies the learning rate of some parameters."""
+        self._can_overflow = can_overflow
         for optimizer in optimizers:
             optimizer.param_groups = [
                 part for group in optimizer.param_groups for part in _split(group, lr_factors)
@@ -39,10 +40,33 @@ class CombinedOptimizer:
             parameter for group in self.param_groups for parameter in group["params"]
         ]
         self.skipped = self.parameters[0].new_zeros(1)  # 1 if the last step overflowed
+        # Graphs read these, where a number would stay as it was captured.
+        self._momentum = self.skipped.new_zeros(())
+        self._lrs = {g["lr_factor"]: self.skipped.new_zeros(()) for g in self.param_groups}
         self._create_state()
+        for optimizer in filter(_skips_by_itself, optimizers if can_overflow else []):
+            optimizer.found_inf = self.skipped[0]  # type: ignore[attr-defined]
 
     def begin_step(self, lr: float, momentum: float) -> None:
-        self._set_hyperparameters(lr, momentum)
+        self.set_hyperparameters(lr, momentum)
+
+    def set_hyperparameters(self, lr: float, momentum: float) -> None:
+        for factor, tensor in self._lrs.items():
+            tensor.fill_(lr * factor)
+        self._momentum.fill_(momentum)
+        for optimizer in self._optimizers:
+            as_tensors = _is_capturable(optimizer)
+            for group in optimizer.param_groups:
+                factor = group["lr_factor"]
+                group["lr"] = self._lrs[factor] if as_tensors else lr * factor
+                if "betas" in group:  # torch's fused kernel takes them only as numbers
+                    group["betas"] = (momentum, *group["betas"][1:])
+                elif "momentum" in group:
+                    group["momentum"] = self._momentum if as_tensors else momentum
+
+    def after_reduction(self, reduced: Future[Tensor], parameters: list[Tensor]) -> Future[Tensor]:
+        """Returns what a pass must wait for, once it has started to reduce these gradients."""
+        return reduced
 
     @contextmanager
     def observing(self, images: int, loss_factor: Tensor) -> Iterator[bool]:
@@ -53,23 +77,23 @@ class CombinedOptimizer:
                 stack.callback(hook.remove)
             yield bool(hooks)
 
-    def step(self) -> None:
-        """Expects gradients that are already unscaled."""
-        can_overflow = hasattr(self, "found_inf")
-        if can_overflow:
-            self.skipped = self.found_inf.clamp(max=1).view(1)
+    def stages(self) -> list[Stage]:
+        """Returns the step. It expects unscaled gradients, and `skipped` to be set."""
+        stages = []
         for optimizer in filter(_has_gradients, self._optimizers):
-            if not can_overflow:
-                optimizer.step()
-            elif optimizer.defaults.get("fused"):
-                optimizer.found_inf = self.skipped[0]  # type: ignore[attr-defined]
-                optimizer.step()
+            if isinstance(optimizer, Staged):
+                stages += optimizer.stages()
+            elif self._can_overflow and not _skips_by_itself(optimizer):
+                stages.append(Stage(partial(self._step_or_roll_back, optimizer), capturable=False))
             else:
-                self._step_or_roll_back(optimizer)
+                constants = partial(_betas, optimizer)
+                stages.append(Stage(optimizer.step, _is_capturable(optimizer), constants))
+        return stages
 
-    def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+    def capturable_state(self) -> list[Tensor]:
+        return [
+            t for each in filter(_is_capturable, self._optimizers) for t in _state_tensors(each)
+        ]
 
     def state(self) -> OptimizerState:
         """Returns the live state, not a copy."""
@@ -90,28 +114,21 @@ class CombinedOptimizer:
                 else:
                     state[key] = value
 
-    def _set_hyperparameters(self, lr: float, momentum: float) -> None:
-        for group in self.param_groups:
-            group["lr"] = lr * group["lr_factor"]
-            if "betas" in group:
-                group["betas"] = (momentum, *group["betas"][1:])
-            elif "momentum" in group:
-                group["momentum"] = momentum
-
     def _create_state(self) -> None:
         """Has torch allocate the state now, which it would otherwise do in the first step.
 
         If that step overflowed there would be nothing to roll back to, and fused SGD would leave
         its momentum uninitialised.
         """
-        self._set_hyperparameters(lr=0.0, momentum=0.9)
+        self.set_hyperparameters(lr=0.0, momentum=0.9)
         for parameter in self.parameters:
             parameter.grad = torch.zeros_like(parameter)
         for optimizer in self._optimizers:
             if not optimizer.state:
                 optimizer.step()
                 torch._foreach_zero_(_state_tensors(optimizer) or [self.skipped])
-        self.zero_grad()
+        for parameter in self.parameters:
+            parameter.grad = None
 
     @torch.no_grad()
     def _step_or_roll_back(self, optimizer: Optimizer) -> None:
@@ -138,6 +155,18 @@ def _split(group: dict[str, Any], lr_factors: dict[Tensor, float]) -> list[dict[
     for parameter in group["params"]:
         parts.setdefault(lr_factors.get(parameter, 1), []).append(parameter)
     return [group | {"params": part, "lr_factor": factor} for factor, part in parts.items()]
+
+
+def _skips_by_itself(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, Staged) or bool(optimizer.defaults.get("fused"))
+
+
+def _is_capturable(optimizer: Optimizer) -> bool:
+    return bool(optimizer.defaults.get("capturable"))
+
+
+def _betas(optimizer: Optimizer) -> list[object]:
+    return [group.get("betas") for group in optimizer.param_groups]
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

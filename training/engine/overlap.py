@@ -7,23 +7,35 @@ After Peng et al., "A Generic Communication Scheduler for Distributed DNN Traini
 import copy
 
 from torch import Tensor
+from torch.futures import Future
 
 from training.engine.optimizer import CombinedOptimizer
+from training.optimizers import Stage
 
 
 class OverlappedOptimizer(CombinedOptimizer):
-    # The parameters that this step has updated. None between steps, when passes are only trials.
-    _updated: list[Tensor] | None = None
+    _in_step = False  # between steps, passes are only trials
 
     def begin_step(self, lr: float, momentum: float) -> None:
         super().begin_step(lr, momentum)
-        self._updated = []
+        self._in_step = True
 
-    def on_reduced(self, parameters: list[Tensor]) -> None:
-        """Updates one bucket. It runs on a thread of gloo's, or on a CUDA stream of its own."""
-        if self._updated is None:
-            return
-        bucket = set(parameters)
+    def after_reduction(self, reduced: Future[Tensor], parameters: list[Tensor]) -> Future[Tensor]:
+        def update(done: Future[Tensor]) -> Tensor:
+            gradients = done.value()  # first, since it raises if the reduction failed
+            self._update_bucket(set(parameters))
+            return gradients
+
+        return reduced.then(update) if self._in_step else reduced
+
+    def stages(self) -> list[Stage]:
+        return [Stage(self._end_step, capturable=False)]
+
+    def _end_step(self) -> None:
+        self._in_step = False
+
+    def _update_bucket(self, bucket: set[Tensor]) -> None:
+        """Runs on a thread of gloo's, or on a CUDA stream of its own."""
         for optimizer in self._optimizers:
             part = copy.copy(optimizer)  # shares the state
             part.param_groups = [
@@ -32,11 +44,3 @@ class OverlappedOptimizer(CombinedOptimizer):
                 if (members := [parameter for parameter in group["params"] if parameter in bucket])
             ]
             part.step()
-        self._updated.extend(parameters)
-
-    def step(self) -> None:
-        """Updates what was in no bucket, as in a single process or a frozen epoch."""
-        for parameter in self._updated or []:
-            parameter.grad = None
-        self._updated = None
-        super().step()

@@ -119,9 +119,9 @@ class Kfac(optim.SGD):
         work = [
             (each, side) for each in self._layers if each.state["has_factors"] for side in (0, 1)
         ]
-        shapes = [(layer.sizes[side],) * 2 for layer, side in work]
+        costs = [layer.sizes[side] ** 3 for layer, side in work]
         self._eigen.zero_()
-        for (layer, side), owner in zip(work, assign_owners(shapes, self._world.size), strict=True):
+        for (layer, side), owner in zip(work, assign_owners(costs, self._world.size), strict=True):
             if owner == self._world.rank:
                 layer.decompose(side)
         # Shares differ in size, so an all-gather would be mostly padding. Adding zeros is exact.

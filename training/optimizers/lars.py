@@ -9,7 +9,7 @@ from torch import nn, optim
 
 from imagenet18.recipe.settings import TrainConfig
 from training.distributed.world import World
-from training.optimizers import parameter_groups
+from training.optimizers import parameter_groups, sgd
 
 TRUST_COEFFICIENT = 0.001
 
@@ -22,16 +22,14 @@ def build(model: nn.Module, config: TrainConfig, world: World) -> list[optim.Opt
         # The decay is scaled with the gradient, so `_scale_gradients` adds it and SGD does not.
         adapted = {"params": matrices, "weight_decay": 0.0, "lars_decay": group["weight_decay"]}
         groups += [each for each in (group | {"params": vectors}, adapted) if each["params"]]
-    sgd = optim.SGD(
-        groups, momentum=config.momentum, nesterov=config.nesterov, fused=world.device.is_gpu
-    )
-    sgd.register_step_pre_hook(_scale_gradients)
-    return [sgd]
+    optimizer = sgd.create(groups, config, world)
+    optimizer.register_step_pre_hook(_scale_gradients)
+    return [optimizer]
 
 
 @torch.no_grad()
-def _scale_gradients(sgd: optim.Optimizer, *_: object) -> None:
-    for group in (group for group in sgd.param_groups if "lars_decay" in group):
+def _scale_gradients(optimizer: optim.Optimizer, *_: object) -> None:
+    for group in (group for group in optimizer.param_groups if "lars_decay" in group):
         if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
             continue  # they are frozen
         decay = group["lars_decay"]

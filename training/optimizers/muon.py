@@ -7,14 +7,13 @@ torch's own Muon takes no convolutions, and does all of the work on every rank.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from imagenet18.recipe.settings import TrainConfig
 from training.distributed.world import World
-from training.optimizers import assign_owners, parameter_groups
+from training.optimizers import Stage, adamw, assign_owners, parameter_groups
 
 NEWTON_SCHULZ_STEPS = 3
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -34,60 +33,88 @@ def build(model: nn.Module, config: TrainConfig, world: World) -> list[optim.Opt
         group | {"params": [p for p in group["params"] if p not in taken]}
         for group in parameter_groups(model, config)
     ]
-    adamw = optim.AdamW(others, betas=(config.momentum, ADAMW_BETA2), fused=True)
+    rest = adamw.create(others, config, world, ADAMW_BETA2)
     if not matrices:  # only the head is trained
-        return [adamw]
+        return [rest]
     # fp16 has too little range for a product of gradients.
     halved = config.precision != "fp32" and world.all(world.device.has_fast_bf16)
     dtype = torch.bfloat16 if halved else torch.float32
-    return [Muon(matrices, config.weight_decay, world, dtype), adamw]
+    return [Muon(matrices, config.weight_decay, world, dtype), rest]
 
 
 class Muon(optim.Optimizer):
-    """Every rank keeps all of the momentum, and orthogonalises its share of the matrices."""
+    """Every rank keeps all of the momentum, and orthogonalises the matrices of some shapes.
+
+    Its buffers are flat and sorted by rank and shape, so that few kernels cover all the matrices.
+    """
 
     def __init__(
         self, weights: Sequence[Tensor], weight_decay: float, world: World, dtype: torch.dtype
     ) -> None:
-        super().__init__(weights, {"lr": 0.0, "momentum": 0.9, "weight_decay": weight_decay})
-        self._world = world
-        sizes = [weight.numel() for weight in weights]
-        self._flat = torch.zeros(sum(sizes), dtype=dtype, device=world.device.target)
-        shapes = [(len(weight), weight[0].numel()) for weight in weights]
-        # Views of `_flat`, twice: as matrices, and with each weight's shape and layout.
-        parts = torch.split(self._flat, sizes)
-        self._matrices = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        self._updates = [
-            matrix.view(weight.movedim(1, -1).shape).movedim(-1, 1)
-            for matrix, weight in zip(self._matrices, weights, strict=True)
-        ]
-        self._mine: dict[tuple[int, int], list[int]] = {}  # one batched product for each shape
-        for index, owner in enumerate(assign_owners(shapes, world.size)):
-            if owner == world.rank:
-                self._mine.setdefault(shapes[index], []).append(index)
+        by_shape: dict[tuple[int, int], list[Tensor]] = {}
         for weight in weights:
-            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            by_shape.setdefault((len(weight), weight[0].numel()), []).append(weight)
+        costs = [len(group) * min(shape) ** 2 * max(shape) for shape, group in by_shape.items()]
+        owners = dict(zip(by_shape, assign_owners(costs, world.size), strict=True))
+        shapes = sorted(by_shape, key=owners.__getitem__)
+        weights = [weight for shape in shapes for weight in by_shape[shape]]
+        defaults = {"lr": 0.0, "momentum": 0.9, "weight_decay": weight_decay, "capturable": True}
+        super().__init__(weights, defaults)
+        self._world = world
+        self.found_inf = weights[0].new_zeros(())
+
+        sizes = [len(by_shape[shape]) * math.prod(shape) for shape in shapes]
+        self._momentum = weights[0].new_zeros(sum(sizes))
+        self._scratch = torch.zeros_like(self._momentum)
+        self._updates = torch.zeros_like(self._momentum, dtype=dtype)
+        self._scratch_views = _like_weights(self._scratch, weights)
+        for weight, view in zip(weights, _like_weights(self._momentum, weights), strict=True):
+            self.state[weight]["momentum_buffer"] = view
+        parts = dict(zip(shapes, torch.split(self._updates, sizes), strict=True))
+        self._my_stacks = [parts[s].view(-1, *s) for s in shapes if owners[s] == world.rank]
+        start = sum(len(parts[shape]) for shape in shapes if owners[shape] < world.rank)
+        self._mine = slice(start, start + sum(map(Tensor.numel, self._my_stacks)))
+
+    def stages(self) -> list[Stage]:
+        return [
+            Stage(self._orthogonalise),
+            Stage(self._share, capturable=False),
+            Stage(self._apply),
+        ]
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+    def _orthogonalise(self) -> None:
         (group,) = self.param_groups
-        weights, lr, momentum = group["params"], group["lr"], group["momentum"]
-        gradients = [weight.grad for weight in weights]
-        buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
-        torch._foreach_lerp_(buffers, gradients, 1 - momentum)
-        torch._foreach_lerp_(gradients, buffers, momentum)
+        momentum, gradients, mine = group["momentum"], self._scratch, self._mine
+        torch._foreach_copy_(self._scratch_views, [weight.grad for weight in group["params"]])
+        gradients.masked_fill_(self.found_inf > 0, 0)
+        self._momentum.lerp_(gradients, (1 - momentum) * (1 - self.found_inf))
         if self._world.distributed:
-            self._flat.zero_()
-        for indices in self._mine.values():
-            matrices = [self._matrices[index] for index in indices]
-            torch._foreach_copy_(
-                [self._updates[i] for i in indices], [gradients[i] for i in indices]
-            )
-            torch._foreach_copy_(matrices, orthogonalise(torch.stack(matrices)).unbind())
+            self._updates.zero_()
+        self._updates[mine].copy_(gradients[mine].lerp_(self._momentum[mine], momentum))
+        for stack in self._my_stacks:
+            stack.copy_(orthogonalise(stack))
+
+    def _share(self) -> None:
         # Shares differ in size, so an all-gather would be mostly padding. Adding zeros is exact.
-        self._world.all_reduce_async(self._flat)()
-        torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-        torch._foreach_add_(weights, self._updates, alpha=-lr)
+        self._world.all_reduce_async(self._updates)()
+
+    @torch.no_grad()
+    def _apply(self) -> None:
+        (group,) = self.param_groups
+        lr = group["lr"] * (1 - self.found_inf)
+        self._scratch.copy_(self._updates).mul_(lr)
+        torch._foreach_mul_(group["params"], 1 - lr * group["weight_decay"])
+        torch._foreach_sub_(group["params"], self._scratch_views)
+
+
+def _like_weights(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Returns a view for each weight, with its shape and in channels-last layout."""
+    parts = torch.split(flat, [weight.numel() for weight in weights])
+    return [
+        part.view(weight.movedim(1, -1).shape).movedim(-1, 1)
+        for part, weight in zip(parts, weights, strict=True)
+    ]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Compiles a model's training shapes into Inductor's cache, without running them."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from training.devices import choose_device
-from training.engine.compiling import compile_call
+from training.engine.compiling import Backend, compile_call
 from training.models import build_model
 
 
@@ -17,23 +16,33 @@ class _CompiledError(Exception):
 
 
 def precompile(
-    arch: str, classes: int, blurpool: bool, precision: str, device: str, shapes: list[list[int]]
+    arch: str,
+    classes: int,
+    blurpool: bool,
+    precision: str,
+    device: str,
+    split: bool,
+    threads: int,
+    shapes: list[list[int]],
 ) -> dict[str, Any]:
+    torch.set_num_threads(threads)  # a CPU's kernels are written for that many
     processor = choose_device(device, local_rank=0)
     processor.autotune(True)
     model = build_model(arch, classes, blurpool=blurpool).to(processor.target)
-    call = compile_call(split=False, backend=_compile_only)
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        for batch, size in shapes:
-            images = processor.images(np.zeros((batch, size, size, 3), np.uint8))
-            with processor.autocast(precision), suppress(_CompiledError):
-                call(model, images)
+    call = compile_call(split, _without_running)
+    for batch, size in shapes:
+        images = processor.images(np.zeros((batch, size, size, 3), np.uint8))
+        with processor.autocast(precision), suppress(_CompiledError):
+            call(model, images)
     return {"shapes": shapes}
 
 
-def _compile_only(graph: Any, inputs: Any) -> Callable[..., NoReturn]:
+def _without_running(backend: Backend) -> Backend:
     def refuse_to_run(*_: object) -> NoReturn:
         raise _CompiledError
 
-    torch._dynamo.lookup_backend("inductor")(graph, inputs)
-    return refuse_to_run
+    def compile_only(graph: Any, inputs: list[Any]) -> Any:
+        backend(graph, inputs)
+        return refuse_to_run
+
+    return compile_only
