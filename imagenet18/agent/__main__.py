@@ -1,6 +1,6 @@
 """The agent's commands, which are run in a node's folder.
 
-prefetch  reads a job from standard input, begins to copy its data, and checks its stores
+prefetch  reads a job from standard input, begins to copy its inputs, and checks its stores
 start     reads a job from standard input, detaches, and answers in JSON
 probe     if the agent has died or hangs, ends what it left and records the node as lost
 kill      ends the agent and its workers at once
@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from imagenet18.agent import downloader, peers, store_check
+from imagenet18.agent import compile_cache, downloader, peers, store_check
 from imagenet18.agent.node import JOB_FILE, LOCK_FILE, kill_all, set_up, take_over
 from imagenet18.agent.supervisor import Supervisor, write_status
 from imagenet18.errors import Error
@@ -35,9 +35,7 @@ def prefetch(job: NodeJob) -> None:
         readable, writable = os.pipe()
         if not os.fork():
             try:
-                os.setsid()
-                for descriptor in (0, 1, 2):
-                    os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+                _detach()
                 locks.hold(downloader.PREFETCH_LOCK)
                 os.close(writable)
                 downloader.download(job)
@@ -45,6 +43,12 @@ def prefetch(job: NodeJob) -> None:
                 os._exit(0)
         os.close(writable)
         os.read(readable, 1)
+    if job.compile_cache and not os.fork():  # so that the agent finds it there, and need not wait
+        try:
+            _detach()
+            compile_cache.restore(job.compile_cache, job.region)
+        finally:
+            os._exit(0)
     try:
         store_check.check_stores(job)
     except Error as error:
@@ -112,6 +116,12 @@ def download(job: NodeJob) -> None:
     except (Error, OSError) as error:
         print(error)
         sys.exit(1)
+
+
+def _detach() -> None:
+    os.setsid()
+    for descriptor in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
 
 
 def _last_status(job: NodeJob) -> NodeStatus | None:

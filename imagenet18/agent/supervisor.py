@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from imagenet18.agent import lease, outputs, spot
+from imagenet18.agent.compile_cache import CompileCache
 from imagenet18.agent.downloader import DataDownloader
 from imagenet18.agent.peers import Peers
 from imagenet18.agent.steps import SetupSteps
@@ -42,6 +43,7 @@ class Supervisor:
         self._reserve = Path(job.results, f".reserve-{job.node}")
         self._uploader: ResultUploader | None = None
         self._downloader: DataDownloader | None = None
+        self._cache: CompileCache | None = None
         self._workers: Workers | None = None
         self._early_workers: Workers | None = None  # at their barrier, until every node has data
         self.signalled = SignalFlag()
@@ -69,6 +71,8 @@ class Supervisor:
             workers.kill()
         if self._downloader:
             self._downloader.cancel()
+        if self._cache:  # before the outcome, whose reader may end this node
+            self._cache.finish()
         self._reserve.unlink(missing_ok=True)
         progress = outputs.scan(job)
         if job.script and outcome.failure:  # a script counts no steps
@@ -110,13 +114,14 @@ class Supervisor:
         self._uploader = ResultUploader(job, job.upload_to) if job.upload_to else None
         self._downloader = DataDownloader(job.data, job.attempt) if job.data else None
         tracker = outputs.OutputTracker(job) if job.script else None
-        inputs = [each for each in (self._downloader, tracker, self._steps) if each]
-        if job.data and job.data.source and not (job.script or self._steps):
-            self._early_workers = Workers(job, at_barrier=True)  # they import beside the download
+        if job.compile_cache:
+            self._cache = CompileCache(job.compile_cache, job.region, saves=job.node == 0)
+        inputs = [each for each in (self._downloader, tracker, self._steps, self._cache) if each]
         self._reserve.write_bytes(bytes(1 << 16))
         # Our own workers come first, since a peer's failure may be a result of theirs.
         checks = (self._check_workers, self._check_peers, self._check_stop, self._start_workers)
         while True:
+            self._start_early_workers()
             self._peers.ready = all(each.ready for each in inputs)
             self._peers.exchange(_TICK_SECONDS)
             for each in inputs:
@@ -171,6 +176,14 @@ class Supervisor:
             note = f"the workers were killed {waited:.0f} s after SIGTERM, and may not have saved"
             return NodeStatus(State.STOPPED, time.time(), note=note)
         return None
+
+    def _start_early_workers(self) -> None:
+        """Lets the trainer import and compile beside the download."""
+        job = self._job
+        if self._workers or self._early_workers or (self._cache and not self._cache.ready):
+            return
+        if job.data and job.data.source and not (job.script or self._steps):
+            self._early_workers = Workers(job, at_barrier=True)
 
     def _start_workers(self) -> NodeStatus | None:
         job = self._job

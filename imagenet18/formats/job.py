@@ -19,6 +19,8 @@ LAUNCHER_PID_VARIABLE = "IMAGENET18_LAUNCHER_PID"
 NO_RESTART_VARIABLE = "IMAGENET18_NO_RESTART_STATUS"
 # Set by a scheduler's job: the cores that a node was granted, which its affinity may not show.
 CORES_VARIABLE = "IMAGENET18_CORES"
+# Set by the plan: the folder for all that the trainer compiles.
+COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 # In a node's folder.
 JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
@@ -108,6 +110,15 @@ class DataSpec:
 
 
 @dataclass(frozen=True)
+class CompileCacheSpec:
+    """The folder that the workers compile into, and the store that keeps it between runs."""
+
+    folder: str
+    store: str  # a URL; or a path on a shared disk, to which the node adds its user's id
+    secret: str = field(default="", repr=False)  # signs it, where others can write too
+
+
+@dataclass(frozen=True)
 class NodeJob:
     """Relative paths are in the node's folder, so that a run survives a move of that folder."""
 
@@ -140,6 +151,7 @@ class NodeJob:
     lease: LeaseConfig | None = None
     spot_notices: bool = False
     data: DataSpec | None = None
+    compile_cache: CompileCacheSpec | None = None
 
     @property
     def agent_port(self) -> int:
@@ -166,6 +178,7 @@ class NodeJob:
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
         content = known_fields(cls, stored)
-        for key, kind in (("lease", LeaseConfig), ("data", DataSpec)):
+        hooks = {"lease": LeaseConfig, "data": DataSpec, "compile_cache": CompileCacheSpec}
+        for key, kind in hooks.items():
             content[key] = content.get(key) and kind(**content[key])
         return cls(**content)

@@ -75,11 +75,12 @@ class Fleet:
     gpus_per_machine: int
     on_gpu: bool
     setup: tuple[str, ...]  # how the nodes are got and made ready, in words
-    compile_cache: str  # a folder on the nodes that outlives a run
+    compile_cache: str  # the folder on the nodes that the trainer compiles into
     key: str  # fleets with the same key have the same speed
     data_cache: str | None = (
         None  # where data is copied to; None if nodes see this computer's files
     )
+    compile_store: str | None = None  # keeps `compile_cache`, where that does not outlive a run
     default_data: str | None = None
     data_size: DataSize | None = None  # None until the dataset has been read
     hardware: Hardware | None = None

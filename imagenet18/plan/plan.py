@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from imagenet18.formats.attempts import Attempt
+from imagenet18.formats.job import COMPILE_CACHE_VARIABLE
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
 from imagenet18.plan.fleet import Fleet
@@ -11,6 +12,7 @@ from imagenet18.plan.forecast import Forecast, forecast
 from imagenet18.plan.history import Measured, hardware_key
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.script import script_notes
+from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.suitability import schedule_warnings
 from imagenet18.plan.training import Training
 from imagenet18.plan.workload import Workload
@@ -56,6 +58,10 @@ class Plan:
     def data_source(self) -> str | None:
         return self.workload.data.source if self.workload.data else None
 
+    @property
+    def compile_store(self) -> str | None:
+        return _compile_store(self.options, self.fleet, self.workload)
+
 
 def record_fields(plan: Plan) -> dict[str, Any]:
     """Returns the fields of a run's record that depend on its fleet."""
@@ -93,6 +99,8 @@ def make_plan(
     if options.rings == "recipe" and fleet.machines > 1 and fleet.on_gpu:
         striped = "; --rings striped works on any" if training else ""
         notes.append(f"Only NCCL 2.4 and older read NCCL_RINGS{striped}.")
+    if fleet.billing and (store := _compile_store(options, fleet, workload)):
+        notes.append(f"Up to 1 GiB of compiled kernels stays in {store}, for later runs.")
     if training and not options.data and fleet.default_data:
         notes.append(f"No --data was given, so this trains on the {fleet.default_data} data.")
     notes += training.notes if training else script_notes(options, fleet, budget)
@@ -119,6 +127,12 @@ def make_plan(
         notes=tuple(notes),
         warnings=tuple(warnings),
     )
+
+
+def _compile_store(options: Options, fleet: Fleet, workload: Workload) -> str | None:
+    """Returns where what the run compiles is kept. A folder given with --env is left alone."""
+    is_ours = COMPILE_CACHE_VARIABLE in workload.env.keys() - parse_env(options.env).keys()
+    return fleet.compile_store if is_ours else None
 
 
 def _unused_limits(options: Options, fleet: Fleet, budget: Budget | None) -> list[str]:

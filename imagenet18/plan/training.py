@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from imagenet18.errors import UsageError
-from imagenet18.formats.job import CODE_FOLDER, INITIAL_WEIGHTS, REPLICA_FOLDER, inherited_names
+from imagenet18.formats.job import (
+    CODE_FOLDER,
+    COMPILE_CACHE_VARIABLE,
+    INITIAL_WEIGHTS,
+    REPLICA_FOLDER,
+    inherited_names,
+)
 from imagenet18.plan.fleet import Fleet, UnsuitableHardwareError
 from imagenet18.plan.options import Options
 from imagenet18.plan.workload import (
@@ -97,8 +103,8 @@ def trainer_workload(
         raise UsageError(f"--arch {settings.arch} names code of your own", "add --code DIR")
     data = place_data(options, fleet) or Data(DATA_PLACEHOLDER)
     env = {"PYTHONPATH": CODE_FOLDER} if code else {}
-    if settings.compile:
-        env["TORCHINDUCTOR_CACHE_DIR"] = fleet.compile_cache
+    if settings.compile or (settings.cuda_graphs and fleet.on_gpu):
+        env[COMPILE_CACHE_VARIABLE] = fleet.compile_cache
     packages, files = _PACKAGES.split(), {}
     if settings.arch.startswith(TIMM_PREFIX):
         packages.append("timm=timm")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from imagenet18.errors import Error
-from imagenet18.formats.job import DataSpec, NodeJob
+from imagenet18.formats.job import CompileCacheSpec, DataSpec, NodeJob
 from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.states import NodeStatus
 from imagenet18.formats.transitions import RunEvent
@@ -67,6 +67,9 @@ class Job:
             name, url = workload.data.path.rpartition("/")[2], source if is_url(source) else None
             data = DataSpec(url, plan.fleet.data_cache, name, workload.data.variants)
         comes_later = (data and data.source) or (workload.data and workload.data.unpacked)
+        compile_cache = None
+        if plan.compile_store:
+            compile_cache = CompileCacheSpec(plan.fleet.compile_cache, plan.compile_store)
         shared = NodeJob(
             run_id=run_id,
             node=0,
@@ -81,6 +84,7 @@ class Job:
             followed=self.followed and plan.options.max_restarts > 0,
             secrets=self.secrets,
             data=data,
+            compile_cache=compile_cache,
         )
         return [
             replace(

@@ -177,6 +177,21 @@ def test_the_compile_cache_is_outside_the_runs_folder(cli):
     assert cache() == "/opt/imagenet18/compile-cache"
 
 
+def test_only_a_run_that_compiles_may_use_the_stored_cache_and_is_told_of_it(cli):
+    def uses(*arguments):
+        plan = cli.json("launch", "--dry-run", *arguments)
+        policy = json.loads(plan["requests"][0]["parameters"]["PolicyDocument"])
+        return (
+            "TORCHINDUCTOR_CACHE_DIR" in plan["nodes"][0]["env"],
+            [each["Action"] for each in policy["Statement"] if "/compiled/" in each["Resource"]],
+            any("compiled kernels stays" in note for note in plan["notes"]),
+        )
+
+    assert uses("--", "--cuda-graphs") == (True, [["s3:GetObject", "s3:PutObject"]], True)
+    assert uses("--", "--cuda-graphs", "--device", "cpu") == (False, [], False)
+    assert uses("--env", "TORCHINDUCTOR_CACHE_DIR=/mine", "--", "--compile") == (True, [], False)
+
+
 def test_another_model_gets_an_estimate_and_a_note_of_what_is_left_out(cli):
     usual, other = (
         cli.json("launch", "--dry-run", "--", "--arch", arch) for arch in ("resnet50", "vgg19")

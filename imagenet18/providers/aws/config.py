@@ -17,6 +17,7 @@ from imagenet18.store.s3 import split_url
 LOGIN = "imagenet18"  # made at boot, so that any image will do
 PYTHON = "/opt/pytorch/bin/python"
 SCRATCH = "/opt/imagenet18"
+COMPILED_PREFIX = "compiled"  # in the output bucket, beside runs/
 LEASE_FILE = "/var/lib/imagenet18/lease"
 DEADLINE_FILE = f"{LEASE_FILE}.deadline"  # overrides the one given at boot
 NODE_ROLE = "imagenet18-node"  # the role's name, and its instance profile's

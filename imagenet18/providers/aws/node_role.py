@@ -27,7 +27,7 @@ _DATASET_FILE = re.compile(r"(?i)(s3://.+)/[^/]*\.(zip|tar|tgz|tbz2|txz|tar\.(gz
 
 
 def node_policy(fleet: FleetRequest) -> Request:
-    """Returns what this run adds to the nodes' role: writing its results and reading its data."""
+    """Returns what this run adds to the nodes' role: using its results, data and compile cache."""
     partition = fleet.resolved.partition
 
     def allow(actions: list[str], url: str, tail: str) -> list[Request]:
@@ -51,6 +51,9 @@ def node_policy(fleet: FleetRequest) -> Request:
         # Resized copies stand beside class folders, as PREFIX-sz/160. A script's may be one file.
         for tail in ("",) if fleet.plan.workload.script else ("/", "-sz/"):
             statements += allow(["s3:GetObject"], source, tail)
+    if store := fleet.plan.compile_store:
+        objects, _listing = allow(["s3:GetObject", "s3:PutObject"], store, "/")
+        statements.append(objects)
     for url in fleet.options.node_reads:
         statements += allow(["s3:GetObject"], source_folder(url), "/")
     for url in fleet.options.node_writes:  # packing deletes its receipts at the end

@@ -71,6 +71,7 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
         on_gpu=on_gpu,
         setup=_SETUP_OF_KEPT if options.on else _SETUP,
         compile_cache=f"{config.SCRATCH}/compile-cache",
+        compile_store=requests.compiled_url(options, resolved),
         data_cache=f"{config.SCRATCH}/data",
         key=instance.name,
         data_size=resolved.data_size,

@@ -101,6 +101,10 @@ def runs_url(output: str, owner: str) -> str:
     return f"{output.rstrip('/')}/runs/{short_hash(owner)}"
 
 
+def compiled_url(options: AwsOptions, resolved: ResolvedAwsConfig) -> str:
+    return f"{output_root(options, resolved)}/{config.COMPILED_PREFIX}/{short_hash(resolved.owner)}"
+
+
 def disk_gb(options: AwsOptions, resolved: ResolvedAwsConfig) -> int:
     data = 0 if resolved.instance.store_gb else math.ceil(resolved.data_gb * 1.1)
     return options.disk_gb or resolved.image_gb + _WORKING_GB + data

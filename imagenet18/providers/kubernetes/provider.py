@@ -56,6 +56,8 @@ class KubernetesProvider(SchedulerProvider):
                 timeout,
             ),
             data_cache=f"{WORKDIR if uses_volume(options) else CACHE_LINK}/data",
+            # Not in a bucket, whose writers may be many more than the namespace's users.
+            compile_store=f"{WORKDIR}/compiled" if uses_volume(options) else None,
             ephemeral=True,
             notes=()
             if options.volume or options.output

@@ -68,6 +68,7 @@ class SlurmProvider(SchedulerProvider):
                 "submit the script with sbatch, from the run's folder there",
             ),
             data_cache=f"{CACHE_LINK}/data" if options.login else None,
+            compile_store=f"{CACHE_LINK}/compiled",
             max_time_limit=partition.seconds
             if partition and partition.seconds < math.inf
             else None,
