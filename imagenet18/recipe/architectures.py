@@ -28,6 +28,7 @@ MODEL_SETTINGS = {
 class Architecture:
     name: str
     gmacs: float  # billions of multiply-adds for one image of 224 px
+    megabytes: float  # of memory traffic, to train on that image in fp16
     million_parameters: float
     min_size: int
     fixed_size: bool  # it takes squares of `min_size` and nothing else
@@ -37,13 +38,21 @@ class Architecture:
 @cache
 def listed() -> dict[str, Architecture]:
     lines = Path(__file__).with_suffix(".txt").read_text().splitlines()
-    rows = [line.split() for line in lines if not line.startswith("#")]
-    return {
-        name: Architecture(
-            name, float(gmacs), float(parameters), int(size.lstrip("=")), size[0] == "=", (*rest,)
-        )
-        for name, gmacs, parameters, size, *rest in rows
-    }
+    models = [_read_row(line) for line in lines if not line.startswith("#")]
+    return {model.name: model for model in models}
+
+
+def _read_row(line: str) -> Architecture:
+    name, gmacs, megabytes, parameters, size, *settings = line.split()
+    return Architecture(
+        name=name,
+        gmacs=float(gmacs),
+        megabytes=float(megabytes),
+        million_parameters=float(parameters),
+        min_size=int(size.lstrip("=")),
+        fixed_size=size.startswith("="),
+        settings=tuple(settings),
+    )
 
 
 def read_arch(value: Value) -> str:

@@ -9,8 +9,8 @@ import timm
 import torch
 import torchvision
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.arithmetic import meta_model, row_figures
 from imagenet18.errors import UsageError
 from imagenet18.providers import get_provider, load_options
 from imagenet18.recipe.architectures import listed
@@ -29,6 +29,7 @@ SOME = (
     "googlenet",
     "resnet10t",
     "resnet50",
+    "resnet50h",
     "squeezenet1_1",
     "vit_b_32",
 )
@@ -41,18 +42,17 @@ def test_the_table_names_every_torchvision_classifier():
 def test_the_table_agrees_with_the_models(pytestconfig):
     """--thorough tries them all."""
     for row in map(listed().get, listed() if pytestconfig.option.thorough else SOME):
-        with torch.device("cpu" if "regnet" in row.name else "meta"):
-            model = build_model(row.name, 1000, blurpool=True).to("meta")
+        model = meta_model(row.name, blurpool=True)
         blurred = any(hasattr(module, "blur") for module in model.modules())
         assert ("blurpool" in row.settings) == blurred
         assert ("init_bn0" in row.settings) == isinstance(model, torchvision.models.ResNet)
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        assert parameters / 1e6 == pytest.approx(row.million_parameters, abs=0.051)
         for module in model.modules():
             module._forward_pre_hooks.clear()
-        with FlopCounterMode(display=False) as counter:
-            model(torch.empty(2, 3, 224, 224, device="meta"))
-        assert counter.get_total_flops() / 4e9 == pytest.approx(row.gmacs, abs=0.006), row.name
+        gmacs, megabytes, parameters = row_figures(model)
+        fix = f"run `python -m benchmarks.arithmetic --write {row.name}`"
+        assert gmacs == pytest.approx(row.gmacs, abs=0.006), fix
+        assert megabytes == pytest.approx(row.megabytes, rel=0.01), fix
+        assert parameters == pytest.approx(row.million_parameters, abs=0.051), fix
         assert takes(model, row.min_size)
         if row.min_size != 8 and row.name != "maxvit_t":  # whose stem rounds 223 px up
             assert not takes(model, row.min_size - 1)
