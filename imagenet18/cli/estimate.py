@@ -30,7 +30,8 @@ from imagenet18.views.comparison import comparison_document, print_comparison
 from imagenet18.views.estimate import estimate_document, print_estimate
 
 _COMPARED_SIZES = (1, 4, 8, 16)
-_OTHER_SCHEDULE = "fast"
+# Values that suit the other schedules' SGD would spoil `sprint`, or be refused by it.
+_OPTIMIZER_FLAGS = {"optimizer", "lr", "weight_decay", "reduce", "overlap_step"}
 _TIMED = Basis("measured", "from a few steps that were timed just now, on generated images")
 
 
@@ -107,13 +108,17 @@ def _candidates(
         raise UsageError("no type of machine can run these options", "estimate one, to see why")
     plan = usual[0].plan
     assert plan.training, "`estimate` takes no script"
-    is_named = plan.options.schedule or "schedule" in parse_flags(plan.options.trainer_flags)[0]
+    flags, _ = parse_flags(plan.options.trainer_flags)
+    is_named = plan.options.schedule or "schedule" in flags
     is_classic = not is_named and is_for_imagenet(plan.training.schedule.name)
     is_little = (plan.fleet.train_images or math.inf) <= QUICK_IMAGES[1]
     if is_classic and is_little:
         return usual, plan_types(large + small, (1,), schedule=QUICK)
     if is_classic:
-        return usual, plan_types(large, _COMPARED_SIZES, schedule=_OTHER_SCHEDULE)
+        sets_the_optimizer = plan.options.lr or flags.keys() & _OPTIMIZER_FLAGS
+        names = ["fast"] if sets_the_optimizer else ["fast", "sprint"]
+        others = [each.changed(schedule=name) for name in names for each in large]
+        return usual, plan_types(others, _COMPARED_SIZES)
     return usual, plan_types(small, (1,)) if is_little else []
 
 

@@ -26,6 +26,10 @@ class Candidate(NamedTuple):
     def is_retired(self) -> bool:
         return bool(self.plan.fleet.hardware and self.plan.fleet.hardware.retired)
 
+    @property
+    def evidence(self) -> str | None:
+        return self.plan.evidence.kind if self.plan.evidence else None
+
 
 def pareto_front(candidates: Iterable[Candidate]) -> list[Candidate]:
     """Returns those that can be rented and that no other beats on both, the fastest first."""
@@ -43,3 +47,8 @@ def recommend(front: list[Candidate]) -> dict[str, Candidate]:
         return {}
     balanced = min(front[1:-1] or front, key=lambda each: each.seconds * each.usd)
     return {"cheapest": front[-1], "balanced": balanced, "fastest": front[0]}
+
+
+def cheapest_with_record(candidates: Iterable[Candidate]) -> Candidate | None:
+    front = pareto_front(each for each in candidates if each.evidence == "record")
+    return front[-1] if front else None

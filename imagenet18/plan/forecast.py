@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from itertools import groupby
 
+from imagenet18.plan.evidence import IMAGENET, departure
 from imagenet18.plan.fleet import DataSize, Fleet, Hardware
 from imagenet18.plan.history import Measured
 from imagenet18.plan.training import Training
+from imagenet18.recipe.catalog import is_for_imagenet
 from imagenet18.recipe.estimate import Basis, Scenario, epoch_of_the_target, estimate
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES, validated_epochs
-from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
+from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES
 
-IMAGENET = DataSize(IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES, 1000)
 GENERATED_SIZES = {"demo": DataSize(2560, 500, 10), "synthetic": IMAGENET}
 
 
@@ -55,6 +56,7 @@ def forecast(
         gbit=hardware.gbit,
         arch=settings.arch,
         precision=settings.precision,
+        graphed=settings.cuda_graphs and fleet.on_gpu,
         measured=measured.speeds,
         on_gpu=fleet.on_gpu,
         shares_cores=fleet.shares_cores,
@@ -74,8 +76,10 @@ def forecast(
     before = billing.before if billing else [("start-up", measured.start_up_seconds)]
     parts = [*before, *parts, *(billing.after if billing else ())]
     total, to_target = sum(part for _, part in parts), None
-    on_imagenet = _could_be_imagenet(size._replace(train_images=images)) and data != "synthetic"
-    if on_imagenet and _is_as_published(training) and (last := epoch_of_the_target(epochs)):
+    first = epoch_of_the_target(epochs)
+    if first and _stops_at_its_target(training) and not departure(fleet, training, data):
+        # Only a validation can end the run.
+        last = min(number for number in scenario.validated if number >= first)
         to_target = total - sum(time for number, time in seconds.items() if number > last)
     hourly = billing.hourly_usd if billing else None
     return Forecast(
@@ -83,21 +87,11 @@ def forecast(
     )
 
 
-def _could_be_imagenet(size: DataSize) -> bool:
-    """Allows for a few damaged files having been left out."""
-    share = size.train_images / IMAGENET_TRAIN_IMAGES
-    return 0.99 <= share <= 1 and size.classes in (None, IMAGENET.classes)
-
-
-def _is_as_published(training: Training) -> bool:
-    """True if the run is a published recipe, and stops at its target or at a lower one."""
+def _stops_at_its_target(training: Training) -> bool:
+    """True if the run ends at its schedule's target or a lower one, and its model could meet it."""
     settings, schedule = training.settings, training.schedule
-    if settings.no_early_stop or settings.epochs or settings.arch != "resnet50":
+    if settings.no_early_stop or settings.target_top1:
         return False
-    if settings.lr or settings.batch_size or settings.pretrained or settings.target_top1:
+    if settings.arch != "resnet50" and not is_for_imagenet(schedule.name):
         return False
-    same_method = all(
-        getattr(settings, name) == schedule.trainer.get(name, getattr(TrainConfig, name))
-        for name in ("optimizer", "reduce")
-    )
-    return same_method and (settings.target_top5 or 0) <= (schedule.target_top5 or -1)
+    return (settings.target_top5 or 0) <= (schedule.target_top5 or -1)

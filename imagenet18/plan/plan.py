@@ -6,6 +6,7 @@ from typing import Any
 from imagenet18.formats.attempts import Attempt
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
+from imagenet18.plan.evidence import evidence
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast
 from imagenet18.plan.history import Measured, hardware_key
@@ -14,6 +15,7 @@ from imagenet18.plan.script import script_notes
 from imagenet18.plan.suitability import schedule_warnings
 from imagenet18.plan.training import Training
 from imagenet18.plan.workload import Workload
+from imagenet18.recipe.record_runs import PUBLISHED, Evidence
 
 _MAY_MISS = (
     "The 2018 records passed the target narrowly, so a healthy run can miss it; "
@@ -55,6 +57,13 @@ class Plan:
     @property
     def data_source(self) -> str | None:
         return self.workload.data.source if self.workload.data else None
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """None for a script."""
+        if not (self.training and self.workload.data):
+            return None
+        return evidence(self.fleet, self.training, self.workload.data.path)
 
 
 def record_fields(plan: Plan) -> dict[str, Any]:
@@ -99,7 +108,8 @@ def make_plan(
     if training and (options.data or fleet.default_data) not in GENERATED_DATA:
         warnings += schedule_warnings(training, fleet.train_images)
     if training and expected and not training.settings.bench:
-        if expected.seconds_to_target and not training.settings.extra_epochs:
+        is_published = training.schedule.name in PUBLISHED
+        if is_published and expected.seconds_to_target and not training.epochs[-1].extra:
             notes.append(_MAY_MISS)
         if training.settings.optimizer == "kfac" and expected.basis.kind != "measured":
             notes.append("The estimate is for SGD. It leaves out K-FAC's arithmetic and messages.")

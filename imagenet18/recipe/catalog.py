@@ -42,6 +42,13 @@ def load_schedule(name_or_path: str) -> Schedule:
     return parse_schedule(read_text(path), name_or_path)
 
 
+def tuned_settings(schedule: Schedule) -> dict[str, Any]:
+    """Returns a schedule's `trainer` section, which a resumed run's copy of a built-in lacks."""
+    if schedule.trainer or schedule.name not in builtin_names():
+        return schedule.trainer
+    return load_schedule(schedule.name).trainer
+
+
 def default_schedule(data: str | None, world: int, flags: Mapping[str, Any]) -> str:
     """Returns the nearest classic recipe at or below that many GPUs, unless another suits."""
     if "pretrained" in flags:

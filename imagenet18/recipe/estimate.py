@@ -2,7 +2,8 @@
 
     an epoch = pixels / GPUs  +  steps x log2(machines)  +  1  +  a new shape  +  new rectangles
 
-`python -m benchmarks.fit_estimate` makes the fit, and docs/estimates.md explains the rest.
+`python -m benchmarks.fit_estimate` makes the fit. A run with CUDA graphs takes its costs from
+GRAPHED instead, except the network's. docs/estimates.md explains the rest.
 """
 
 import math
@@ -30,6 +31,29 @@ V100_COSTS = Costs(image=0.001540, step=0.0290, epoch=3.44, shape=10.04, rectang
 _V100_GBIT = 25
 _MOST_MACHINES_FITTED = 16
 
+
+@dataclass(frozen=True)
+class GraphedFigures:
+    """ResNet-50 in fp16 on one kind of GPU, with CUDA graphs and fused kernels."""
+
+    gpu: str
+    images_per_second: dict[int, float]  # by image size, on one GPU, inside the graph
+    outside_seconds: float  # of each step
+    pause_seconds: float  # as each phase begins
+    spread: float  # how far off these may be, either way
+    source: str  # as in "from ... the H100"
+
+
+# The speeds are those of benchmarks/arithmetic.py, and its 50 s are spread over four phases.
+GRAPHED = GraphedFigures(
+    gpu="H100",
+    images_per_second={96: 28_600, 128: 16_100, 224: 5260, 288: 3180},
+    outside_seconds=0.0035,
+    pause_seconds=12,
+    spread=0.25,
+    source="counts of FLOPs and bytes for",
+)
+
 # Against a V100: the least, the likely and the most. The A100's and the H100's are from published
 # ResNet-50 speeds. The others lie between their ratios of memory bandwidth and of fp16 arithmetic.
 GPU_SPEEDS = {
@@ -48,7 +72,7 @@ GPU_SPEEDS = {
 }
 _UNKNOWN_GPU = (0.33, 1.0, 5.0)
 _FP32_SLOWDOWN = 3
-_LEAST_ARITHMETIC = 0.4  # of ResNet-50's; a guess
+_ARITHMETIC_SHARE = 0.2  # of ResNet-50's time on a GPU; the rest goes on memory traffic
 _SPREAD = 0.1  # between runs of one recipe on one fleet
 _SPREAD_BEYOND_THE_FIT = 0.3  # a guess
 _FORWARD_SHARE = 1 / 3  # of a training pass
@@ -70,6 +94,7 @@ class Scenario:
     gbit: float
     arch: str = "resnet50"
     precision: str | None = "fp16"
+    graphed: bool = False
     measured: tuple[Speed, ...] = ()
     on_gpu: bool = True
     shares_cores: bool = False
@@ -99,19 +124,19 @@ def epoch_seconds(epoch: Epoch, images: int, machines: int, costs: Costs) -> flo
 
 def estimate(work: Scenario) -> Estimate:
     def seconds(gpu_speed: float, network_speed: float) -> list[float]:
-        arithmetic, weights = _against_resnet50(work.arch)
-        arithmetic *= _FP32_SLOWDOWN if work.precision == "fp32" else 1
-        costs = replace(
-            V100_COSTS,
-            image=V100_COSTS.image * arithmetic / gpu_speed,
-            step=V100_COSTS.step * weights / network_speed,
-        )
-        return [
-            epoch_seconds(epoch, work.images, work.machines, _calibrated(costs, epoch, work))
-            for epoch in work.epochs
-        ]
+        compute, weights = _against_resnet50(work.arch)
+        compute *= _FP32_SLOWDOWN if work.precision == "fp32" else 1
+        found = []
+        for epoch in work.epochs:
+            costs = _usual_costs(epoch, work, compute / gpu_speed)
+            costs = replace(costs, step=costs.step * weights / network_speed)
+            costs = _calibrated(costs, epoch, work)
+            found.append(epoch_seconds(epoch, work.images, work.machines, costs))
+        return found
 
     least, likely, most = GPU_SPEEDS.get(work.gpu, _UNKNOWN_GPU)
+    if work.graphed and work.gpu == GRAPHED.gpu:  # nothing is carried over from another card
+        least = most = likely
     network = min(work.gbit, 100) / _V100_GBIT  # one interface carries no more
     expected = seconds(likely, math.sqrt(network))
     slowest = sum(seconds(least, min(network, 1)))
@@ -125,6 +150,10 @@ def estimate(work: Scenario) -> Estimate:
     elif work.arch not in listed():
         basis = Basis("guess", f"a guess, which takes {work.arch} to be as fast as resnet50")
         spread = _SPREAD_BEYOND_THE_FIT
+    elif work.graphed:
+        scaled = "" if work.gpu == GRAPHED.gpu else f", scaled to the {work.gpu}"
+        basis = Basis("extrapolated", f"from {GRAPHED.source} the {GRAPHED.gpu}{scaled}")
+        spread = GRAPHED.spread
     elif work.gpu != "V100":
         basis = Basis("extrapolated", f"extrapolated from V100s to the {work.gpu}")
     elif _is_like_the_records(work):
@@ -149,23 +178,66 @@ def epoch_of_the_target(epochs: Sequence[Epoch]) -> int | None:
 
 
 def seconds_left(
-    epochs: Sequence[Epoch], done: float, pace: float, images: int, machines: int, on_gpu: bool
+    epochs: Sequence[Epoch],
+    done: float,
+    pace: float,
+    images: int,
+    machines: int,
+    on_gpu: bool,
+    graphed: bool = False,
 ) -> float:
     """Estimates the rest. The share `done` of the first epoch is over; it takes `pace` seconds."""
-    costs = V100_COSTS if on_gpu else Costs(image=1, step=0, epoch=0, shape=0, rectangles=0)
-    speed = epoch_seconds(epochs[0], images, machines, _steps_only(costs)) / pace
-    costs = replace(costs, image=costs.image / speed, step=costs.step / speed)
-    later = sum(epoch_seconds(epoch, images, machines, costs) for epoch in epochs[1:])
-    return pace * (1 - done) + later
+
+    def usual(epoch: Epoch) -> Costs:
+        if not on_gpu:
+            return Costs(image=1, step=0, epoch=0, shape=0, rectangles=0)
+        return _graphed_costs(epoch, slowdown=1, val_images=0) if graphed else V100_COSTS
+
+    speed = epoch_seconds(epochs[0], images, machines, _steps_only(usual(epochs[0]))) / pace
+    left = pace * (1 - done)
+    for epoch in epochs[1:]:
+        costs = usual(epoch)
+        costs = replace(costs, image=costs.image / speed, step=costs.step / speed)
+        left += epoch_seconds(epoch, images, machines, costs)
+    return left
+
+
+def _usual_costs(epoch: Epoch, work: Scenario, slowdown: float) -> Costs:
+    """`slowdown` is the time of the GPU's work, as a multiple of ResNet-50's on a V100."""
+    if not work.graphed:
+        return replace(V100_COSTS, image=V100_COSTS.image * slowdown)
+    _, speed, _ = GPU_SPEEDS[GRAPHED.gpu]
+    val_images = work.val_images if epoch.number in work.validated else 0
+    return _graphed_costs(epoch, slowdown * speed, val_images)
+
+
+def _graphed_costs(epoch: Epoch, slowdown: float, val_images: int) -> Costs:
+    """`slowdown` is the time of the GPU's work, as a multiple of that in GRAPHED."""
+
+    def image_seconds(size: int) -> float:
+        nearest = min(GRAPHED.images_per_second, key=lambda known: abs(known - size))
+        return slowdown * (size / nearest) ** 2 / GRAPHED.images_per_second[nearest]
+
+    size = epoch.data.size
+    training = image_seconds(size) + GRAPHED.outside_seconds / epoch.batch
+    validation = image_seconds(epoch.data.val_size or size) * _FORWARD_SHARE
+    return Costs(
+        image=training / (size / 224) ** 2,
+        step=V100_COSTS.step,
+        epoch=validation * val_images / epoch.world,
+        shape=GRAPHED.pause_seconds,
+        rectangles=0,  # the trainer does not search for their kernels
+    )
 
 
 def _against_resnet50(arch: str) -> tuple[float, float]:
-    """Returns a model's arithmetic and its weights, as multiples of ResNet-50's."""
+    """Returns a model's time on a GPU and its weights, as multiples of ResNet-50's."""
     resnet50 = listed()["resnet50"]
     model = listed().get(arch, resnet50)
-    # Light models are bound by memory traffic, so their arithmetic overstates their speed.
-    arithmetic = max(model.gmacs / resnet50.gmacs, _LEAST_ARITHMETIC)
-    return arithmetic, model.million_parameters / resnet50.million_parameters
+    arithmetic = model.gmacs / resnet50.gmacs
+    traffic = model.megabytes / resnet50.megabytes
+    compute = _ARITHMETIC_SHARE * arithmetic + (1 - _ARITHMETIC_SHARE) * traffic
+    return compute, model.million_parameters / resnet50.million_parameters
 
 
 def _steps_only(costs: Costs) -> Costs:

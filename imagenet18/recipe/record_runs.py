@@ -1,6 +1,29 @@
-"""Top-5 accuracy after each epoch of the 2018 record runs, from their DAWNBench entries."""
+"""The published results that stand behind the built-in schedules."""
 
-# By the built-in schedule's name. Each run is cut off where it first passed 93%.
+from typing import Literal, NamedTuple
+
+
+class Evidence(NamedTuple):
+    """Why a run can be expected to reach its accuracy."""
+
+    kind: Literal["record", "reconstructed", "untested"]
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.text}"
+
+
+# By the built-in schedule's name. Its file has the source.
+PUBLISHED = {
+    "1": Evidence("reconstructed", "a DAWNBench entry with these phases had 93.02% top-5"),
+    "4": Evidence("record", "93.01% top-5 on ImageNet, in DAWNBench, 2018"),
+    "8": Evidence("record", "93.01% top-5 on ImageNet, in DAWNBench, 2018"),
+    "16": Evidence("record", "93.11% top-5 on ImageNet, in DAWNBench, 2018"),
+    "fast": Evidence("reconstructed", "from Alibaba's DAWNBench entry, with 93% top-5"),
+    "ffcv-40": Evidence("reconstructed", "from FFCV's example, with 93.2% top-5"),
+}
+
+# After each epoch of the 2018 records' DAWNBench entries, cut off where each first passed 93%.
 _TOP5 = {
     "4": """
         14.5 34.4 41.1 45.3 51.0 55.2 57.1 53.2 58.0 66.2 63.6 69.4 72.1 77.6 75.6 78.9 80.2

@@ -213,6 +213,7 @@ class Board:
             images=start["train_images"],
             machines=self.record.machines,
             on_gpu=start["device"] != "CPU",
+            graphed=bool(start["settings"].get("cuda_graphs")),
         )
 
     def _epochs(self) -> tuple[Epoch, ...]:

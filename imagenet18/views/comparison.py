@@ -1,9 +1,9 @@
-"""Shows `estimate --compare`: three commands, and the fleets that are worth choosing from."""
+"""Shows `estimate --compare`: a few commands, and the fleets that are worth choosing from."""
 
 import shlex
 from typing import Any
 
-from imagenet18.plan.comparison import Candidate, pareto_front, recommend
+from imagenet18.plan.comparison import Candidate, cheapest_with_record, pareto_front, recommend
 from imagenet18.plan.plan import Plan
 from imagenet18.recipe.catalog import is_for_imagenet
 from imagenet18.text import duration, print_table, say, say_command, say_wrapped
@@ -15,8 +15,10 @@ def comparison_document(candidates: list[Candidate], listed: list[Candidate]) ->
         return estimate_document(*each) | {"launch": " ".join(_launch_command(each.plan))}
 
     front = pareto_front(candidates)
+    proven = cheapest_with_record(candidates)
     return {
         "recommended": {name: describe(each) for name, each in recommend(front).items()},
+        "cheapest_with_record": describe(proven) if proven else None,
         "pareto_front": list(map(describe, front)),
         "fleets": list(map(describe, listed)),
     }
@@ -26,8 +28,9 @@ def print_comparison(candidates: list[Candidate], every: bool) -> None:
     front = pareto_front(candidates)
     for each in front[::-1]:
         if names := [name for name, chosen in recommend(front).items() if chosen is each]:
-            say(f"{', '.join(names).capitalize()}: {duration(each.seconds)}, {dollars(each.usd)}")
-            say_command(_launch_command(each.plan), 80)
+            _print_choice(", ".join(names).capitalize(), each)
+    if proven := cheapest_with_record(candidates):
+        _print_choice("Cheapest with a record", proven)
     say("\nNo other fleet beats these on both time and cost:")
     _print_fleets(front)
     rest = [each for each in candidates if not any(each is other for other in front)]
@@ -36,10 +39,18 @@ def print_comparison(candidates: list[Candidate], every: bool) -> None:
         _print_fleets(rest)
         if unpriced := sorted({each.plan.fleet.key for each in rest if not each.usd}):
             say(f"No price is known for {', '.join(unpriced)}.")
+        if retired := sorted({each.plan.fleet.key for each in rest if each.is_retired}):
+            say(f"Retired: {', '.join(retired)}.")
     else:
         say(f"--all lists {len(rest)} more.")
     say()
     _print_assumptions(front or candidates)
+
+
+def _print_choice(title: str, choice: Candidate) -> None:
+    say(f"{title}: {duration(choice.seconds)}, {dollars(choice.usd)}")
+    say_command(_launch_command(choice.plan), 80)
+    say_wrapped(str(choice.plan.evidence), "  ")
 
 
 def _print_fleets(candidates: list[Candidate]) -> None:
@@ -51,17 +62,19 @@ def _print_fleets(candidates: list[Candidate]) -> None:
             each.plan.training.schedule.name if each.plan.training else None,
             duration(each.seconds),
             *((dollars(each.usd), f"{low}-{high[1:]}") if each.usd else (None, None)),
-            "retired" if each.is_retired else forecast.basis.kind,
+            each.evidence,
         )
 
-    print_table(["fleet", "schedule", ">time", ">cost", ">range", "basis"], map(row, candidates))
+    rows = map(row, candidates)
+    print_table(["fleet", "schedule", ">time", ">cost", ">range", "evidence"], rows)
 
 
 def _print_assumptions(shown: list[Candidate]) -> None:
     plans = [each.plan for each in shown]
     sources = sorted({plan.fleet.billing.source for plan in plans if plan.fleet.billing})
     goal = "the target" if any(each.forecast.seconds_to_target for each in shown) else "the end"
-    text = f"These are estimates, from the command to {goal} and teardown. "
+    bases = sorted({each.forecast.basis.kind for each in shown})
+    text = f"These are estimates ({', '.join(bases)}), from the command to {goal} and teardown. "
     text += f"Prices are {', or '.join(sources)}."
     if any(plan.training and is_for_imagenet(plan.training.schedule.name) for plan in plans):
         text += " This project has not reproduced any ImageNet schedule's published accuracy."

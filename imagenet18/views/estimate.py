@@ -26,6 +26,8 @@ def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         "hourly_usd": forecast.hourly_usd,
         "priced": plan.fleet.billing and plan.fleet.billing.source,
         "basis": forecast.basis.text,
+        "evidence": plan.evidence and plan.evidence.kind,
+        "evidence_detail": plan.evidence and plan.evidence.text,
         "train_images": plan.fleet.train_images or IMAGENET_TRAIN_IMAGES,
         "assumes_imagenet": not plan.fleet.data_size,
         "warnings": plan.warnings,
@@ -57,6 +59,7 @@ def print_estimate(plan: Plan, forecast: Forecast) -> None:
         "Price": plan.fleet.details.get("Price"),
         "Data": describe_data(plan),
         "Schedule": _schedule(plan),
+        "Evidence": str(plan.evidence or ""),
         "To the target": headline(forecast, target) if target else None,
         "Whole schedule": headline(forecast, forecast.seconds),
     }

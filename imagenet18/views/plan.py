@@ -34,6 +34,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         ],
         "estimate": estimate_document(plan, plan.forecast) if plan.forecast else None,
         "schedule": plan.training and plan.training.schedule.name,
+        "evidence": plan.evidence and plan.evidence.kind,
         "data": workload.data and workload.data.path,
         "code": workload.code
         and {"summary": workload.code.summary, "bytes": len(workload.code.archive)},
@@ -86,6 +87,8 @@ def _workload_lines(plan: Plan) -> dict[str, str | None]:
         settings, epochs = training.settings, plural(len(training.epochs), "epoch")
         precision = "" if settings.precision == "auto" else f" in {settings.precision}"
         lines["Schedule"] = f"{training.schedule.name}: {epochs} of {settings.arch}{precision}"
+        if not (settings.bench or settings.evaluate):
+            lines["Evidence"] = str(plan.evidence or "")
         if plan.fleet.data_size or plan.forecast:
             lines["Data"] = describe_data(plan)
     return lines

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.fit_estimate import RECORDS, fit, read_runs, seconds_to_target
 from imagenet18.formats.record import Speed
 from imagenet18.recipe.catalog import load_schedule
-from imagenet18.recipe.estimate import V100_COSTS, Scenario, estimate, seconds_left
+from imagenet18.recipe.estimate import GRAPHED, V100_COSTS, Scenario, estimate, seconds_left
 from imagenet18.recipe.record_runs import record_top5
 from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import shared
@@ -33,6 +33,35 @@ def test_a_measurement_beats_the_table():
     assert [found.epochs[n] - V100_COSTS.epoch for n in (1, 14)] == pytest.approx([100, 1000])
 
 
+def graphed(**changes):
+    epochs = resolve(load_schedule("fast"), 8)
+    work = Scenario(epochs, 2048 * 500, 1, GRAPHED.gpu, 100, graphed=True, val_images=50_000)
+    return estimate(replace(work, **changes))
+
+
+def test_a_graphed_run_pays_for_its_steps_its_phases_and_the_validations_that_it_has():
+    seconds = graphed().epochs
+    step = 256 / GRAPHED.images_per_second[96] + GRAPHED.outside_seconds
+    assert seconds[:2] == pytest.approx([500 * step + GRAPHED.pause_seconds, 500 * step])
+    step = 128 / GRAPHED.images_per_second[288] + GRAPHED.outside_seconds
+    assert seconds[20] == pytest.approx(1000 * step + GRAPHED.pause_seconds)
+    validated = graphed(validated={20}).epochs
+    assert validated[:20] == seconds[:20] and 0 < validated[20] - seconds[20] < 3
+
+
+def test_a_graphed_run_follows_its_card_and_your_own_runs():
+    own, other = graphed(), graphed(gpu="A100")
+    assert other.epochs[19] > 2 * own.epochs[19]
+    assert other.slowest > own.slowest and "scaled to the A100" in other.basis.text
+    assert graphed(measured=(Speed(96, 256, 1, 8, 102_400),)).epochs[1] == pytest.approx(10)
+
+
+def test_the_time_left_of_a_graphed_run_at_the_estimates_pace_is_the_estimate():
+    epochs, seconds = resolve(load_schedule("fast"), 8), graphed().epochs
+    left = seconds_left(epochs[1:], 0, seconds[1], 2048 * 500, 1, True, graphed=True)
+    assert left == pytest.approx(sum(seconds[1:]))
+
+
 def test_the_parts_add_up_and_other_gpus_are_called_extrapolated(cli):
     found = cli.json("estimate", "--machines", 4, "--instance-type", "p4d.24xlarge")
     whole = found["whole_schedule"]
@@ -54,7 +83,7 @@ def test_the_comparison_shows_what_doubling_the_v100s_buys(cli):
 def test_the_comparison_recommends_commands_from_the_fleets_that_none_beats(cli):
     found = cli.json("estimate", "--compare", "--all", "--data", "node:/my data")
     priced = [f for f in found["fleets"] if f["usd"] and f["instance_type"] != "p3.16xlarge"]
-    assert {"fast", "16"} <= {fleet["schedule"] for fleet in priced}
+    assert {"fast", "sprint", "16"} <= {fleet["schedule"] for fleet in priced}
     unbeaten = [
         fleet
         for fleet in priced
@@ -68,13 +97,28 @@ def test_the_comparison_recommends_commands_from_the_fleets_that_none_beats(cli)
     shown = cli("estimate", "--compare", "--data", "node:/my data").stdout
     assert shown.startswith("Cheapest: ") and "p3.16xlarge" not in shown
     commands = re.findall(r"imagenet18 (launch .*)", shown.replace("\\\n", ""))
-    for command, fleet in zip(commands, found["recommended"].values(), strict=True):
+    choices = [*found["recommended"].values(), found["cheapest_with_record"]]
+    for command, fleet in zip(commands, choices, strict=True):
         plan = cli.json(*shlex.split(command), "--dry-run")
         assert (plan["data"], plan["estimate"]["usd"]) == ("/my data", fleet["usd"])
+        assert plan["evidence"] == fleet["evidence"]
+
+    records = [fleet for fleet in priced if fleet["evidence"] == "record"]
+    assert {fleet["schedule"] for fleet in records} == {"4", "8", "16"}
+    assert found["cheapest_with_record"] == min(records, key=lambda fleet: fleet["usd"])
+    rows = [line.split() for line in shown.splitlines() if re.match(r"\d+ x ", line)]
+    assert [row[-1] for row in rows] == [fleet["evidence"] for fleet in unbeaten]
+
+
+def test_a_flag_for_sgd_leaves_sprint_out_of_the_comparison(cli):
+    found = cli.json("estimate", "--compare", "--", "--precision", "bf16", "--overlap-step")
+    assert found["recommended"]["cheapest"]["schedule"] == "fast"
 
 
 def test_little_data_is_compared_on_small_machines_with_quick(cli, colours):
-    cheapest = cli.json("estimate", "--compare", "--data", colours)["recommended"]["cheapest"]
+    found = cli.json("estimate", "--compare", "--data", colours)
+    cheapest = found["recommended"]["cheapest"]
+    assert found["cheapest_with_record"] is None
     assert (cheapest["instance_type"], cheapest["schedule"]) == ("g4dn.xlarge", "quick")
 
 
