@@ -7,6 +7,7 @@ from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.job import COMPILE_CACHE_VARIABLE
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
+from imagenet18.plan.evidence import evidence
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast
 from imagenet18.plan.history import Measured, hardware_key
@@ -16,6 +17,7 @@ from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.suitability import schedule_warnings
 from imagenet18.plan.training import Training
 from imagenet18.plan.workload import Workload
+from imagenet18.recipe.record_runs import PUBLISHED, Evidence
 
 _MAY_MISS = (
     "The 2018 records passed the target narrowly, so a healthy run can miss it; "
@@ -62,6 +64,13 @@ class Plan:
     def compile_store(self) -> str | None:
         return _compile_store(self.options, self.fleet, self.workload)
 
+    @property
+    def evidence(self) -> Evidence | None:
+        """None for a script."""
+        if not (self.training and self.workload.data):
+            return None
+        return evidence(self.fleet, self.training, self.workload.data.path)
+
 
 def record_fields(plan: Plan) -> dict[str, Any]:
     """Returns the fields of a run's record that depend on its fleet."""
@@ -107,7 +116,8 @@ def make_plan(
     if training and (options.data or fleet.default_data) not in GENERATED_DATA:
         warnings += schedule_warnings(training, fleet.train_images)
     if training and expected and not training.settings.bench:
-        if expected.seconds_to_target and not training.settings.extra_epochs:
+        is_published = training.schedule.name in PUBLISHED
+        if is_published and expected.seconds_to_target and not training.epochs[-1].extra:
             notes.append(_MAY_MISS)
         if training.settings.optimizer == "kfac" and expected.basis.kind != "measured":
             notes.append("The estimate is for SGD. It leaves out K-FAC's arithmetic and messages.")
