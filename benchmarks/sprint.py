@@ -99,7 +99,9 @@ def rates(launcher, pool, _deadline):
 def equal(launcher, pool, _deadline):
     epochs = load_schedule("fast").epochs
     runs = {
-        f"{name}, {length} epochs, seed {seed}": pool.submit(launcher.train, name, length, seed=seed)
+        f"{name}, {length} epochs, seed {seed}": pool.submit(
+            launcher.train, name, length, seed=seed
+        )
         for length, seeds in ((4 * epochs, SEEDS[:1]), (epochs, SEEDS))
         for name in RATES
         for seed in seeds

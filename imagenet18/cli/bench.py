@@ -66,7 +66,7 @@ def step(
     yes: Yes = False,
     json: Json = False,
 ) -> None:
-    """Measure images a second in each phase, beside a plain PyTorch loop.
+    """Measure images a second in each phase, beside plain PyTorch loops.
 
     \b
     Example: imagenet18 bench step --provider local --schedule demo

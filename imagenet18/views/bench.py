@@ -9,9 +9,11 @@ _WORTH_A_CHANGE = 0.9  # of the time, since a smaller gain may be noise
 
 
 def step_document(events: list[Event]) -> dict[str, Any]:
-    keys = ("size", "batch", "images_per_second", "plain_images_per_second", "overhead")
-    graphs = _rows(events, "graph", ("size", "batch", "used", "eager_seconds", "graph_seconds"))
-    return _setting(events) | {"phases": _rows(events, "speed", keys), "graphs": graphs}
+    speeds = [f"{loop}images_per_second" for loop in ("", "jpeg_", "plain_", "compiled_")]
+    phases = _rows(events, "speed", ("size", "batch", *speeds, "overhead"))
+    times = ("eager_seconds", "graph_seconds", "pause_seconds")
+    graphs = _rows(events, "graph", ("size", "batch", "used", "fused", *times))
+    return _setting(events) | {"phases": phases, "graphs": graphs}
 
 
 def network_document(events: list[Event]) -> dict[str, Any]:
@@ -43,13 +45,15 @@ def print_step(document: dict[str, Any]) -> None:
             phase["size"],
             phase["batch"],
             f"{phase['images_per_second']:,.0f}",
-            f"{phase['plain_images_per_second']:,.0f}",
-            f"{phase['images_per_second'] / phase['plain_images_per_second']:.2f}",
+            f"{phase['jpeg_images_per_second']:,.0f}",
+            *_beside(phase["images_per_second"], phase["plain_images_per_second"]),
+            *_beside(phase["images_per_second"], phase["compiled_images_per_second"]),
             None if phase["overhead"] is None else f"{phase['overhead']:.1%}",
         )
         for phase in document["phases"]
     ]
-    print_table([">px", ">batch", ">img/s", ">plain loop", ">ratio", ">overhead"], rows)
+    peers = [">plain loop", ">ratio", ">compiled", ">ratio"]
+    print_table([">px", ">batch", ">img/s", ">on JPEGs", *peers, ">overhead"], rows)
 
 
 def print_network(document: dict[str, Any]) -> None:
@@ -70,6 +74,10 @@ def print_network(document: dict[str, Any]) -> None:
     if link := document["slowest_link"]:
         say("Slowest link: node {sender} to node {receiver}, {gbit:.1f} Gbit/s".format_map(link))
     say(f"Recommended: imagenet18 launch ... {' '.join(document['recommended'])}")
+
+
+def _beside(ours: float, theirs: float | None) -> list[str | None]:
+    return [f"{theirs:,.0f}", f"{ours / theirs:.2f}"] if theirs else [None, None]
 
 
 def _setting(events: list[Event]) -> dict[str, Any]:

@@ -222,7 +222,9 @@ class Board:
             return ()
         world = record.machines * record.gpus_per_machine
         images = self._start["train_images"] if self._start else None
-        return _resolved(json.dumps(record.schedule), tuple(record.trainer_flags), world, images)
+        extensions = self._start["position"].get("extensions", 0) if self._start else 0
+        flags = tuple(record.trainer_flags)
+        return _resolved(json.dumps(record.schedule), flags, world, images, extensions)
 
     def _record_at(self, epoch: int) -> float | None:
         return record_top5(self.record.schedule_name, epoch) if self._is_as_in_2018() else None
@@ -238,10 +240,11 @@ class Board:
 
 @lru_cache(maxsize=4)
 def _resolved(
-    schedule: str, flags: tuple[str, ...], world: int, images: int | None
+    schedule: str, flags: tuple[str, ...], world: int, images: int | None, extensions: int
 ) -> tuple[Epoch, ...]:
     config = TrainConfig(**parse_flags(flags)[0])
-    return apply_config(parse_schedule(schedule, "the run's schedule"), config, world, images)[1]
+    parsed = parse_schedule(schedule, "the run's schedule")
+    return apply_config(parsed, config, world, images, extensions)[1]
 
 
 def _sparkline(values: Sequence[float], width: int, span: tuple[float, float] | None = None) -> str:

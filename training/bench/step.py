@@ -1,4 +1,4 @@
-"""Measures images a second in each phase: the real training loop, beside a plain PyTorch one."""
+"""Measures images a second in each phase: the real training loop, beside plain PyTorch ones."""
 
 import time
 from contextlib import closing, nullcontext
@@ -11,67 +11,117 @@ from torch.nn.parallel import DistributedDataParallel
 
 from imagenet18.formats.heartbeat import Stage
 from imagenet18.recipe.schedule import Epoch, phase_starts
-from training.data.generated import open_synthetic
-from training.data.sampler import load_batches, plan_epochs
+from training.data.generated import open_jpegs, open_synthetic
+from training.data.sampler import EpochPlan, load_batches, plan_epochs
 from training.data.source import Dataset
+from training.engine.compiling import Call, call_model, compile_call
 from training.models import build_model
 from training.trainer import Trainer
 
-_ROUNDS = 5  # after one to warm up; the two loops take turns, so that both meet the same noise
+_ROUNDS = 3  # after one to warm up; the loops take turns, so that all meet the same noise
+_GPU_PASSES, _CPU_PASSES = 30, 4  # in a round
+_JPEG_ROUNDS = 10  # as one, which far outlasts the batches that the loader has ready
+
+
+class _StoppedError(Exception):
+    """The ranks have agreed to stop."""
 
 
 def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) -> bool:
     """Returns False if it was stopped."""
-    world = trainer.world
-    config = trainer.config
+    config, world = trainer.config, trainer.world
     classes = len(dataset.classes)
-    plain = _PlainLoop(trainer, classes)
-    passes = (20 if world.device.is_gpu else 4) // (2 if config.short_epoch else 1)
-    for epoch in phase_starts(epochs):
-        steps = max(1, passes // epoch.passes)
-        # Epochs of just these steps: shuffling a million images for so few would swamp them.
-        trainer.train_images = steps * epoch.global_batch
-        dataset = open_synthetic(dataset.parts, trainer.train_images, classes)
-        plan = replace(plan_epochs((epoch,), 0, dataset, config, world)[0], validation=None)
-        trainer.capture_graph(plan)
-        rounds = []
-        with closing(load_batches([plan] * (1 + _ROUNDS), dataset, config, world)) as batches:
-            for _ in range(1 + _ROUNDS):
-                trainer.engine_seconds = 0
-                began = time.perf_counter()
-                if not trainer.train(plan, batches):
-                    return False
-                ours = time.perf_counter() - began
-                rounds.append(
-                    (ours, plain.seconds(epoch, steps), 1 - trainer.engine_seconds / ours)
-                )
-        ours, theirs, overhead = map(median, zip(*rounds[1:], strict=True))
-        trainer.events.record(
-            "speed",
-            size=epoch.data.size,
-            batch=epoch.batch,
-            machines=world.machines,
-            world=world.size,
-            images_per_second=steps * epoch.global_batch / ours,
-            plain_images_per_second=steps * epoch.global_batch / theirs,
-            # A GPU works while the host does other things, so there this cannot be told apart.
-            overhead=None if world.device.is_gpu else overhead,
-        )
+    peers = {"plain": _PlainLoop(trainer, classes, call_model)}
+    # On a CPU, or in a quick trial, compiling would take far longer than all the rest.
+    if config.compile or (world.device.is_gpu and not config.short_epoch):
+        peers["compiled"] = _PlainLoop(trainer, classes, compile_call(split=False))
+    try:
+        for epoch in phase_starts(epochs):
+            _bench_phase(trainer, epoch, dataset, peers)
+    except _StoppedError:
+        return False
     return True
 
 
-class _PlainLoop:
-    """A plain mixed-precision SGD loop, channels-last, on one batch kept on the device."""
+def _bench_phase(
+    trainer: Trainer, epoch: Epoch, dataset: Dataset, peers: dict[str, "_PlainLoop"]
+) -> None:
+    config, world = trainer.config, trainer.world
+    passes = _GPU_PASSES if world.device.is_gpu else _CPU_PASSES
+    steps = max(1, passes // epoch.passes)
+    # Epochs of just these steps: shuffling a million images for so few would swamp them.
+    images = steps * epoch.global_batch
+    noise = open_synthetic(dataset.parts, images, len(dataset.classes))
+    plan = _plan(trainer, epoch, noise)
+    trainer.capture_graph(plan)
+    rounds = []
+    with closing(load_batches([plan] * (1 + _ROUNDS), noise, config, world)) as batches:
+        for number in range(1 + _ROUNDS):
+            trainer.engine_seconds = 0
+            ours = _seconds(trainer, plan, batches)
+            theirs = {
+                name: peer.seconds(epoch, steps if number else 3) for name, peer in peers.items()
+            }
+            rounds.append(theirs | {"ours": ours, "overhead": 1 - trainer.engine_seconds / ours})
+    found = {key: median(each[key] for each in rounds[1:]) for key in rounds[0]}
+    trainer.events.record(
+        "speed",
+        size=epoch.data.size,
+        batch=epoch.batch,
+        machines=world.machines,
+        world=world.size,
+        images_per_second=images / found["ours"],
+        jpeg_images_per_second=_speed_on_jpegs(trainer, epoch, dataset, images),
+        plain_images_per_second=images / found["plain"],
+        compiled_images_per_second=images / found["compiled"] if "compiled" in found else None,
+        # A GPU works while the host does other things, so there this cannot be told apart.
+        overhead=None if world.device.is_gpu else found["overhead"],
+    )
 
-    def __init__(self, trainer: Trainer, classes: int) -> None:
+
+def _speed_on_jpegs(trainer: Trainer, epoch: Epoch, dataset: Dataset, images: int) -> float:
+    """Trains on images that the loader must decode and crop, once its workers have started."""
+    images *= _JPEG_ROUNDS if trainer.world.device.is_gpu else 1
+    jpegs = open_jpegs(dataset.parts, images, len(dataset.classes))
+    plan = _plan(trainer, epoch, jpegs)
+    first = replace(plan, starts=plan.starts[:1])
+    with closing(load_batches([first, plan], jpegs, trainer.config, trainer.world)) as batches:
+        _seconds(trainer, first, batches)
+        return images / _seconds(trainer, plan, batches)
+
+
+def _plan(trainer: Trainer, epoch: Epoch, dataset: Dataset) -> EpochPlan:
+    trainer.train_images = dataset.count("train")
+    (plan,) = plan_epochs((epoch,), 0, dataset, trainer.config, trainer.world)
+    every_step = range(0, trainer.train_images, epoch.global_batch)  # also with --short-epoch
+    return replace(plan, starts=every_step, validation=None)
+
+
+def _seconds(trainer: Trainer, plan: EpochPlan, batches: Any) -> float:
+    began = time.perf_counter()
+    if not trainer.train(plan, batches):
+        raise _StoppedError
+    return time.perf_counter() - began
+
+
+class _PlainLoop:
+    """A mixed-precision SGD loop at its best: channels-last, and never waiting for the device.
+
+    It trains on one batch that stays on the device.
+    """
+
+    def __init__(self, trainer: Trainer, classes: int, call: Call) -> None:
         self._trainer = trainer
-        target = trainer.world.device.target
-        model = build_model(trainer.config.arch, classes).to(target)
         self._classes = classes
+        self._call = call
+        config, device = trainer.config, trainer.world.device
+        model = build_model(config.arch, classes, blurpool=config.blurpool).to(device.target)
         self._model: Any = DistributedDataParallel(model) if trainer.world.size > 1 else model
-        self._optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=1e-4)
+        self._optimizer = torch.optim.SGD(
+            model.parameters(), 0.01, momentum=0.9, weight_decay=1e-4, fused=device.is_gpu
+        )
         self._scaler = torch.amp.GradScaler(
-            target.type, 1024, enabled=trainer.config.precision == "fp16"
+            device.target.type, 1024, enabled=config.precision == "fp16"
         )
 
     def seconds(self, epoch: Epoch, steps: int) -> float:
@@ -80,10 +130,14 @@ class _PlainLoop:
         size = epoch.data.size
         images = torch.randn(epoch.batch, size, size, 3, device=device.target).permute(0, 3, 1, 2)
         labels = torch.arange(epoch.batch, device=device.target) % self._classes
-        passes = list(
-            zip(images.tensor_split(epoch.passes), labels.tensor_split(epoch.passes), strict=True)
-        )
+        passes = [
+            (inputs.clone(), targets)
+            for inputs, targets in zip(
+                images.tensor_split(epoch.passes), labels.tensor_split(epoch.passes), strict=True
+            )
+        ]
         device.autotune(True)
+        device.synchronize()
         began = time.perf_counter()
         for _ in range(steps):
             trainer.heartbeat.next_round(trainer.state.steps, warming_up=True)
@@ -92,10 +146,11 @@ class _PlainLoop:
                 alone = number < len(passes) and trainer.world.size > 1
                 with self._model.no_sync() if alone else nullcontext():
                     with device.autocast(trainer.config.precision):
-                        loss = torch.nn.functional.cross_entropy(self._model(inputs), targets)
+                        logits = self._call(self._model, inputs)
+                        loss = torch.nn.functional.cross_entropy(logits, targets)
                     self._scaler.scale(loss / len(passes)).backward()  # type: ignore[no-untyped-call]
             self._scaler.step(self._optimizer)
             self._scaler.update()
             self._optimizer.zero_grad()
-            loss.item()
+        device.synchronize()
         return time.perf_counter() - began

@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from imagenet18.formats.pack import resolution_of
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES
-from training.data import pictures
+from training.data import pictures, tiles
+from training.data.resize import harmless_ratio, resize
 from training.data.source import Crops, Dataset, Images, Integers, Part, Pixels, Split
 
 # Each looks the same in a mirror, since training flips them.
@@ -17,6 +19,8 @@ _SHAPES = (
     "bars", "columns", "cross", "disc", "dots", "frame", "plus", "ring", "square", "triangle",
 )  # fmt: skip
 _DEMO_SIZES = np.array([(48, 48), (64, 48), (48, 64), (56, 48), (48, 56), (72, 48), (48, 52)])
+_COMMONEST_SIZE = (500, 375)  # in ImageNet
+_GRAIN = 0.06  # which gives the bytes a pixel that ImageNet's photographs have
 _DEMO_IMAGES: dict[Split, int] = {"train": 2560, "validation": 500}
 
 
@@ -34,6 +38,17 @@ def open_synthetic(
     counts = {"train": train_images, "validation": IMAGENET_VAL_IMAGES}
     images = {split: _Noise(np.arange(count) % classes) for split, count in counts.items()}
     return Dataset([str(label) for label in range(classes)], {p: images[p[0]] for p in wanted})
+
+
+def open_jpegs(wanted: Collection[Part], train_images: int, classes: int) -> Dataset:
+    """Like `synthetic`, but each training image costs what one of a pack of ImageNet does."""
+    dataset = open_synthetic(wanted, train_images, classes)
+    jpegs: dict[Part, Images] = {
+        (split, variant): _Jpegs(images.labels, resolution_of(variant))
+        for (split, variant), images in dataset.parts.items()
+        if split == "train"
+    }
+    return replace(dataset, parts=dataset.parts | jpegs)
 
 
 @dataclass(frozen=True)
@@ -91,7 +106,7 @@ class _Noise:
     labels: Integers
 
     def sizes(self, indices: Integers) -> Integers:
-        return np.tile([500, 375], (len(indices), 1))  # ImageNet's commonest
+        return np.tile(_COMMONEST_SIZE, (len(indices), 1))
 
     def render(self, indices: Integers, crops: Crops, out: Pixels) -> None:
         noise = _noise(*out.shape[1:3])
@@ -101,3 +116,34 @@ class _Noise:
 @cache
 def _noise(height: int, width: int) -> Pixels:
     return np.random.default_rng(0).integers(256, size=(7, height, width, 3), dtype=np.uint8)
+
+
+class _Jpegs:
+    """Clouds of noise, which compress about as photographs do, stored as a pack stores them."""
+
+    def __init__(self, labels: Integers, resolution: str) -> None:
+        self.labels = labels
+        self._harmless = harmless_ratio(resolution)
+        width, height = _COMMONEST_SIZE
+        short_side = int(resolution) if resolution.isdecimal() else height
+        self._size = width * short_side // height, short_side
+        self._records = [tiles.encode(_clouds(self._size, seed)) for seed in range(7)]
+        self._scratch = np.empty(3 * self._size[0] * self._size[1], np.uint8)
+
+    def sizes(self, indices: Integers) -> Integers:
+        return np.tile(self._size, (len(indices), 1))
+
+    def render(self, indices: Integers, crops: Crops, out: Pixels) -> None:
+        drawn = zip(indices.tolist(), crops.boxes.tolist(), crops.flips.tolist(), out, strict=True)
+        for index, box, flip, canvas in drawn:
+            record = memoryview(self._records[index % len(self._records)])
+            pixels, x, y = tiles.decode(record, *self._size, box, self._scratch)
+            crop = pixels[box[1] - y : box[3] - y, box[0] - x : box[2] - x]
+            resize(crop, canvas, flip, self._harmless, crops.smooth)
+
+
+def _clouds(size: tuple[int, int], seed: int) -> Image.Image:
+    coarse = np.random.default_rng(seed).integers(256, size=(12, 16, 3), dtype=np.uint8)
+    grain = np.random.default_rng(seed).integers(256, size=size[::-1], dtype=np.uint8)
+    smooth = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+    return Image.blend(smooth, Image.fromarray(grain).convert("RGB"), _GRAIN)

@@ -45,9 +45,9 @@ class GraphedPass:
         shared = {id(buffer): buffer for buffer in model.buffers()}
         self._replica = copy.deepcopy(model, shared | {id(p): v for p, v in self._leaves.items()})
         if fused:
-            from training.kernels.resnet import fuse
+            from training.kernels.resnet import FusedResNet
 
-            self._replica = fuse(self._replica)
+            self._replica = FusedResNet(self._replica)
         self._milestones: dict[int, Callable[[], AbstractContextManager[object]]] = {}
         self._replay = device.capture(self._run)
 
