@@ -23,7 +23,7 @@ from benchmarks.common import ROOT, imagenet18
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.epochs import extended_length
 
-SIZES = {96: 32, 128: 40, 224: 56, 288: 64}
+SIZES = {96: 24, 128: 32, 224: 48, 288: 64}
 RATES = {"fast": (0.3, 0.6, 1.2), "sprint": (0.002, 0.004, 0.008)}
 BEST_RATES = {"fast": 0.6, "sprint": 0.004}  # as `rates` found them
 SEEDS = (0, 1, 2)
