@@ -28,13 +28,13 @@ MODULES = (
     *("torch", "torchvision", "PIL", "cv2", "simplejpeg", "yaml", "bs4", "pydantic", "typer"),
     *("rich", "pytest", "xdist", "hypothesis"),
 )
-TINY_PHASES = [{"ep": 0, "sz": 24, "bs": 8}, {"ep": 1, "sz": 32, "bs": 8}, {"ep": [0, 2], "lr": 1}]
+TINY_PHASES = [{"ep": 0, "sz": 24, "bs": 8}, {"ep": [0, 1], "lr": 0.01}]
 FULL_BATCH_GIGABYTES = 40
 PROFILES = {
     "ResNet-50, eager": [],
     "ResNet-50, compiled and graphed": ["--cuda-graphs", "--compile"],
     "ResNet-50, fused and graphed": ["--cuda-graphs"],
-    "resnet50h with Muon, fused and graphed": "--cuda-graphs --arch resnet50h --optimizer muon".split(),
+    "resnet50h with Muon": ["--cuda-graphs", "--arch", "resnet50h", "--optimizer", "muon"],
 }
 LOCAL = ("--provider", "local", "--gpus-per-machine", 1)
 
@@ -114,13 +114,14 @@ class GpuCheck:
     def main_job(self):
         """Launches `fast`, shortened, with a stop and a resume."""
         data = self.pack if self.photos else "demo"
-        length = ["--epochs", 12] if self.on_gpu else []
+        length = ["--epochs", 12, "--lr", 0.2] if self.on_gpu else ["--epochs", 8]
         launch = ["launch", *LOCAL, "--data", data, "--schedule", self.schedule_file("fast")]
-        flags = [] if self.on_gpu else ["--short-epoch", "--extra-epochs", 5]
-        run = self.imagenet18(*launch, *length, "--lr", 0.2, "--detach", flags=flags)["run"]
+        flags = [] if self.on_gpu else ["--short-epoch"]
+        run = self.imagenet18(*launch, *length, "--detach", flags=flags)["run"]
         while (status := self.imagenet18("status", run))["step"] is None:
             if status["error"]:
                 raise CheckError(status["error"])
+            time.sleep(1)
         stopped = self.imagenet18("stop", run)
         resumed = self.imagenet18("resume", run)
         if (stopped["state"], resumed["state"]) != ("stopped", "succeeded"):

@@ -310,7 +310,7 @@ def _record_start(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> None:
         val_images=trainer.val_images,
         full_imagenet=dataset.is_full_imagenet,
         epochs=len(args.epochs),
-        position=asdict(trainer.state),
+        **trainer.state.stored(),
         **{key: None if config.no_early_stop else value for key, value in trainer.targets.items()},
         settings=asdict(config),
         versions={"imagenet18": __version__, "torch": str(torch.__version__)},

@@ -79,9 +79,7 @@ class Trainer:
     @property
     def may_extend(self) -> bool:
         """True if a miss of the target would make the run go on."""
-        config = self.config
-        takes_over = config.no_early_stop or config.extra_epochs  # the user has said how long
-        return bool(self.target) and self.state.extensions < config.extensions and not takes_over
+        return bool(self.target) and self.state.extensions < self.config.most_extensions
 
     def run(self, plans: list[EpochPlan], batches: Iterator[Batch]) -> Reason:
         """Trains to the end. `plans` has at least the last epoch, even if that is already done."""

@@ -31,6 +31,7 @@ class Start(_Event):
     full_imagenet: bool
     target_top5: float | None
     position: dict[str, Any]
+    extensions: NotRequired[int]
     settings: dict[str, Any]
 
 

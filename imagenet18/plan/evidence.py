@@ -30,7 +30,7 @@ def evidence(fleet: Fleet, training: Training, data: str) -> Evidence:
 
 def departure(fleet: Fleet, training: Training, data: str) -> str | None:
     """Names the first thing by which a run is not its schedule, as written, on ImageNet."""
-    if data == "synthetic" or not _could_be_imagenet(fleet.data_size or IMAGENET):
+    if not could_be_imagenet(fleet, data):
         return "data other than ImageNet"
     tuned = tuned_settings(training.schedule)
     for name in _RECIPE.split():
@@ -39,7 +39,8 @@ def departure(fleet: Fleet, training: Training, data: str) -> str | None:
     return None
 
 
-def _could_be_imagenet(size: DataSize) -> bool:
+def could_be_imagenet(fleet: Fleet, data: str) -> bool:
     """Allows for a few damaged files having been left out."""
+    size = fleet.data_size or IMAGENET
     share = size.train_images / IMAGENET_TRAIN_IMAGES
-    return 0.99 <= share <= 1 and size.classes in (None, IMAGENET.classes)
+    return data != "synthetic" and 0.99 <= share <= 1 and size.classes in (None, IMAGENET.classes)

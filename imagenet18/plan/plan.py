@@ -7,7 +7,7 @@ from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.job import COMPILE_CACHE_VARIABLE
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
-from imagenet18.plan.evidence import evidence
+from imagenet18.plan.evidence import could_be_imagenet, evidence
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast
 from imagenet18.plan.history import Measured, hardware_key
@@ -17,6 +17,7 @@ from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.suitability import schedule_warnings
 from imagenet18.plan.training import Training
 from imagenet18.plan.workload import Workload
+from imagenet18.recipe.epochs import extended_length
 from imagenet18.recipe.record_runs import PUBLISHED, Evidence
 
 _MAY_MISS = (
@@ -112,6 +113,7 @@ def make_plan(
         notes.append(f"Up to 1 GiB of compiled kernels stays in {store}, for later runs.")
     if training and not options.data and fleet.default_data:
         notes.append(f"No --data was given, so this trains on the {fleet.default_data} data.")
+    notes += _extension_notes(fleet, training, workload) if training else []
     notes += training.notes if training else script_notes(options, fleet, budget)
     if training and (options.data or fleet.default_data) not in GENERATED_DATA:
         warnings += schedule_warnings(training, fleet.train_images)
@@ -143,6 +145,20 @@ def _compile_store(options: Options, fleet: Fleet, workload: Workload) -> str | 
     """Returns where what the run compiles is kept. A folder given with --env is left alone."""
     is_ours = COMPILE_CACHE_VARIABLE in workload.env.keys() - parse_env(options.env).keys()
     return fleet.compile_store if is_ours else None
+
+
+def _extension_notes(fleet: Fleet, training: Training, workload: Workload) -> list[str]:
+    settings, schedule = training.settings, training.schedule
+    on_imagenet = workload.data and could_be_imagenet(fleet, workload.data.path)
+    has_target = settings.target_top1 or settings.target_top5
+    has_target = has_target or (on_imagenet and schedule.target_top5)
+    if not (has_target and settings.most_extensions and schedule.decay_start):
+        return []
+    longest = extended_length(schedule.epochs, settings.most_extensions)
+    return [
+        f"If it misses the target, it goes back to epoch {schedule.decay_start} and decays "
+        f"again, for up to {longest} epochs in all."
+    ]
 
 
 def _unused_limits(options: Options, fleet: Fleet, budget: Budget | None) -> list[str]:

@@ -251,6 +251,11 @@ class TrainConfig:
         """The score that a target is for, and that chooses best.pt."""
         return "top1" if self.target_top1 else "top5" if self.target_top5 else self.best_by
 
+    @property
+    def most_extensions(self) -> int:
+        """Zero if the user has said how long to train, whatever the target."""
+        return 0 if self.no_early_stop or self.extra_epochs else self.extensions
+
     def backbone_lr_share(self, images: int | None) -> float:
         """Returns the backbone's learning rate over the head's. A few images move it less."""
         few = images / self.backbone_lr_images if images and self.backbone_lr_images else 1

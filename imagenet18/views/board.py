@@ -222,7 +222,7 @@ class Board:
             return ()
         world = record.machines * record.gpus_per_machine
         images = self._start["train_images"] if self._start else None
-        extensions = self._start["position"].get("extensions", 0) if self._start else 0
+        extensions = self._start.get("extensions", 0) if self._start else 0
         flags = tuple(record.trainer_flags)
         return _resolved(json.dumps(record.schedule), flags, world, images, extensions)
 

@@ -1,6 +1,6 @@
 """Runs the trainer's CUDA path on fake CUDA tensors, and prints what would block or crash a GPU.
 
-Fake tensors have a device and a shape, and no data. Streams, events, pinning, DDP and autograd's
+Fake tensors have a device and a shape, and no data. Streams, events, pinning, graphs and autograd's
 engine need a driver and have stand-ins. So this says nothing of stream order, cuDNN, NCCL or graph
 capture. Fake tensors leave CUDA half set up, so it runs in a process of its own.
 """
@@ -11,12 +11,14 @@ import tempfile
 from collections import defaultdict
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
+from itertools import pairwise
 from unittest.mock import MagicMock, patch
 
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.recipe.settings import OPTIMIZERS, combine
@@ -33,6 +35,7 @@ from training.optimizers.kfac import Kfac
 aten = torch.ops.aten
 HOOKED = []  # the activations that have a hook, until the backward pass
 GPU = torch.device("cuda", 0)
+STEPS = 4
 PHASES = "[{ep: 0, sz: 8, bs: 4}, {ep: [0, 1], lr: 0.1}]"
 EVERYTHING = "--ema 0.9 --mixup 1 --cutmix 1 --clip-grad 1 --micro-batch 2 --compress fp16-residual"
 
@@ -44,20 +47,22 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.stage = "set-up"
         self.found = defaultdict(list)
-        self.counts = defaultdict(int)
+        self.counts = defaultdict(int)  # of operations that give the GPU work
 
     def note(self, what):
         self.found[self.stage].append(what)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        self.counts[self.stage] += any(getattr(arg, "is_cuda", False) for arg in args)
+        on_gpu = any(getattr(arg, "is_cuda", False) for arg in tree_leaves(args))
+        on_gpu |= kwargs.get("device") == GPU
+        self.counts[self.stage] += on_gpu and not op.is_view and op.namespace == "aten"
         if op is aten._local_scalar_dense.default:
             if args[0].is_cuda:
                 self.note("item")
             # Zero keeps steps going, with no flag to stop. One makes a checkpoint's weights finite.
             return float(self.stage != "step") if args[0].is_floating_point() else 1
-        if op is aten._fused_sgd_.default:  # it has no kernel for fake tensors
+        if op.overloadpacket in (aten._fused_sgd_, aten._fused_adamw_):  # no fake kernels
             assert all(tensor.is_cuda for tensors in args for tensor in tensors)
             return None
         if op is aten.copy_.default:
@@ -67,6 +72,18 @@ class Watch(TorchDispatchMode):
             self.copying(args[0].device, target, kwargs.get("non_blocking"))
         return op(*args, **kwargs)
 
+    def capture(self, function):
+        """Runs it once, as a real capture does. A replay is then one operation."""
+        stage, self.stage = self.stage, "capture"
+        outputs = function()
+        self.stage = stage
+
+        def replay():
+            self.counts[self.stage] += 1
+            return outputs
+
+        return replay
+
     def copying(self, source, target, non_blocking):
         if source.type != target.type and not non_blocking:
             self.note("blocking copy")
@@ -74,6 +91,7 @@ class Watch(TorchDispatchMode):
     def collective(self, *arguments, **_):
         tensors = [tensor for tensor in arguments if isinstance(tensor, torch.Tensor)]
         self.counts["collectives"] += 1
+        self.counts[self.stage] += 1
         if not all(tensor.is_cuda for tensor in tensors):
             self.note("CPU tensor in a collective")
         future = torch.futures.Future()
@@ -81,16 +99,19 @@ class Watch(TorchDispatchMode):
         return MagicMock(get_future=lambda: future)
 
 
-class Unreplicated:
-    """Stands in for DDP, whose constructor fails on fake tensors, and calls the real reducer."""
-
-    def __init__(self, model, reducer, on_reduced):
-        self.reducer = reducer
-
-    def forward(self, function, reduce):
-        if reduce:
-            self.reducer.reduce(torch.zeros(8, device=GPU), 0, [3, 5]).wait()
-        return function()
+def deep_model(arch, classes, *_):
+    """It has as many tensors as ResNet-50, in matrices of several shapes."""
+    widths = [3, *(4 + number % 7 for number in range(53))]
+    body = [
+        layer
+        for inputs, outputs in pairwise(widths)
+        for layer in (
+            nn.Conv2d(inputs, outputs, 1, bias=False, device=GPU),
+            nn.BatchNorm2d(outputs, device=GPU),
+        )
+    ]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes, device=GPU)
+    return nn.Sequential(*body, *head)
 
 
 def small_model(arch, classes, *_):
@@ -111,12 +132,14 @@ def backward(loss):
     for node in nodes:
         nodes += [each for each, _ in node.next_functions if each and each not in nodes]
         if (parameter := getattr(node, "variable", None)) is not None:
-            parameter.grad = torch.zeros_like(parameter)
-            for hook in (parameter._backward_hooks or {}).values():
-                hook(parameter.grad)
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            parameter.grad.add_(1)
+            for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+                hook(parameter)
 
 
-def stand_ins(watch, written):
+def stand_ins(watch, written, model):
     def unpinned(create):
         return lambda *arguments, pin_memory=False, **options: create(*arguments, **options)
 
@@ -155,8 +178,15 @@ def stand_ins(watch, written):
         "torch.distributed.new_subgroups_by_enumeration": MagicMock(),
         "training.devices.cuda.Future": lambda devices: torch.futures.Future(),
         "training.optimizers.kfac.Kfac._refresh": refresh,
-        "training.build.build_model": small_model,
-        "training.engine.engine.DataParallel": Unreplicated,
+        "training.build.build_model": model,
+        "torch.distributed.broadcast": watch.collective,
+        "training.devices.cuda.find_spec": lambda name: None,
+        "training.devices.cuda.CudaDevice.capture": watch.capture,
+        "training.devices.cuda.CudaDevice.synchronize": MagicMock(),
+        # These compare values, which fake tensors lack.
+        "training.engine.graph_check._require": MagicMock(),
+        "training.engine.graph_check._time": lambda action, world: 1,
+        "training.distributed.world.World.all_gather_text": lambda world, text: [text],
         # In this thread, since a dispatch mode sees no other.
         "training.checkpoint.files.BackgroundWriter.start": lambda writer, write: write(),
         "training.checkpoint.files.write_checkpoint": write_checkpoint,
@@ -165,10 +195,10 @@ def stand_ins(watch, written):
     return [patch(name, value) for name, value in replaced.items()]
 
 
-def run(flags, plant=nullcontext):
-    """Returns the faults of each stage, having trained, validated and saved."""
+def run(flags, plant=nullcontext, model=small_model):
+    """Returns the faults of each stage, having trained, validated and saved; and a step's cost."""
     watch, written = Watch(), []
-    patches = stand_ins(watch, written)
+    patches = stand_ins(watch, written, model)
     for each in patches:
         each.start()
     with tempfile.TemporaryDirectory() as logdir, FakeTensorMode(allow_non_fake_inputs=True), watch:
@@ -183,14 +213,15 @@ def run(flags, plant=nullcontext):
             "--checkpoint-every",
             "0",
         ]
-        args = parse_args([*argv, "--short-epoch", *EVERYTHING.split(), *flags], 2)
+        args = parse_args([*argv, "--short-epoch", *flags], 2)
         config = combine({}, args.flags, on_gpu=True)
         world = World(CudaDevice(GPU), size=2, distributed=True)
         dataset = open_for_training(args.data, args.epochs)
         trainer = build_trainer(args, config, dataset, world, lambda: False, HeartbeatWriter())
         (plan,) = plan_epochs(args.epochs, 0, dataset, config, world)
-        plan = replace(plan, starts=plan.starts[:4], validation=plan.validation[:1])
+        plan = replace(plan, starts=plan.starts[:STEPS], validation=plan.validation[:1])
         batches = load_batches([plan], dataset, config, world)
+        trainer.capture_graph(plan)
         with plant():
             watch.stage = "step"
             assert trainer.train(plan, batches)
@@ -202,7 +233,11 @@ def run(flags, plant=nullcontext):
         each.stop()
     assert min(watch.counts[key] for key in ("step", "validation", "save", "collectives")) > 4
     assert set(written) == {"cpu"}
-    return {stage: sorted(set(watch.found[stage])) for stage in ("step", "validation", "save")}
+    found = {
+        stage: sorted(set(watch.found[stage]))
+        for stage in ("capture", "step", "validation", "save")
+    }
+    return found | {"operations": watch.counts["step"] / STEPS}
 
 
 def in_each_step(fault):
@@ -225,7 +260,13 @@ PLANTED = {
 
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
-        found = {name: run(["--optimizer", name]) for name in OPTIMIZERS}
-        found["adasum"] = run(["--reduce", "adasum", "--compress", "fp16"])
-        planted = {name: run([], plant)["step"] for name, plant in PLANTED.items()}
-    print(json.dumps({"methods": found, "planted": planted}))
+        everything = EVERYTHING.split()
+        found = {name: run([*everything, "--optimizer", name]) for name in OPTIMIZERS}
+        found["adasum"] = run([*everything, "--reduce", "adasum", "--compress", "fp16"])
+        planted = {name: run(everything, plant)["step"] for name, plant in PLANTED.items()}
+        graphed = {
+            name: run(["--cuda-graphs", "--nesterov", "--optimizer", name], model=deep_model)
+            for name in ("sgd", "muon")
+        }
+        eager = run([], model=deep_model)
+    print(json.dumps({"methods": found, "planted": planted, "graphed": graphed, "eager": eager}))

@@ -14,7 +14,7 @@ from training.args import parse_args
 from training.build import train
 
 
-def train_here(*argv, stop_at_poll=None, device="cpu"):
+def train_here(*argv, stop_at_poll=None, device="cpu", is_waiting=bool):
     polls = itertools.count(1)
 
     def should_stop():
@@ -24,6 +24,7 @@ def train_here(*argv, stop_at_poll=None, device="cpu"):
         parse_args([*map(str, argv), "--device", device, "--workers", "0"], 1),
         should_stop,
         HeartbeatWriter(),
+        is_waiting,
     )
 
 

@@ -1,4 +1,4 @@
-"""NCCL's log and the NUMA layout, from files. Then, with a GPU, reductions over NCCL on one rank."""
+"""NCCL's log and the NUMA layout, from files. Then reductions over NCCL, on one rank."""
 
 import os
 

@@ -26,7 +26,7 @@ _SHAPE_OF_THE_MODEL = ("arch", "blurpool", "classes")
 
 @dataclass
 class TrainState:
-    """A run's progress. Checkpoints and events store it as `position`."""
+    """A run's progress."""
 
     epoch: int = 0
     images_done: int = 0  # of this epoch; when all are done, its validation comes next
@@ -36,6 +36,10 @@ class TrainState:
     best_top5: float = -1.0
     best_top1: float = -1.0
     extensions: int = 0  # times that it has missed its target and gone on
+
+    def stored(self) -> dict[str, Any]:
+        position = asdict(self)
+        return {"extensions": position.pop("extensions"), "position": position}
 
 
 @dataclass
@@ -66,7 +70,7 @@ class Checkpointer:
             live["residuals"] = engine.reducer.residuals
         collect = device.snapshot(live) if live else dict
         engine.bn_stats.set(own)
-        about = self.identity | {"position": asdict(state), "validation": asdict(eval_config)}
+        about = self.identity | state.stored() | {"validation": asdict(eval_config)}
         residual_file = self._residual_file(state)
 
         def write() -> None:
@@ -97,6 +101,7 @@ class Checkpointer:
         if "position" not in saved or not (continuing or only_to_score):
             return None
         state = TrainState(**known_fields(TrainState, saved["position"]))
+        state.extensions = saved.get("extensions", 0)
         if continuing:
             self._load_training_state(saved)
             self._restore_residuals(state)

@@ -119,7 +119,7 @@ def bn_apply(
 def bn_apply_and_pool(
     x, stats, y, winners, pixels, channels, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """Max pooling of 3 x 3, at a stride of 2. `pixels` counts the output's, `height` the input's."""
+    """Max pooling of 3 x 3, at a stride of 2. `pixels` is the output's, `height` the input's."""
     number, columns = _place(channels, COLUMNS)
     rows, offsets, exists = _tile(number, pixels, channels, columns, ROWS)
     scale = _row(stats, 2, channels, columns)

@@ -60,7 +60,7 @@ class AsyncMetrics:
         """Returns the metrics of the step before last, once there is one."""
         ready = self._advance()
         from_host = self._world.device.upload(np.array([stop, save, *self._timings]))
-        message = torch.cat([score, scaling.double() / self._world.size, from_host])
+        message = torch.cat([score, scaling, from_host])
         self._summing.append((step, message, self._world.all_reduce_async(message)))
         return ready
 
@@ -79,6 +79,7 @@ class AsyncMetrics:
         loss, top1, top5, skipped, scale, stop, save, network, *nodes = collect()
         # The device has passed this step's timestamps, so its timings can go in the next message.
         world = self._world
+        scale /= world.size  # every rank added the same
         begun, computed, reduced = step.timestamps
         if world.distributed:
             self._timings[0] = world.device.between(computed, reduced) / world.size
