@@ -76,7 +76,7 @@ def set_up(
 ) -> tuple[Trainer, TrainArgs, Dataset]:
     """Opens the data and joins the other ranks. Also returns the arguments, fitted to the data."""
     args = _describe_pretrained(args)
-    index = os.environ.get(GPU_INDEX_VARIABLE) or os.environ.get("LOCAL_RANK", 0)
+    index = os.environ.get(GPU_INDEX_VARIABLE, os.environ.get("LOCAL_RANK", "0"))
     device = choose_device(args.flags.get("device"), int(index))
     config = combine(args.schedule.trainer, args.flags, on_gpu=device.is_gpu)
     smallest_size = min(epoch.data.size for epoch in args.epochs)

@@ -17,7 +17,8 @@ from tests.support import engines
 from training.distributed.world import World
 
 found = {}
-for name, settings in {"sgd": {}, "nesterov": {"nesterov": True}, "muon": {"optimizer": "muon"}}.items():
+methods = {"sgd": {}, "nesterov": {"nesterov": True}, "muon": {"optimizer": "muon"}}
+for name, settings in methods.items():
     for graphed in (False, True):
         world = World(engines.ReplayingDevice())
         engine = engines.small_engine(world, cuda_graphs=graphed, weight_decay=0.1, **settings)

@@ -11,9 +11,9 @@ FIXTURES = ROOT / "tests/release/v1"
 FIXTURE_FOLDER = "/fixture"  # stands in the fixtures for the folder that they were written in
 
 
-def check_out(folder):
-    """Unpacks the released commit into `folder`. False if this checkout lacks it."""
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
+def check_out(folder, commit=COMMIT):
+    """Unpacks a released commit into `folder`. False if this checkout lacks it."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode == 0:
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return archive.returncode == 0

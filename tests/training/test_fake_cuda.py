@@ -7,7 +7,6 @@ import pytest
 from imagenet18.recipe.settings import OPTIMIZERS
 from tests.support.cli import ROOT
 
-
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fake cuda")]
 
 

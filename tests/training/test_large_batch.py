@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.rig.hub import SMALL_MODEL
 from tests.support.cli import ROOT
-from tests.support.engines import adasum
+from tests.support.engines import adasum, small_model
 from tests.support.trainer import check_exact_resume
 from training.devices import choose_device
 from training.distributed.adasum import adasum_weights
@@ -60,7 +60,10 @@ def test_kfac_on_three_ranks_equals_one_and_shares_the_work(fleets):
     assert min(found["decompositions"]) > 0
     sizes = [27, 6, 55, 6, 55, 6, 7, 10, 11, 5]
     triangles, eigen = 5 + sum(n * (n + 1) // 2 for n in sizes), sum(n * (n + 1) for n in sizes)
-    assert found["messages"] == [triangles, eigen] * 3 + [triangles, triangles, eigen, triangles]
+    gradients = sum(parameter.numel() for parameter in small_model().parameters())
+    plain = [gradients, triangles]
+    refreshing = [*plain, eigen]
+    assert found["messages"] == [*refreshing * 3, *plain, *refreshing, *plain]
 
 
 @on_ranks

@@ -76,7 +76,9 @@ def test_each_shape_is_tried_while_the_data_arrives_and_training_is_the_same(tmp
 
         with patch.object(Engine, "capture_graph", capture):
             options = {"is_waiting": lambda: len(shapes) < waits}
-            train_on(device, colours, tmp_path / name, "--cuda-graphs", "--precision=fp32", **options)
+            train_on(
+                device, colours, tmp_path / name, "--cuda-graphs", "--precision=fp32", **options
+            )
         return shapes, weights(tmp_path / name / "final.pt")
 
     shapes, plain = trained("plain", waits=0)
@@ -108,7 +110,9 @@ def test_a_bucket_is_reported_before_backward_reaches_the_earlier_layers():
 @pytest.mark.parametrize(("visible", "mine"), [(None, "2,3,0,1"), ("7,5,GPU-a,1", "GPU-a,1,7,5")])
 def test_a_rank_that_compiles_calls_its_own_gpu_the_first(monkeypatch, visible, mine):
     place = {"LOCAL_RANK": "2", "LOCAL_WORLD_SIZE": "4"}
-    monkeypatch.setattr(os, "environ", place | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {}))
+    monkeypatch.setattr(
+        os, "environ", place | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    )
     _share_compile_cache(parse_args(["demo"], 4))
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == visible
     _share_compile_cache(parse_args(["demo", "--compile"], 4))

@@ -1,7 +1,7 @@
 """Checks that a step's graphs do what an eager step does, before training trusts them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,7 +44,7 @@ class GraphCheck:
 
 
 def first_sound(
-    candidates: dict[str, Callable[[], StepGraphs]],
+    candidates: Mapping[str, Callable[[], StepGraphs]],
     run_pass: Callable[[GraphedPass | None], None],
     world: World,
 ) -> GraphCheck:
@@ -54,7 +54,7 @@ def first_sound(
     """
     eager_seconds = _time(partial(run_pass, None), world)
     graph_seconds = None
-    problems = {}
+    problems: dict[str, str] = {}
     for name, capture in candidates.items():
         graphs, problem = _attempt(capture)
         problem = next(filter(None, world.all_gather_text(problem)), "")

@@ -21,7 +21,7 @@ _FINISHING_COLUMNS = 8
 
 
 def batch_norm(x: Tensor, norm: nn.BatchNorm2d, relu: bool) -> Tensor:
-    y: Tensor = _BatchNorm.apply(x, norm.weight, norm.bias, None, norm, relu, False)[0]  # type: ignore[no-untyped-call]
+    y: Tensor = _BatchNorm.apply(x, norm.weight, norm.bias, None, norm, relu, False)[0]
     return y
 
 
@@ -32,7 +32,7 @@ def batch_norm_and_fork(
 
     Each name gets a gradient of its own, so that no kernel is needed just to add the two.
     """
-    return _BatchNorm.apply(x, norm.weight, norm.bias, residual, norm, True, pool)  # type: ignore[no-untyped-call,no-any-return]
+    return _BatchNorm.apply(x, norm.weight, norm.bias, residual, norm, True, pool)  # type: ignore[no-any-return]
 
 
 class _Tiling:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv2d, linear, pad
 from torchvision.models.resnet import Bottleneck
 
+from training.kernels import blocks_of
 from training.kernels.batch_norm import batch_norm, batch_norm_and_fork
 
 FOLD_STEM = True
@@ -22,7 +23,7 @@ class FusedResNet(nn.Module):
         model = self.model
         pools = any(isinstance(each, nn.MaxPool2d) for each in (model.relu, model.maxpool))
         x, shortcut = batch_norm_and_fork(_stem(model.conv1, images), model.bn1, pool=pools)
-        for block in (*model.layer1, *model.layer2, *model.layer3, *model.layer4):
+        for block in blocks_of(model):
             x, shortcut = _block(block, x, shortcut)
         logits: Tensor = model.fc(model.avgpool(x).flatten(1))
         return logits
