@@ -168,7 +168,7 @@ class Engine:
         state: dict[str, Any] = {"model": self.eval_model.state_dict()}
         if resumable:
             state["optimizer_state"] = self._optimizer.state()
-            state["scaler"] = self._update.scaler.state_dict()
+            state["scaler"] = self._update.scaler_state()
         if resumable and (ema := self._update.ema):
             state |= {"training_model": self.model.state_dict(), "ema_updates": ema.updates}
         return state
@@ -181,8 +181,7 @@ class Engine:
     def load_training_state(self, saved: dict[str, Any]) -> None:
         """Loads the rest of a resumable checkpoint, after `load_weights`."""
         self._optimizer.load_state(saved["optimizer_state"])
-        if saved.get("scaler") and not self._config.loss_scale:
-            self._update.load_scaler(saved["scaler"])
+        self._update.load_scaler_state(saved.get("scaler", {}))
         if ema := self._update.ema:
             self.model.load_state_dict(saved["training_model"])
             ema.updates.copy_(saved["ema_updates"])

@@ -85,7 +85,7 @@ def check_pass(found: list[Tensor], expected: list[Tensor], nudged: list[Tensor]
 def capture_update(update: WeightUpdate, momentum: float, device: Device) -> list[Stage]:
     """Graphs the weight update, and checks it on random gradients. Changes no training state."""
     eager = update.stages()
-    with _restoring_update(update):
+    with restoring(update.tensors()):
         update.optimizer.set_hyperparameters(0.01, momentum)
         graphed = [graph_stage(stage, device) for stage in eager]
     found, expected = (_changes(update, stages, momentum, device) for stages in (graphed, eager))
@@ -127,25 +127,15 @@ def _attempt(capture: Callable[[], StepGraphs]) -> tuple[StepGraphs | None, str]
         return None, f"it failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
-@contextmanager
-def _restoring_update(update: WeightUpdate) -> Iterator[list[Tensor]]:
-    scaler = update.scaler.state_dict()
-    try:
-        with restoring(update.tensors()) as saved:
-            yield saved
-    finally:
-        update.load_scaler(scaler)
-
-
 def _changes(
     update: WeightUpdate, stages: list[Stage], momentum: float, device: Device
 ) -> list[Tensor]:
     """Returns what a few steps change. Their rates are not the captured ones, and one overflows."""
-    with _restoring_update(update) as before:
+    with restoring(update.tensors()) as before:
         device.seed(0)
         for number, (lr, moved) in enumerate([(0.1, momentum), (0.2, 0.5), (0.05, 0.5)]):
             update.gradients.normal_().mul_(update.loss_scale)
-            if number == 1 and update.scaler.is_enabled():
+            if number == 1 and update.scales_loss:
                 update.gradients[:1].fill_(torch.inf)
             update.optimizer.set_hyperparameters(lr, moved)
             for stage in stages:
