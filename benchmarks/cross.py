@@ -22,7 +22,7 @@ SCHEDULE = {
     ],
 }
 FLAGS = {"sgd": ["--nesterov", "--wd", "5e-4"], "muon": ["--optimizer", "muon", "--wd", "0.1"]}
-RATES = {"sgd": (0.1, 0.2, 0.4), "muon": (0.002, 0.004, 0.008)}
+RATES = {"sgd": (0.1, 0.2, 0.4), "muon": (0.004, 0.008, 0.016)}
 PAIRS = list(product(("resnet50", "resnet50h"), RATES))
 RUNS = [(EPOCHS, 0), (EPOCHS, 1), (EPOCHS, 2), (2 * EPOCHS, 0), (4 * EPOCHS, 0)]  # with the seed
 

@@ -7,7 +7,7 @@
 
 DATA holds train/CLASS/IMAGE and val/CLASS/IMAGE. The last line printed is JSON. Both networks have
 half of their widths, and one process trains with one GPU's batch. The first form takes under 40
-minutes on two cores. The others take hours there, and minutes on a GPU.
+minutes on two cores. The others take about an hour each.
 """
 
 import argparse
@@ -24,10 +24,11 @@ from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.epochs import extended_length
 
 SIZES = {96: 24, 128: 32, 224: 48, 288: 64}
-RATES = {"fast": (0.3, 0.6, 1.2), "sprint": (0.002, 0.004, 0.008)}
-BEST_RATES = {"fast": 0.6, "sprint": 0.004}  # as `rates` found them
+RATES = {"fast": (0.3, 0.6, 1.2), "sprint": (0.008, 0.016, 0.032)}
+BEST_RATES = {"fast": 0.6, "sprint": 0.016}  # as `rates` found them
 SEEDS = (0, 1, 2)
-FIRST_TRY_EPOCHS = 8
+SPRINT_EPOCHS = 8  # about as many as reach `fast`'s top-5
+EQUAL_EPOCHS = 5  # four times these are about `fast`'s own
 BUDGET_SECONDS = 38 * 60
 
 
@@ -74,7 +75,7 @@ def race(launcher, _pool, deadline):
     """Finds the fewest epochs in which `sprint` reaches `fast`'s top-5, as far as time allows."""
     fast = launcher.train("fast")
     tried = {}
-    epochs = FIRST_TRY_EPOCHS
+    epochs = SPRINT_EPOCHS
     while epochs and epochs not in tried:
         last = tried[epochs] = launcher.train("sprint", epochs)
         epochs += -1 if last["top5"] >= fast["top5"] else 1
@@ -87,7 +88,7 @@ def race(launcher, _pool, deadline):
 
 
 def rates(launcher, pool, _deadline):
-    epochs = {"fast": None, "sprint": FIRST_TRY_EPOCHS}
+    epochs = {"fast": None, "sprint": SPRINT_EPOCHS}
     runs = {
         f"{name} at {lr:g}": pool.submit(launcher.train, name, epochs[name], lr)
         for name in RATES
@@ -97,12 +98,11 @@ def rates(launcher, pool, _deadline):
 
 
 def equal(launcher, pool, _deadline):
-    epochs = load_schedule("fast").epochs
     runs = {
         f"{name}, {length} epochs, seed {seed}": pool.submit(
             launcher.train, name, length, seed=seed
         )
-        for length, seeds in ((4 * epochs, SEEDS[:1]), (epochs, SEEDS))
+        for length, seeds in ((4 * EQUAL_EPOCHS, SEEDS[:1]), (EQUAL_EPOCHS, SEEDS))
         for name in RATES
         for seed in seeds
     }
@@ -110,10 +110,9 @@ def equal(launcher, pool, _deadline):
 
 
 def miss(launcher, pool, _deadline):
-    epochs = load_schedule("sprint").epochs
     kinds = {
-        "missed": (epochs, ["--target-top5", 100, "--extensions", 1]),
-        "planned": (extended_length(epochs, 1), []),
+        "missed": (SPRINT_EPOCHS, ["--target-top5", 100, "--extensions", 1]),
+        "planned": (extended_length(SPRINT_EPOCHS, 1), []),
     }
     runs = {
         f"{kind}, seed {seed}": pool.submit(launcher.train, "sprint", length, None, seed, flags)

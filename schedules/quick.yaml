@@ -12,6 +12,8 @@ trainer:
   no_bn_wd: true
   label_smoothing: 0.1
   val_every: 5
+  cuda_graphs: true
+  fill_last_batch: true
 phases:
   - {ep: 0, sz: 96, bs: 64, min_scale: 0.5, trndir: -sz/160}
   - {ep: 3, sz: 128, bs: 64, min_scale: 0.5, trndir: -sz/160}

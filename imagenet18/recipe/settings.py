@@ -301,10 +301,13 @@ def override(tuned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> TrainConfig:
-    """Applies flags over a schedule. On a CPU, where it is slow, half precision needs a flag."""
+    """Applies flags over a schedule. On a CPU, half precision and CUDA graphs need a flag."""
     precision = tuned.get("precision", "fp16")
     precision = precision if on_gpu or precision == "auto" else "fp32"
-    chosen: dict[str, Any] = override(tuned | {"precision": precision}, flags)
+    graphs = on_gpu and tuned.get("cuda_graphs", False)
+    chosen: dict[str, Any] = override(
+        tuned | {"precision": precision, "cuda_graphs": graphs}, flags
+    )
     if on_gpu and chosen["precision"] == "auto":
         chosen["precision"] = "fp16"
     for name, why in _unusable(tuned | flags).items():

@@ -9,6 +9,8 @@ from itertools import pairwise
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
+from training.models._shortcuts import pool_shortcuts
+
 _STEM_CHANNELS = (3, 24, 32, 64)
 
 
@@ -22,10 +24,6 @@ def build(classes: int) -> nn.Module:
     model.conv1 = nn.Sequential(*stem[:-2])  # ResNet has the last batch norm and ReLU already
     # Max pooling and ReLU commute, and after the pooling the ReLU has a quarter of the pixels.
     model.relu, model.maxpool = model.maxpool, model.relu
-    for (block,) in (model.layer2, model.layer3, model.layer4):
-        conv, norm = block.downsample
-        conv.stride = (1, 1)
-        pool = nn.AvgPool2d(2, ceil_mode=True, count_include_pad=False)
-        block.downsample = nn.Sequential(pool, conv, norm)
+    pool_shortcuts(model)
     built: nn.Module = model
     return built
