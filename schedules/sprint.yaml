@@ -21,7 +21,7 @@ phases:
   - {ep: 0, sz: 96, bs: 256, trndir: -sz/160}
   - {ep: 12, sz: 128, bs: 256, trndir: -sz/160}
   - {ep: 18, sz: 224, bs: 256, trndir: -sz/352}
-  - {ep: 20, sz: 288, bs: 128, trndir: -sz/352, min_scale: 0.5}
+  - {ep: 20, sz: 288, bs: 128, trndir: -sz/352, min_scale: 0.5, rect_val: true}
 
   - {ep: [0, 1], lr: [0.0, 0.006]}
   - {ep: [1, 18], lr: [0.006, 0.0009]}
