@@ -1,9 +1,16 @@
+import os
+import re
+import subprocess
 import sys
+import tarfile
+from collections import Counter
 
 import pytest
 
 from benchmarks.gpu_check import fit_batches
+from benchmarks.thin import thin
 from tests.support.cli import ROOT, Cli
+from tests.support.wheels import make_wheel
 
 
 def test_batches_shrink_only_on_a_small_gpu():
@@ -12,13 +19,42 @@ def test_batches_shrink_only_on_a_small_gpu():
     assert fit_batches(phases, 16) == [{"ep": 0, "bs": 96}, phases[1]]
 
 
+def test_thinning_keeps_every_class_and_all_validation_images(tmp_path, colours):
+    with tarfile.open(whole := tmp_path / "whole.tgz", "w:gz") as archive:
+        archive.add(colours, "colours")
+    thin(whole, tmp_path / "thin.tgz", limit := whole.stat().st_size * 2 // 3)
+    assert (tmp_path / "thin.tgz").stat().st_size <= limit
+    with tarfile.open(tmp_path / "thin.tgz") as archive:
+        folders = Counter(os.path.dirname(name) for name in archive.getnames())  # noqa: PTH120
+    assert sum(count for folder, count in folders.items() if "/val/" in folder) == 7
+    (kept,) = {count for folder, count in folders.items() if "/train/" in folder}
+    assert 4 < kept < 12
+
+
+def test_a_missing_package_is_named_and_then_taken_from_the_wheels(tmp_path):
+    def check(*options):
+        script = "from benchmarks import gpu_check as g; g.MODULES += ('carried',); g.main()"
+        argv = [sys.executable, "-c", script, "--only", "accurate", *options]
+        return subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+
+    assert "lacks carried. Give --wheels" in check().stderr
+    make_wheel(tmp_path, "carried")
+    done = check("--wheels", tmp_path, "--out", tmp_path / "results.md")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "results.md").read_text() == done.stdout
+    assert re.findall("### (.*)", done.stdout) == ["Accurate"]
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_the_tiny_version_passes_on_a_cpu_and_writes_its_table(tmp_path):
+def test_the_tiny_version_passes_on_a_cpu_and_writes_its_tables(tmp_path, colours):
+    with tarfile.open(tmp_path / "photos.tgz", "w:gz") as archive:
+        archive.add(colours, "colours")
     script = Cli(tmp_path, [str(ROOT / "scripts/gpu-check")])
     script.env["PYTHON"] = sys.executable
-    script("--out", "table.md", "--minutes", 9.5)
-    table = (tmp_path / "table.md").read_text()
-    assert "on a CPU, as a tiny version" in table
-    assert "| DDP over gloo, one rank, each hook | 7 passed |" in table
-    assert "| px | Batch | Eager | Graphed | Compiled and graphed |" in table
+    script("--out", "results.md", "--photos", "photos.tgz")
+    results = (tmp_path / "results.md").read_text()
+    assert "on a CPU, as a tiny version" in results
+    assert "| px | Batch | Ours | On JPEGs | Plain | Compiled | Pause |" in results
+    assert "The main job: stopped in epoch" in results
+    assert "| 24 epochs, seed 0 |" in results

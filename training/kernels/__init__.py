@@ -1,4 +1,4 @@
-"""Triton kernels that a CUDA graph uses in place of torch's. Only the modules import Triton."""
+"""Triton kernels that a CUDA graph uses in place of torch's. This file imports no Triton."""
 
 from typing import Any
 

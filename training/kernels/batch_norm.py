@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from training.kernels import norm_kernels as kernels
 
-# Tuned on an H100: a tile's values and most channels, and the programs that share a sum.
+# A tile's values and its most channels, and the programs that share a sum: about four for each of
+# an H100's multiprocessors. No GPU has tuned them.
 _TILE = 4096
 _MOST_COLUMNS = 128
 _WARPS = 8
