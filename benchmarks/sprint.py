@@ -28,7 +28,7 @@ RATES = {"fast": (0.3, 0.6, 1.2), "sprint": (0.008, 0.016, 0.032)}
 BEST_RATES = {"fast": 0.6, "sprint": 0.008}  # as `rates` found them
 SEEDS = (0, 1, 2)
 SPRINT_EPOCHS = 8  # about as many as reach `fast`'s top-5
-EQUAL_EPOCHS = 5  # four times these are about `fast`'s own
+EQUAL_EPOCHS = 4
 BUDGET_SECONDS = 38 * 60
 
 

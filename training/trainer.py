@@ -108,7 +108,7 @@ class Trainer:
         message = f"{self._shortfall()}. The run goes back to epoch {self.state.epoch}, "
         message += f"and decays again in a schedule of {epochs} epochs"
         if rewound is None:
-            message += f". It keeps its last weights, since there is no {BEFORE_DECAY}"
+            message += f". It keeps its last weights, since it has no {BEFORE_DECAY}"
         self.events.record("warning", message=message)
         self._save(self._plan, [LAST])
 

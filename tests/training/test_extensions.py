@@ -1,5 +1,7 @@
 """A run that misses its target goes back to before the final decay, and decays again."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -59,9 +61,13 @@ def test_there_is_no_extension_on_target_or_if_it_is_turned_off(alike, tmp_path,
     assert [event["epochs"] for event in read_events(tmp_path, "start")] == [4]
 
 
-def test_without_its_checkpoint_it_goes_on_from_the_last_weights(alike, tmp_path):
-    train_here(alike, *FLAGS, "--logdir", tmp_path)
-    train_here(alike, *MISS, "--extensions", 1, "--logdir", tmp_path, "--auto-resume")
+@pytest.mark.parametrize("foreign", [False, True])
+def test_without_its_checkpoint_it_goes_on_from_the_last_weights(alike, missed, tmp_path, foreign):
+    flags = ["--seed", 1, "--logdir", tmp_path]
+    train_here(alike, *FLAGS, *flags)
+    if foreign:
+        shutil.copy(missed / "before-decay.pt", tmp_path)
+    train_here(alike, *MISS, "--extensions", 1, *flags, "--auto-resume")
     assert any("keeps its last weights" in e["message"] for e in read_events(tmp_path, "warning"))
     assert [event["epoch"] for event in read_events(tmp_path, "epoch")] == [3, 4]
 

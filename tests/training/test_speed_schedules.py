@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch import nn
 
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.settings import combine
@@ -20,6 +21,7 @@ from training.args import parse_args
 from training.data import sampler
 from training.distributed.buckets import backward
 from training.distributed.world import World
+from training.engine.compiling import compile_call
 from training.engine.engine import Engine
 
 PHASES = "[{ep: 0, sz: 17, bs: 16}, {ep: 2, sz: 20, bs: 16}, {ep: [0, 3], lr: 0.01}]"
@@ -97,7 +99,7 @@ def test_a_p5s_cores_all_load_as_far_as_shared_memory_allows(monkeypatch, room, 
 
 def test_a_bucket_is_reported_before_backward_reaches_the_earlier_layers():
     model, seen = small_model(), []
-    unused = torch.nn.Parameter(torch.ones(1))
+    unused = nn.Parameter(torch.ones(1))
     groups = [[*model[11].parameters()], [*model[7].parameters(), unused], [model[0].weight]]
 
     def note(number):
@@ -117,6 +119,18 @@ def test_a_rank_that_compiles_calls_its_own_gpu_the_first(monkeypatch, visible, 
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == visible
     _share_compile_cache(parse_args(["demo", "--compile"], 4))
     assert (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["IMAGENET18_GPU_INDEX"]) == (mine, "0")
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_between_machines_a_compiled_backward_also_ends_bucket_by_bucket():
+    model, seen = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 600)), []
+    groups = [[*layer.parameters()] for layer in reversed(model)]
+    model[0].weight.register_hook(lambda _: seen.append("first layer"))
+    loss = compile_call(split=True)(model, torch.ones(2, 8)).sum()
+    assert "Compiled" in type(loss.grad_fn.next_functions[0][0]).__name__
+    backward(loss, groups, seen.append)
+    assert seen.index(0) < seen.index("first layer")
 
 
 @pytest.mark.slow

@@ -114,6 +114,8 @@ class Checkpointer:
         if not self.world.all(self.world.rank > 0 or path.exists()):
             return None
         saved = read_checkpoint(str(path), self.identity["arch"], self.world)
+        if any(saved.get(key) != value for key, value in self.identity.items()):
+            return None  # another run has left it there
         self.engine.load_weights(saved, str(path))
         self._load_training_state(saved)
         return int(saved["position"]["epoch"])
