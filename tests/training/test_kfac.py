@@ -197,8 +197,8 @@ def test_the_loss_scale_does_not_reach_the_factors():
 def test_only_steps_that_leave_the_factors_alone_replay_a_graph():
     device = ReplayingDevice()
     graphed, eager = small_engine(World(device), optimizer="kfac"), small_engine(optimizer="kfac")
-    with patch("training.engine.graphs._time", return_value=1):
-        assert graphed.capture_graph(8, 9).graph
+    with patch("training.engine.graph_check._time", return_value=1):
+        assert graphed.capture_graph(8, 9).graphs
     device.replays = 0
     for engine in (graphed, eager):
         for number in range(8):
