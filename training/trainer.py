@@ -84,7 +84,8 @@ class Trainer:
     def run(self, plans: list[EpochPlan], batches: Iterator[Batch]) -> Reason:
         """Trains to the end. `plans` has at least the last epoch, even if that is already done."""
         self._plan = plans[0]
-        self.logger.epochs = plans[-1].epoch.number + 1
+        epochs = plans[-1].epoch.number + 1
+        self.logger.length = {"epochs": epochs, "extensions": self.state.extensions}
         decay_start = plans[-1].epoch.lr_phase.start if self.may_extend else None
         for plan in (each for each in plans if each.epoch.number >= self.state.epoch):
             if self._on_target():

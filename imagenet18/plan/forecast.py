@@ -25,6 +25,7 @@ class Forecast:
     slowest: float
     hourly_usd: float | None
     basis: Basis
+    extension_seconds: float = 0  # the most that missing the target would add
 
     @property
     def expected_seconds(self) -> float:
@@ -68,7 +69,7 @@ def forecast(
     if not (fleet.hardware or needs_a_time_limit or found.basis.kind == "measured"):
         return None
     seconds = dict(zip((epoch.number for epoch in epochs), found.epochs, strict=True))
-    seconds[epochs[0].number] *= 1 - (epochs_done - epochs[0].number)
+    seconds[epochs[0].number] *= 1 - max(0, epochs_done - epochs[0].number)
     parts = [
         (f"{phase.size} px from epoch {phase.start}", sum(seconds[epoch.number] for epoch in group))
         for phase, group in groupby(epochs, key=lambda epoch: epoch.data)

@@ -17,8 +17,9 @@ from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.suitability import schedule_warnings
 from imagenet18.plan.training import Training
 from imagenet18.plan.workload import Workload
-from imagenet18.recipe.epochs import extended_length
 from imagenet18.recipe.record_runs import PUBLISHED, Evidence
+from imagenet18.recipe.schedule import Epoch
+from imagenet18.text import duration, plural
 
 _MAY_MISS = (
     "The 2018 records passed the target narrowly, so a healthy run can miss it; "
@@ -35,6 +36,7 @@ class Past:
     run_id: str | None = None
     attempts: int = 0
     epochs_done: float = 0
+    extensions: int = 0
     spent: Spent = field(default_factory=Spent)
 
 
@@ -96,10 +98,20 @@ def make_plan(
     past: Past,
 ) -> Plan:
     expected = None
+    extensions = training.extensions if training and _has_target(fleet, training, workload) else ()
     if training and workload.data:
         measured = past.history.get(hardware_key(fleet, training.settings), Measured())
         expected = forecast(fleet, training, workload.data.path, past.epochs_done, measured)
-    slowest = expected.seconds * expected.slowest if expected else None
+        for epochs in extensions:
+            added = forecast(
+                fleet, replace(training, epochs=epochs), workload.data.path, 0, measured
+            )
+            if expected and added:
+                seconds = expected.extension_seconds + sum(added.epochs.values())
+                expected = replace(expected, extension_seconds=seconds)
+    slowest = (
+        (expected.seconds + expected.extension_seconds) * expected.slowest if expected else None
+    )
     if fleet.scheduled:
         budget = job_time_limit(options, fleet, slowest)
     else:
@@ -113,13 +125,17 @@ def make_plan(
         notes.append(f"Up to 1 GiB of compiled kernels stays in {store}, for later runs.")
     if training and not options.data and fleet.default_data:
         notes.append(f"No --data was given, so this trains on the {fleet.default_data} data.")
-    notes += _extension_notes(fleet, training, workload) if training else []
+    notes += [_extension_note(extensions, expected)] if extensions else []
     notes += training.notes if training else script_notes(options, fleet, budget)
     if training and (options.data or fleet.default_data) not in GENERATED_DATA:
         warnings += schedule_warnings(training, fleet.train_images)
     if training and expected and not training.settings.bench:
         is_published = training.schedule.name in PUBLISHED
-        if is_published and expected.seconds_to_target and not training.epochs[-1].extra:
+        if (
+            is_published
+            and expected.seconds_to_target
+            and not (training.epochs[-1].extra or extensions)
+        ):
             notes.append(_MAY_MISS)
         if training.settings.optimizer == "kfac" and expected.basis.kind != "measured":
             notes.append("The estimate is for SGD. It leaves out K-FAC's arithmetic and messages.")
@@ -147,18 +163,19 @@ def _compile_store(options: Options, fleet: Fleet, workload: Workload) -> str | 
     return fleet.compile_store if is_ours else None
 
 
-def _extension_notes(fleet: Fleet, training: Training, workload: Workload) -> list[str]:
-    settings, schedule = training.settings, training.schedule
+def _has_target(fleet: Fleet, training: Training, workload: Workload) -> bool:
     on_imagenet = workload.data and could_be_imagenet(fleet, workload.data.path)
-    has_target = settings.target_top1 or settings.target_top5
-    has_target = has_target or (on_imagenet and schedule.target_top5)
-    if not (has_target and settings.most_extensions and schedule.decay_start):
-        return []
-    longest = extended_length(schedule.epochs, settings.most_extensions)
-    return [
-        f"If it misses the target, it goes back to epoch {schedule.decay_start} and decays "
-        f"again, for up to {longest} epochs in all."
-    ]
+    own = training.settings.target_top1 or training.settings.target_top5
+    return bool(own or (on_imagenet and training.schedule.target_top5))
+
+
+def _extension_note(extensions: tuple[tuple[Epoch, ...], ...], expected: Forecast | None) -> str:
+    note = f"If it misses the target, it goes back to epoch {extensions[0][0].number} and decays "
+    note += f"again. That adds up to {plural(sum(map(len, extensions)), 'epoch')}"
+    if not expected:
+        return f"{note}."
+    usd = expected.usd(expected.extension_seconds)
+    return f"{note}: about {duration(expected.extension_seconds)}{f', ${usd:,.2f}' if usd else ''}."
 
 
 def _unused_limits(options: Options, fleet: Fleet, budget: Budget | None) -> list[str]:

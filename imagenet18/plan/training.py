@@ -45,6 +45,8 @@ class Training:
     epochs: tuple[Epoch, ...]
     settings: TrainConfig
     notes: tuple[str, ...]
+    # The epochs of each extension that a miss of the target could still add.
+    extensions: tuple[tuple[Epoch, ...], ...] = ()
 
 
 def plan_training(
@@ -54,8 +56,12 @@ def plan_training(
     schedule: Schedule,
     flags: dict[str, Any],
     resuming: bool,
+    extended: int = 0,
 ) -> Training:
-    """`flags` are the trainer's, already parsed. They win over everything else."""
+    """`flags` are the trainer's, already parsed. They win over everything else.
+
+    `extended` counts the extensions that the run has begun already.
+    """
     text = _schedule_text(schedule)
     inline = len(text.encode()) <= _LONGEST_INLINE_SCHEDULE
     chosen = {
@@ -77,7 +83,15 @@ def plan_training(
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
     check_frozen(settings)
     written_lr = schedule.peak_lr
-    schedule, epochs = apply_config(schedule, settings, fleet.world, fleet.train_images)
+    (schedule, epochs), *longer = versions = [
+        apply_config(schedule, settings, fleet.world, fleet.train_images, count)
+        for count in range(extended, max(extended, settings.most_extensions) + 1)
+    ]
+    extensions = tuple(
+        later[missed.decay_start :]
+        for (missed, _), (_, later) in zip(versions, longer, strict=False)
+        if schedule.decay_start
+    )
     notes = [
         *schedule.warnings,
         *_scaling_notes(schedule, settings, epochs[0], written_lr, fleet.train_images),
@@ -88,7 +102,7 @@ def plan_training(
         *_check_settings(settings, fleet),
         *_check_device(fleet, settings, epochs),
     ]
-    return Training(schedule, epochs, settings, tuple(notes))
+    return Training(schedule, epochs, settings, tuple(notes), extensions)
 
 
 def trainer_workload(
@@ -139,7 +153,8 @@ def _scaling_notes(
     if settings.min_steps and not (settings.batch_size or images):
         notes.append("If the data is small, the nodes will lower the batch and learning rate.")
     written = schedule.first_batch(first.world)
-    if not settings.lr and schedule.peak_lr != written_lr:
+    is_rescaled = settings.batch_size or (settings.min_steps and images)
+    if is_rescaled and not settings.lr and schedule.peak_lr != written_lr:
         why = "" if settings.batch_size else f", to suit {images:,} images"
         notes.append(
             f"The batch is {first.global_batch:,}, not {written:,}{why}; so the peak learning rate "

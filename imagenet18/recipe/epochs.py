@@ -35,7 +35,8 @@ def apply_config(
     `images` is the size of the training set, if that is known. `extensions` counts the times that
     the run has missed its target and gone on.
     """
-    if config.extensions and not schedule.decay_start:
+    rates = [phase for phase in schedule.written["phases"] if "lr" in phase]
+    if config.extensions and len(rates) < 2:
         raise UsageError(
             "--extensions goes back to where the last learning rate starts, and there is only one",
             "give the final decay a phase of its own",

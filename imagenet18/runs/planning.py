@@ -80,7 +80,8 @@ class Planner:
         flags, weights = self._initial_weights(options, flags, schedule, fleet)
 
         def plan_on(fleet: Fleet) -> tuple[Training, Workload]:
-            training = plan_training(run, options, fleet, schedule, flags, self._past.attempts > 0)
+            resuming, extended = self._past.attempts > 0, self._past.extensions
+            training = plan_training(run, options, fleet, schedule, flags, resuming, extended)
             return training, trainer_workload(training, options, fleet, self._code, weights)
 
         training, workload = plan_on(fleet)
@@ -142,7 +143,12 @@ class ResumePlanner(Planner):
         step = record.progress.get("step")
         done = step["epoch"] + step["step"] / step["steps"] if step else 0
         self._past = replace(
-            _past_runs(), run_id=record.id, attempts=record.attempt, epochs_done=done, spent=spent
+            _past_runs(),
+            run_id=record.id,
+            attempts=record.attempt,
+            epochs_done=done,
+            extensions=step.get("extensions", 0) if step else 0,
+            spent=spent,
         )
         self._code, self._script = launched_code(run), run.options.script
         self._weights = InitialWeights(run.folder / INITIAL_WEIGHTS, "as it was launched")

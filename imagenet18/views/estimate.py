@@ -19,6 +19,7 @@ def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         return {"seconds": seconds, "usd": forecast.usd(seconds), **ranges}
 
     target = forecast.seconds_to_target
+    extended = forecast.seconds + forecast.extension_seconds
     return {
         "instance_type": plan.fleet.hardware and plan.fleet.hardware.name,
         "machines": plan.fleet.machines,
@@ -34,6 +35,7 @@ def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         **span(forecast.expected_seconds),
         "to_target": span(target) if target else None,
         "whole_schedule": span(forecast.seconds),
+        "with_extensions": span(extended) if forecast.extension_seconds else None,
         "parts": [
             {"part": name, "seconds": s, "usd": forecast.usd(s)} for name, s in forecast.parts
         ],
@@ -63,6 +65,8 @@ def print_estimate(plan: Plan, forecast: Forecast) -> None:
         "To the target": headline(forecast, target) if target else None,
         "Whole schedule": headline(forecast, forecast.seconds),
     }
+    if added := forecast.extension_seconds:
+        lines["If it misses"] = f"up to {headline(forecast, forecast.seconds + added)}"
     for label, text in lines.items():
         if text:
             say_wrapped(text, f"{label:<16}")

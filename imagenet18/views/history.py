@@ -11,12 +11,19 @@ from imagenet18.formats.states import State
 
 
 def without_repeats(events: Iterable[Event]) -> list[Event]:
-    history: list[Event] = []
+    """An extension repeats epochs' numbers but not their work, so what came before it stays."""
+    history: list[tuple[int, Event]] = []  # each with the extension that it was in
+    extension = 0
     for event in events:
         if event["kind"] == "start":
-            history = [earlier for earlier in history if not _is_redone(earlier, event["position"])]
-        history.append(event)
-    return history
+            extension = event.get("extensions", 0)
+            history = [
+                (number, earlier)
+                for number, earlier in history
+                if number < extension or not _is_redone(earlier, event["position"])
+            ]
+        history.append((extension, event))
+    return [event for _, event in history]
 
 
 def epoch_ends(events: list[Event]) -> list[Validated | Unvalidated]:

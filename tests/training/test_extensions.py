@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from imagenet18.errors import UsageError
+from imagenet18.formats import event_types
+from imagenet18.views.history import without_repeats
 from tests.support.cli import read_events
 from tests.support.datasets import SMALL_ARCH, picture
 from tests.support.trainer import assert_identical, train_here, weights
@@ -72,6 +74,24 @@ def test_without_its_checkpoint_it_goes_on_from_the_last_weights(alike, missed, 
     assert [event["epoch"] for event in read_events(tmp_path, "epoch")] == [3, 4]
 
 
+def test_the_history_keeps_the_scores_from_before_each_extension(missed):
+    history = without_repeats(event_types.read_events(missed))
+    assert [event["epoch"] for event in history if event["kind"] == "epoch"] == [3, 4, 5]
+
+
+def test_sprints_extensions_are_priced_and_fit_in_the_default_limit(cli):
+    fleet = ["--schedule", "sprint", "--machines", 1, "--instance-type", "p5.48xlarge"]
+    found = cli.json("estimate", *fleet)
+    seconds = {epoch["epoch"]: epoch["seconds"] for epoch in found["epochs"]}
+    added = found["with_extensions"]["seconds"] - found["whole_schedule"]["seconds"]
+    assert added > 2 * (seconds[18] + seconds[19] + seconds[20])
+    assert cli.json("estimate", *fleet, "--", "--extensions", 0)["with_extensions"] is None
+    assert cli.json("estimate", *fleet, "--epochs", 1)["with_extensions"] is None
+    many = ["--", "--extensions", 20]
+    longest = cli.json("estimate", *fleet, *many)["with_extensions"]["seconds"]
+    assert cli.json("launch", "--dry-run", *fleet, *many)["limit"]["seconds"] > longest
+
+
 def test_a_schedule_with_no_decay_of_its_own_is_refused(alike):
     phases = "[{ep: 0, sz: 8, bs: 18}, {ep: [0, 4], lr: [0.01, 0.0]}]"
     with pytest.raises(UsageError, match="a phase of its own"):
@@ -82,10 +102,11 @@ def test_a_schedule_with_no_decay_of_its_own_is_refused(alike):
 def test_two_nodes_go_on_by_themselves_and_the_plan_and_status_say_so(cli, alike):
     done = cli("launch", "--provider", "local", "--machines", 2, "--data", alike, "--", *MISS)
     printed = " ".join((done.stdout + done.stderr).split())
-    assert "goes back to epoch 3 and decays again, for up to 6 epochs" in printed
+    assert "goes back to epoch 3 and decays again. That adds up to 4 epochs" in printed
     assert "decays again in a schedule of 5 epochs" in printed
     status = cli.json("status")
     assert (status["epochs"], status["epoch"], status["missed_target"]) == (6, 5, True)
-    status = cli.json("resume", "--extra-epochs", 1)
+    assert "7 epochs of" in cli("resume", "--extra-epochs", 1).stderr
+    status = cli.json("status")
     assert (status["epochs"], status["epoch"]) == (7, 6)
     cli("report", "-o", "report.html")

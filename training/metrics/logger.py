@@ -32,7 +32,7 @@ class MetricLogger:
         self._bad_steps = 0
         self._node_seconds: list[list[float]] = []
         self._named: set[int] = set()
-        self.epochs = 0  # in the schedule that is running
+        self.length: dict[str, int] = {}  # of the schedule that is running
         self.begin_epoch(0, 0)
 
     def begin_epoch(self, epoch: int, steps: int) -> None:
@@ -64,7 +64,7 @@ class MetricLogger:
         self._events.record(
             "step",
             epoch=self._epoch,
-            epochs=self.epochs,
+            **self.length,
             step=last.step.number,
             steps=self._steps,
             lr=last.step.lr,
