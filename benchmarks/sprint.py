@@ -115,9 +115,8 @@ def miss(launcher, pool, _deadline):
         "planned": (extended_length(SPRINT_EPOCHS, 1), []),
     }
     runs = {
-        f"{kind}, seed {seed}": pool.submit(launcher.train, "sprint", length, None, seed, flags)
+        kind: pool.submit(launcher.train, "sprint", length, flags=flags)
         for kind, (length, flags) in kinds.items()
-        for seed in SEEDS
     }
     return top5_of(runs)
 
