@@ -16,7 +16,12 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import HeartbeatWriter
-from imagenet18.formats.job import BARRIER_FILE, LAUNCHER_PID_VARIABLE, WORKERS_FOLDER_VARIABLE
+from imagenet18.formats.job import (
+    BARRIER_FILE,
+    COMPILE_CACHE_VARIABLE,
+    LAUNCHER_PID_VARIABLE,
+    WORKERS_FOLDER_VARIABLE,
+)
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.paths import absolute
 from imagenet18.pdeathsig import die_if_gone, die_with_parent
@@ -75,8 +80,8 @@ def _attempt(rank: int, stop: SignalFlag, heartbeat: HeartbeatWriter) -> tuple[i
 
 def _share_compile_cache(args: TrainArgs) -> None:
     """Sets the variables that give a machine's ranks one cache. torch must not be imported yet."""
-    if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = absolute(folder)  # on SSH hosts it is relative
+    if folder := os.environ.get(COMPILE_CACHE_VARIABLE):
+        os.environ[COMPILE_CACHE_VARIABLE] = absolute(folder)  # on SSH hosts it is relative
         os.environ.setdefault("TRITON_CACHE_DIR", f"{absolute(folder)}/triton")
     # The cache's keys hold the GPU's index, so every rank that compiles must call its own GPU 0.
     if args.compiles and (local_rank := int(os.environ.get("LOCAL_RANK", 0))):

@@ -68,7 +68,7 @@ def measure_sharpness(
     on_iteration: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Returns the keys that `eval` and the `sharpness` event share. Every rank must call this."""
-    model = copy.deepcopy(model).eval().requires_grad_()  # without DDP's hooks
+    model = copy.deepcopy(model).eval().requires_grad_()
     parameters = list(model.parameters())
     length = sum(parameter.numel() for parameter in parameters)
     images = int(world.all_reduce(torch.tensor(sum(len(labels) for _, labels in sample))))

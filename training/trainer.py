@@ -191,7 +191,7 @@ class Trainer:
         last_steps = self._async_metrics.drain()
         self.logger.add_seconds(time.monotonic() - mark)  # a GPU had yet to finish them
         stop |= self._handle_metrics(last_steps, None)
-        self._save_is_due = any(t.save and t.step.overall > self._saved_step for t in last_steps)
+        self._save_is_due = self._asks_to_save(last_steps)
         self.logger.flush(self.elapsed)
         return not stop
 
@@ -333,10 +333,13 @@ class Trainer:
         self.logger.add(arrived, self.elapsed)
         if any(metrics.stop for metrics in arrived):
             return True
-        # Ignore requests to save that were in flight during the last save.
-        if plan and any(t.save and t.step.overall > self._saved_step for t in arrived):
+        if plan and self._asks_to_save(arrived):
             self._save(plan, [LAST])
         return False
+
+    def _asks_to_save(self, arrived: list[StepMetrics]) -> bool:
+        """Ignores requests that were in flight during the last save."""
+        return any(each.save and each.step.overall > self._saved_step for each in arrived)
 
     def _with_heartbeat(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         self.heartbeat.beat(Stage.LOADING)

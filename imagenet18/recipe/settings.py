@@ -81,7 +81,7 @@ class TrainConfig:
     extensions: int = _setting(
         0,
         integer(0, 100),
-        "after a missed target, decay again over a quarter more epochs, so often",
+        "times to add a quarter more epochs after a missed target",
     )
     lr: float | None = _fixed_run_setting(
         None, number(0, 100, above=True), "scale the schedule's learning rates to this peak"

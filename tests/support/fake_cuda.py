@@ -159,7 +159,6 @@ def stand_ins(watch, written, model):
         "torch.cuda.current_stream": MagicMock(),
         "torch.cuda.stream": lambda stream: nullcontext(),
         "torch.cuda.Event": lambda **_: event,
-        "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
         "torch.cuda.is_bf16_supported": lambda **_: True,
         "torch.cuda.is_current_stream_capturing": lambda: False,
         "torch.cuda.manual_seed": MagicMock(),
