@@ -149,8 +149,10 @@ class GpuCheck:
             own_flags = [[*own, *map(str, tiny * (not self.on_gpu))] for own in own_flags]
             return self.last_json("benchmarks.side_by_side", data, json.dumps(own_flags), *flags)
 
-        held_out = self.prepare(self.folders / "train", "held-out", "--val-fraction", 0.15)
-        for line in cross.run(train, held_out, self.pack):
+        held_out = self.prepare(
+            self.folders / "train", "held-out", "--val-fraction", cross.HELD_OUT
+        )
+        for line in cross.run(train, held_out, self.pack, cross.GPU, len(cross.RUNS)):
             self.write(line)
         return "above"
 
