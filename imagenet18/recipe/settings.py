@@ -256,6 +256,13 @@ class TrainConfig:
         """Zero if the user has said how long to train, whatever the target."""
         return 0 if self.no_early_stop or self.extra_epochs else self.extensions
 
+    def target(self, schedules_top5: float | None, on_imagenet: bool) -> float | None:
+        """Returns the target. A schedule's is only for ImageNet, as other data may be easier."""
+        if self.evaluate:
+            return None
+        applies = on_imagenet and not self.short_epoch and self.metric == "top5"
+        return self.target_top1 or self.target_top5 or (schedules_top5 if applies else None)
+
     def backbone_lr_share(self, images: int | None) -> float:
         """Returns the backbone's learning rate over the head's. A few images move it less."""
         few = images / self.backbone_lr_images if images and self.backbone_lr_images else 1

@@ -31,6 +31,7 @@ from training.devices.cuda import CudaDevice
 from training.distributed.world import World
 from training.engine.engine import Engine
 from training.optimizers.kfac import Kfac
+from training.run import Run
 
 aten = torch.ops.aten
 HOOKED = []  # the activations that have a hook, until the backward pass
@@ -225,7 +226,7 @@ def run(flags, plant=nullcontext, model=small_model):
             watch.stage = "step"
             assert trainer.train(plan, batches)
         watch.stage = "validation"
-        trainer.validate(plan, batches)
+        Run(trainer, args, dataset).validate(plan, batches)
         watch.stage = "save"
         trainer.checkpointer.save(trainer.state, plan.eval_config, ["last.pt"])
     for each in patches:

@@ -118,7 +118,7 @@ def test_square_validation_keeps_autotuning_on_and_rectangles_turn_it_off(tmp_pa
 
     with (
         patch("training.build.choose_device", lambda *_: device),
-        patch("training.trainer.validate", validate_and_note),
+        patch("training.run.validate", validate_and_note),
     ):
         train_here(colours, "--schedule", tiny, "--logdir", tmp_path)
     assert seen == [True, False]

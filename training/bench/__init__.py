@@ -4,7 +4,8 @@ from training.args import TrainArgs
 from training.bench.network import bench_network
 from training.bench.step import bench_step
 from training.data.source import Dataset
-from training.trainer import Reason, Trainer
+from training.run import Reason
+from training.trainer import Trainer
 
 
 def bench(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:

@@ -7,8 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from imagenet18.formats.job import nccl_log_name
+
 _SYS_CLASS = Path("/sys/class")
 _FAST_MBIT = 50_000
+
+
+def nccl_log(logdir: str) -> Path:
+    """Returns this rank's file."""
+    node, local_rank = (int(os.environ.get(name, 0)) for name in ("GROUP_RANK", "LOCAL_RANK"))
+    return Path(logdir).expanduser() / nccl_log_name(node, local_rank)
 
 
 @contextmanager
