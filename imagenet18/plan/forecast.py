@@ -1,15 +1,20 @@
 """Estimates a run's time and price, from the command to teardown."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from imagenet18.plan.evidence import IMAGENET, departure
+from imagenet18.plan.evidence import IMAGENET, could_be_imagenet, departure
 from imagenet18.plan.fleet import DataSize, Fleet, Hardware
 from imagenet18.plan.history import Measured
 from imagenet18.plan.training import Training
 from imagenet18.recipe.catalog import is_for_imagenet
 from imagenet18.recipe.estimate import Basis, Scenario, epoch_of_the_target, estimate
-from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES, validated_epochs
+from imagenet18.recipe.schedule import (
+    IMAGENET_TRAIN_IMAGES,
+    IMAGENET_VAL_IMAGES,
+    Epoch,
+    validated_epochs,
+)
 from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES
 
 GENERATED_SIZES = {"demo": DataSize(2560, 500, 10), "synthetic": IMAGENET}
@@ -26,6 +31,11 @@ class Forecast:
     hourly_usd: float | None
     basis: Basis
     extension_seconds: float = 0  # the most that missing the target would add
+
+    @property
+    def longest_seconds(self) -> float:
+        """At the slowest, and with every extension."""
+        return (self.seconds + self.extension_seconds) * self.slowest
 
     @property
     def expected_seconds(self) -> float:
@@ -82,10 +92,31 @@ def forecast(
         # Only a validation can end the run.
         last = min(number for number in scenario.validated if number >= first)
         to_target = total - sum(time for number, time in seconds.items() if number > last)
-    hourly = billing.hourly_usd if billing else None
+    extension_seconds = 0.0
+    for added in possible_extensions(fleet, training, data):
+        validated = validated_epochs(added, settings.val_every)
+        extension = estimate(replace(scenario, epochs=added, validated=validated))
+        extension_seconds += sum(extension.epochs)
     return Forecast(
-        parts, seconds, total, to_target, found.fastest, found.slowest, hourly, found.basis
+        parts=parts,
+        epochs=seconds,
+        seconds=total,
+        seconds_to_target=to_target,
+        fastest=found.fastest,
+        slowest=found.slowest,
+        hourly_usd=billing.hourly_usd if billing else None,
+        basis=found.basis,
+        extension_seconds=extension_seconds,
     )
+
+
+def possible_extensions(
+    fleet: Fleet, training: Training, data: str
+) -> tuple[tuple[Epoch, ...], ...]:
+    """Returns the epochs of each extension. A run with no target has none to miss."""
+    on_imagenet = could_be_imagenet(fleet, data)
+    has_target = training.settings.target(training.schedule.target_top5, on_imagenet)
+    return training.extensions if has_target else ()
 
 
 def _stops_at_its_target(training: Training) -> bool:

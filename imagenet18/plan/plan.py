@@ -7,9 +7,9 @@ from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.job import COMPILE_CACHE_VARIABLE
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
-from imagenet18.plan.evidence import could_be_imagenet, evidence
+from imagenet18.plan.evidence import evidence
 from imagenet18.plan.fleet import Fleet
-from imagenet18.plan.forecast import Forecast, forecast
+from imagenet18.plan.forecast import Forecast, forecast, possible_extensions
 from imagenet18.plan.history import Measured, hardware_key
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.script import script_notes
@@ -98,20 +98,12 @@ def make_plan(
     past: Past,
 ) -> Plan:
     expected = None
-    extensions = training.extensions if training and _has_target(fleet, training, workload) else ()
+    extensions: tuple[tuple[Epoch, ...], ...] = ()
     if training and workload.data:
         measured = past.history.get(hardware_key(fleet, training.settings), Measured())
         expected = forecast(fleet, training, workload.data.path, past.epochs_done, measured)
-        for epochs in extensions:
-            added = forecast(
-                fleet, replace(training, epochs=epochs), workload.data.path, 0, measured
-            )
-            if expected and added:
-                seconds = expected.extension_seconds + sum(added.epochs.values())
-                expected = replace(expected, extension_seconds=seconds)
-    slowest = (
-        (expected.seconds + expected.extension_seconds) * expected.slowest if expected else None
-    )
+        extensions = possible_extensions(fleet, training, workload.data.path)
+    slowest = expected.longest_seconds if expected else None
     if fleet.scheduled:
         budget = job_time_limit(options, fleet, slowest)
     else:
@@ -161,12 +153,6 @@ def _compile_store(options: Options, fleet: Fleet, workload: Workload) -> str | 
     """Returns where what the run compiles is kept. A folder given with --env is left alone."""
     is_ours = COMPILE_CACHE_VARIABLE in workload.env.keys() - parse_env(options.env).keys()
     return fleet.compile_store if is_ours else None
-
-
-def _has_target(fleet: Fleet, training: Training, workload: Workload) -> bool:
-    on_imagenet = workload.data and could_be_imagenet(fleet, workload.data.path)
-    own = training.settings.target_top1 or training.settings.target_top5
-    return bool(own or (on_imagenet and training.schedule.target_top5))
 
 
 def _extension_note(extensions: tuple[tuple[Epoch, ...], ...], expected: Forecast | None) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from imagenet18.errors import UsageError
@@ -83,15 +84,8 @@ def plan_training(
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
     check_frozen(settings)
     written_lr = schedule.peak_lr
-    (schedule, epochs), *longer = versions = [
-        apply_config(schedule, settings, fleet.world, fleet.train_images, count)
-        for count in range(extended, max(extended, settings.most_extensions) + 1)
-    ]
-    extensions = tuple(
-        later[missed.decay_start :]
-        for (missed, _), (_, later) in zip(versions, longer, strict=False)
-        if schedule.decay_start
-    )
+    extensions = _extensions(schedule, settings, fleet, extended)
+    schedule, epochs = apply_config(schedule, settings, fleet.world, fleet.train_images, extended)
     notes = [
         *schedule.warnings,
         *_scaling_notes(schedule, settings, epochs[0], written_lr, fleet.train_images),
@@ -139,6 +133,21 @@ def trainer_workload(
         files=files,
         protected=() if continuing else _RESULTS,
     )
+
+
+def _extensions(
+    written: Schedule, settings: TrainConfig, fleet: Fleet, begun: int
+) -> tuple[tuple[Epoch, ...], ...]:
+    """Returns the epochs that each further miss would add, from the final decay that it repeats."""
+    extended = partial(apply_config, written, settings, fleet.world, fleet.train_images)
+    added = []
+    for count in range(begun, settings.most_extensions):
+        missed, _ = extended(count)
+        if not missed.decay_start:
+            break
+        _, longer = extended(count + 1)
+        added.append(longer[missed.decay_start :])
+    return tuple(added)
 
 
 def _schedule_text(schedule: Schedule) -> str:

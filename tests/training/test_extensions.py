@@ -87,6 +87,8 @@ def test_sprints_extensions_are_priced_and_fit_in_the_default_limit(cli):
     assert added > 2 * (seconds[18] + seconds[19] + seconds[20])
     assert cli.json("estimate", *fleet, "--", "--extensions", 0)["with_extensions"] is None
     assert cli.json("estimate", *fleet, "--epochs", 1)["with_extensions"] is None
+    # The trainer holds a trial to no target, so nothing is set aside for a miss.
+    assert cli.json("estimate", *fleet, "--", "--short-epoch")["with_extensions"] is None
     many = ["--", "--extensions", 20]
     longest = cli.json("estimate", *fleet, *many)["with_extensions"]["seconds"]
     assert cli.json("launch", "--dry-run", *fleet, *many)["limit"]["seconds"] > longest
