@@ -137,8 +137,7 @@ class _Jpegs:
         drawn = zip(indices.tolist(), crops.boxes.tolist(), crops.flips.tolist(), out, strict=True)
         for index, box, flip, canvas in drawn:
             record = memoryview(self._records[index % len(self._records)])
-            pixels, x, y = tiles.decode(record, *self._size, box, self._scratch)
-            crop = pixels[box[1] - y : box[3] - y, box[0] - x : box[2] - x]
+            crop = tiles.crop(record, *self._size, box, self._scratch)
             resize(crop, canvas, flip, self._harmless, crops.smooth)
 
 

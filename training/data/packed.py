@@ -119,17 +119,16 @@ class PackedImages:
         _, _, width, height, _, kind, _ = row
         left, top, right, bottom = box
         ratio = min((right - left) / canvas.shape[1], (bottom - top) / canvas.shape[0])
-        x = y = 0
         if kind == RAW:
             pixels = np.frombuffer(self._record(row), np.uint8).reshape(height, width, 3)
+            crop = pixels[top:bottom, left:right]
         elif ratio >= _VAST_RATIO:
             self._draw_from_vast(row, box, ratio, flip, canvas, smooth)
             return
         elif self._decoded:
-            pixels = self._cached(index, row, *self._decoded)
+            crop = self._cached(index, row, *self._decoded)[top:bottom, left:right]
         else:
-            pixels, x, y = tiles.decode(self._record(row), width, height, box, self._scratch)
-        crop = pixels[top - y : bottom - y, left - x : right - x]
+            crop = tiles.crop(self._record(row), width, height, box, self._scratch)
         resize(crop, canvas, flip, self._harmless, smooth)
 
     def _cached(

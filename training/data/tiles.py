@@ -42,6 +42,12 @@ def jpeg_of(record: memoryview, width: int, height: int) -> memoryview:
     return record[: -2 * _count(width) * _count(height)]
 
 
+def crop(record: memoryview, width: int, height: int, box: list[int], scratch: Pixels) -> Pixels:
+    """Returns the pixels of `box`, as a view of `scratch` if they fit there."""
+    pixels, x, y = decode(record, width, height, box, scratch)
+    return pixels[box[1] - y : box[3] - y, box[0] - x : box[2] - x]
+
+
 def decode(
     record: memoryview, width: int, height: int, box: list[int], scratch: Pixels, shrink: int = 1
 ) -> tuple[Pixels, int, int]:
