@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -69,7 +71,9 @@ def test_a_mid_epoch_checkpoint_resumes_to_the_releases_own_weights(
     stopped = torch.load(tmp_path / "stopped/last.pt")
     assert stopped["position"]["images_done"] == 18
 
-    train_here(*argv, "--logdir", tmp_path / "stopped", "--auto-resume")
+    # With torch's own fp16 kernels, as the release had: another order of summing changes last bits.
+    with patch("training.devices.base._HalfProducts", nullcontext):
+        train_here(*argv, "--logdir", tmp_path / "stopped", "--auto-resume")
     theirs, ours = (torch.load(tmp_path / name / "last.pt") for name in ("unbroken", "stopped"))
     assert theirs.keys() <= ours.keys()
     assert_identical(theirs["model"], ours["model"])

@@ -70,6 +70,23 @@ def test_init_bn0_and_no_bn_wd_touch_what_the_original_did():
     assert any(parameter is model.fc.bias for parameter in decayed["params"])
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(torch.conv2d, (4, 64, 3, 3)), (torch.nn.functional.linear, (4, 576))]
+)
+def test_fp16_on_a_cpu_rounds_its_operands_and_result_and_sums_in_fp32(layer, shape):
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(shape), torch.randn(shape, requires_grad=True)
+    with choose_device("cpu", 0).autocast("fp16"):
+        found = layer(inputs, weight)
+        assert layer(100 * inputs.abs(), 100 * weight.abs()).isinf().all()
+        with torch.autocast("cpu", enabled=False):
+            assert layer(inputs, weight).dtype == torch.float32
+    rounded = inputs.half().double()
+    torch.testing.assert_close(found, layer(rounded, weight.half().double()).half())
+    found.sum().backward()
+    assert torch.equal(weight.grad, rounded.sum(0).half().float().expand(shape))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("fixed", "scale_after"), [(None, 512), (128.0, 128)])
 def test_an_overflow_at_the_first_step_skips_it_and_harms_nothing(device, fixed, scale_after):

@@ -1,15 +1,16 @@
 """The device interface, and its implementation on a CPU."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.futures import Future
+from torch.overrides import TorchFunctionMode
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE
@@ -18,6 +19,23 @@ from training.cores import usable_cores
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class _HalfProducts(TorchFunctionMode):
+    """Computes fp16 convolutions and linear layers as a GPU does: summed in fp32, then rounded.
+
+    torch's own fp16 kernels take about 30 times as long on a CPU with no instructions for them.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        is_product = function is torch.conv2d or function is torch.nn.functional.linear
+        if kwargs or not (is_product and torch.is_autocast_enabled("cpu")):
+            return function(*args, **kwargs or {})
+        rounded = [each.half().float() if isinstance(each, Tensor) else each for each in args]
+        with torch.autocast("cpu", enabled=False):
+            return function(*rounded).half()
 
 
 class Device:
@@ -56,9 +74,14 @@ class Device:
                 "use more than 16 px, or another --precision",
             )
 
-    def autocast(self, precision: str | None) -> AbstractContextManager[object]:
+    @contextmanager
+    def autocast(self, precision: str | None) -> Iterator[None]:
         dtype = _DTYPES.get(precision or "")
-        return torch.autocast(self.target.type, dtype, enabled=dtype is not None)
+        with (
+            torch.autocast(self.target.type, dtype, enabled=dtype is not None),
+            _HalfProducts() if precision == "fp16" and not self.is_gpu else nullcontext(),
+        ):
+            yield
 
     def autotune(self, enabled: bool) -> None:
         """Turns on or off the search for the fastest kernels, which takes seconds a shape."""
