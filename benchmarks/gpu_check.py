@@ -265,7 +265,9 @@ def parse_arguments():
     parser.add_argument("--minutes", type=float, default=8.5, help="the limit for each step")
     given = parser.parse_args()
     if given.photos and not (given.photos.is_file() and tarfile.is_tarfile(given.photos)):
-        parser.error(f"--photos: there is no tar file {given.photos}")
+        parser.error(f"--photos: {given.photos} is not a tar file")
+    if "accurate" in (given.only or []) and not given.photos:
+        parser.error("--only accurate needs --photos")
     if given.out and (given.out.is_dir() or not given.out.parent.is_dir()):
         parser.error(f"--out: {given.out} is not a file in a folder that exists")
     if not given.minutes > 0:

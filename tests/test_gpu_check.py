@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -31,16 +32,20 @@ def test_thinning_keeps_every_class_and_all_validation_images(tmp_path, colours)
     assert 4 < kept < 12
 
 
-def test_a_missing_package_is_named_and_then_taken_from_the_wheels(tmp_path):
+def test_a_missing_package_is_named_and_then_taken_from_the_wheels(tmp_path, colours):
     def check(*options):
         script = "from benchmarks import gpu_check as g; g.MODULES += ('carried',); g.main()"
         argv = [sys.executable, "-c", script, "--only", "accurate", *options]
         return subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
 
-    assert "lacks carried. Give --wheels" in check().stderr
+    assert "--only accurate needs --photos" in check().stderr
+    photos = ["--photos", shutil.make_archive(tmp_path / "photos", "tar", colours)]
+    assert "lacks carried. Give --wheels" in check(*photos).stderr
     make_wheel(tmp_path, "carried")
-    done = check("--wheels", tmp_path, "--out", tmp_path / "results.md")
-    assert done.returncode == 0, done.stderr
+    done = check(
+        *photos, "--wheels", tmp_path, "--out", tmp_path / "results.md", "--minutes", "1e-6"
+    )
+    assert (done.returncode, "FAILED: out of time" in done.stdout) == (1, True), done.stderr
     assert (tmp_path / "results.md").read_text() == done.stdout
     assert re.findall("### (.*)", done.stdout) == ["Accurate"]
 
