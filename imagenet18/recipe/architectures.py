@@ -60,11 +60,13 @@ def read_arch(value: Value) -> str:
     name = value.strip().lower() if isinstance(value, str) else ""
     if isinstance(value, str) and is_users(value.strip()):
         return value.strip()
-    known = [*listed(), *bundle.module_names("models")]
+    known = {*listed(), *bundle.module_names("models")}
     if name in known or re.fullmatch(rf"{TIMM_PREFIX}\w[\w.-]*", name, re.ASCII):
         return name
     example = ", ".join(get_close_matches(name, known, 3, 0.5)) or "resnet50"
-    raise ValueError(f"a torchvision classifier, such as {example}; MODULE:FUNCTION; or timm:NAME")
+    raise ValueError(
+        f"a built-in model or torchvision's, such as {example}; MODULE:FUNCTION; or timm:NAME"
+    )
 
 
 def is_users(arch: str) -> bool:

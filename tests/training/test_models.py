@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -66,8 +67,23 @@ def takes(model, size):
         return False
 
 
-def test_resnet10t_is_timms():
-    ours, theirs = build_model("resnet10t", 7).eval(), timm.create_model("resnet10t", num_classes=7)
+def resnet50h_as_documented(num_classes):
+    blocks = (ROOT / "docs/results.md").read_text().split("```")
+    (code,) = (block for block in blocks if "avg_down" in block)
+    names = {"about": {"classes": range(num_classes)}}
+    exec(code.removeprefix("python"), names)
+    return names["model"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "create"),
+    [
+        ("resnet10t", partial(timm.create_model, "resnet10t")),
+        ("resnet50h", resnet50h_as_documented),
+    ],
+)
+def test_our_own_models_load_into_timms(arch, create):
+    ours, theirs = build_model(arch, 7, init_bn0=False).eval(), create(num_classes=7)
     theirs.load_state_dict(ours.state_dict())
     images = torch.randn(2, 3, 40, 56)
     torch.testing.assert_close(ours(images), theirs.eval()(images))
