@@ -51,6 +51,8 @@ class LrPhase:
             return first
         done = (epoch - self.start) * steps + (0 if self.epoch_step else step)
         total = (self.end - self.start) * steps
+        if done == total:  # or rounding could leave a rate just below 0
+            return last
         if self.shape == "cosine":
             return last + (first - last) * (1 + math.cos(math.pi * done / total)) / 2
         return first + (last - first) * done / total

@@ -1,5 +1,7 @@
 """Cosine phases, extra epochs, one size for all phases, and the `quick` schedule."""
 
+import random
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +11,7 @@ from imagenet18.errors import UsageError
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.epochs import apply_config
 from imagenet18.recipe.parser import parse_schedule
+from imagenet18.recipe.schedule import LrPhase
 from imagenet18.recipe.settings import TrainConfig
 
 
@@ -80,3 +83,12 @@ def test_quick_keeps_its_peak_and_ends_at_128_px_and_a_rate_of_zero(count):
     assert (epochs[-1].data.size, epochs[-1].data.val_size) == (128, None)
     assert rates(epochs, 50)[-1] == pytest.approx(0)
     assert max(rates(epochs, 50)) == pytest.approx(max(rates(epochs_of(quick), 50)), rel=0.03)
+
+
+@pytest.mark.parametrize("shape", ["linear", "cosine"])
+def test_a_decay_ends_on_zero_and_never_below(shape):
+    chance = random.Random(0)
+    for _ in range(200):
+        epochs, steps = chance.randint(1, 9), chance.randint(1, 700)
+        decay = LrPhase(0, epochs, chance.random(), 0.0, shape=shape)
+        assert decay.at(epochs - 1, steps, steps) == 0
