@@ -16,6 +16,7 @@ from imagenet18.formats.heartbeat import Stage
 from imagenet18.formats.job import BEFORE_DECAY
 from imagenet18.paths import located
 from imagenet18.recipe.epochs import few_steps_warning
+from imagenet18.recipe.schedule import Epoch
 from imagenet18.recipe.settings import override_notes
 from training.args import TrainArgs, make_args
 from training.checkpoint.files import LAST
@@ -74,8 +75,8 @@ class Run:
     def train(self) -> Reason:
         """Runs the schedule, and after a missed target, a longer one."""
         reason = self._run_schedule()
-        while reason == "completed" and self._may_extend() and self._args.schedule.decay_start:
-            self._extend(self._args.schedule.decay_start)
+        while reason == "completed" and self._may_extend():
+            self._extend()
             reason = self._run_schedule()
         self._begin_waiting()
         self._trainer.save(self._plan, ["final.pt"])
@@ -159,7 +160,7 @@ class Run:
 
     def _run_schedule(self) -> Reason:
         config, world, dataset = self._config, self._world, self._dataset
-        epochs = self._args.epochs
+        epochs = self._epochs()
         # At least the last epoch, even if it is done, since a checkpoint says how it validates.
         remaining = epochs[self._state.epoch :] or epochs[-1:]
         for message in keep_decoded(dataset, remaining, config.cache, world):
@@ -210,12 +211,12 @@ class Run:
             self._trainer.save(plan, [*names, LAST])
         return True
 
-    def _extend(self, decay_start: int) -> None:
+    def _extend(self) -> None:
         """Goes back to before the final decay, to go on in a longer schedule."""
         state, args, images = self._state, self._args, self._trainer.train_images
         self._begin_waiting()
         rewound = self._trainer.checkpointer.rewind()
-        state.epoch = decay_start if rewound is None else rewound
+        state.epoch = args.schedule.decay_start if rewound is None else rewound
         state.extensions += 1
         self._args = make_args(args.data, args.flags, self._world.size, images, state.extensions)
         message = f"{self._shortfall()}. The run goes back to epoch {state.epoch}, "
@@ -259,7 +260,13 @@ class Run:
 
     def _may_extend(self) -> bool:
         """True if a miss of the target would make the run go on."""
-        return bool(self._target) and self._state.extensions < self._config.most_extensions
+        has_more = self._state.extensions < self._config.most_extensions
+        return bool(self._target and self._args.schedule.decay_start and has_more)
+
+    def _epochs(self) -> tuple[Epoch, ...]:
+        """Returns the epochs to run now. Extra epochs wait until after the last extension."""
+        epochs = self._args.epochs
+        return epochs[: self._args.schedule.epochs] if self._may_extend() else epochs
 
     def _is_on_target(self) -> bool:
         if self._config.no_early_stop or self._target is None:
@@ -295,7 +302,7 @@ class Run:
             train_images=dataset.count("train"),
             val_images=dataset.count("validation"),
             full_imagenet=dataset.is_full_imagenet,
-            epochs=len(self._args.epochs),
+            epochs=len(self._epochs()),
             **self._state.stored(),
             **self._target_fields(None if config.no_early_stop else self._target),
             settings=asdict(config),

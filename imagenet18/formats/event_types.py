@@ -29,6 +29,7 @@ class Start(_Event):
     data: str
     train_images: int
     full_imagenet: bool
+    epochs: int
     target_top5: float | None
     position: dict[str, Any]
     extensions: NotRequired[int]

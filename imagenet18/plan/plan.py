@@ -17,6 +17,7 @@ from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.suitability import schedule_warnings
 from imagenet18.plan.training import Training
 from imagenet18.plan.workload import Workload
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.record_runs import PUBLISHED, Evidence
 from imagenet18.recipe.schedule import Epoch
 from imagenet18.text import duration, plural
@@ -24,6 +25,10 @@ from imagenet18.text import duration, plural
 _MAY_MISS = (
     "The 2018 records passed the target narrowly, so a healthy run can miss it; "
     "`resume --extra-epochs 2` then trains on."
+)
+_NEVER_EXTENDED = (
+    "--extensions does nothing here. It needs a target that ends the run, "
+    "and a final decay that starts after epoch 0."
 )
 
 
@@ -117,7 +122,10 @@ def make_plan(
         notes.append(f"Up to 1 GiB of compiled kernels stays in {store}, for later runs.")
     if training and not options.data and fleet.default_data:
         notes.append(f"No --data was given, so this trains on the {fleet.default_data} data.")
-    notes += [_extension_note(extensions, expected)] if extensions else []
+    if extensions:
+        notes.append(_extension_note(extensions, expected))
+    elif training and not past.attempts and parse_flags(options.trainer_flags)[0].get("extensions"):
+        notes.append(_NEVER_EXTENDED)
     notes += training.notes if training else script_notes(options, fleet, budget)
     if training and (options.data or fleet.default_data) not in GENERATED_DATA:
         warnings += schedule_warnings(training, fleet.train_images)
@@ -184,6 +192,7 @@ def _unused_limits(options: Options, fleet: Fleet, budget: Budget | None) -> lis
 def _budget_warnings(budget: Budget, expected: Forecast) -> list[str]:
     if (share := budget.seconds / max(1, expected.expected_seconds)) < 1:
         return [f"{budget.reason} will not reach the end: it allows {share:.0%} of the estimate."]
-    if budget.seconds < max(expected.seconds, expected.expected_seconds * expected.slowest):
+    after_a_miss = expected.seconds + expected.extension_seconds
+    if budget.seconds < max(after_a_miss, expected.expected_seconds * expected.slowest):
         return [f"{budget.reason} will not reach the end if the run is slow or misses its target."]
     return []

@@ -145,8 +145,8 @@ def _extensions(
         missed, _ = extended(count)
         if not missed.decay_start:
             break
-        _, longer = extended(count + 1)
-        added.append(longer[missed.decay_start :])
+        longer, longer_epochs = extended(count + 1)
+        added.append(longer_epochs[missed.decay_start : longer.epochs])  # less any extra epochs
     return tuple(added)
 
 

@@ -253,8 +253,8 @@ class TrainConfig:
 
     @property
     def most_extensions(self) -> int:
-        """Zero if the user has said how long to train, whatever the target."""
-        return 0 if self.no_early_stop or self.extra_epochs else self.extensions
+        """Zero if the target does not decide how long to train."""
+        return 0 if self.no_early_stop else self.extensions
 
     def target(self, schedules_top5: float | None, on_imagenet: bool) -> float | None:
         """Returns the target. A schedule's is only for ImageNet, as other data may be easier."""

@@ -72,6 +72,7 @@ def status_of(run: Run) -> dict[str, Any]:
         else None,
         "stages": record.attempts[-1].stages,
         "epochs": max(record.epochs, step.get("epochs", 0)),  # an extension adds some
+        "extensions": step.get("extensions", 0),
         **{key: step.get(key) for key in ("epoch", "step", "steps", "images_per_second")},
         **{key: epoch.get(key) for key in ("top1", "top5", "best_top1", "best_top5", "val_images")},
         **{key: epoch.get(key) for key in ("target_top1", "target_top5")},

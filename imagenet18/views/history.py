@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from imagenet18.formats.attempts import Attempt
@@ -11,7 +12,7 @@ from imagenet18.formats.states import State
 
 
 def without_repeats(events: Iterable[Event]) -> list[Event]:
-    """An extension repeats epochs' numbers but not their work, so what came before it stays."""
+    """Drops what a restart redid. An extension redoes nothing, so its epochs are numbered on."""
     history: list[tuple[int, Event]] = []  # each with the extension that it was in
     extension = 0
     for event in events:
@@ -23,7 +24,8 @@ def without_repeats(events: Iterable[Event]) -> list[Event]:
                 if number < extension or not _is_redone(earlier, event["position"])
             ]
         history.append((extension, event))
-    return [event for _, event in history]
+    repeated = _repeated_numbers([event for _, event in history])
+    return [_renumbered(event, repeated.get(number, 0)) for number, event in history]
 
 
 def epoch_ends(events: list[Event]) -> list[Validated | Unvalidated]:
@@ -74,6 +76,21 @@ def dawnbench_tsv(events: list[Event]) -> str:
         if trained
     ]
     return "epoch\thours\ttop1Accuracy\ttop5Accuracy\n" + "".join(rows)
+
+
+def _repeated_numbers(events: list[Event]) -> dict[int, int]:
+    """Returns, for each extension, by how many epochs the run has gone back in all."""
+    repeated = {0: 0}
+    for earlier, start in pairwise(select(events, Start)):
+        if (extension := start.get("extensions", 0)) > earlier.get("extensions", 0):
+            went_back = earlier["epochs"] - start["position"]["epoch"]
+            repeated.setdefault(extension, max(repeated.values()) + went_back)
+    return repeated
+
+
+def _renumbered(event: Any, shift: int) -> Event:
+    shifted: Event = event | {"epoch": event["epoch"] + shift} if "epoch" in event else event
+    return shifted
 
 
 def _is_redone(event: Any, position: dict[str, int]) -> bool:

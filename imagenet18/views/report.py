@@ -150,7 +150,7 @@ def _details(subject: Subject) -> str:
         f"<h2>{_text(record.run)}</h2>"
         f"{_by_class(select(subject.events, ByClass))}"
         f"<h3>Where the time went</h3>{_time_split(subject)}{_stages(record)}"
-        f"<h3>Attempts</h3>{_attempts(record)}"
+        f"<h3>Attempts</h3>{_attempts(record)}{_extensions(subject)}"
         f"{_protocol(subject.best)}"
         f"<h3>To repeat it</h3><pre>{_text(command)}</pre>"
         f"{_table([], [map(_text, row) for row in setting.items()])}"
@@ -238,6 +238,15 @@ def _attempts(record: RunRecord) -> str:
         cells = [number, began, attempt.machines, attempt.state or "live", attempt.error or ""]
         rows.append(map(_text, cells))
     return _table(["Attempt", "Began", "Machines", "End", "Cause"], rows)
+
+
+def _extensions(subject: Subject) -> str:
+    if not (count := subject.start.get("extensions")):
+        return ""
+    return (
+        f"<p>It missed its target, and went back to decay again, in {plural(count, 'extension')}. "
+        "This report numbers the epochs in the order that they were trained.</p>"
+    )
 
 
 def _setting(record: RunRecord, start: Mapping[str, Any]) -> dict[str, str]:

@@ -52,7 +52,8 @@ def _progress(status: dict[str, Any]) -> str:
     done, rest = divmod(status["epoch"] * status["steps"] + status["step"], status["steps"])
     within = f" and {rest:,} of the next one's {status['steps']:,} steps" if rest else ""
     speed = f"{status['images_per_second']:,.0f} img/s"
-    return f"{done} of {plural(status['epochs'], 'epoch')}{within}, at {speed}"
+    extension = f", in extension {status['extensions']}" if status["extensions"] else ""
+    return f"{done} of {plural(status['epochs'], 'epoch')}{within}{extension}, at {speed}"
 
 
 def _scores(status: dict[str, Any]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import torch
 
 from imagenet18.errors import UsageError
 from imagenet18.formats import event_types
-from imagenet18.views.history import without_repeats
+from imagenet18.views.history import dawnbench_tsv, epoch_ends, without_repeats
 from tests.support.cli import read_events
 from tests.support.datasets import SMALL_ARCH, picture
 from tests.support.trainer import assert_identical, train_here, weights
@@ -52,6 +52,7 @@ def test_a_stop_before_or_within_an_extension_resumes_exactly(alike, missed, tmp
     assert train_here(alike, *MISS, "--logdir", tmp_path, stop_at_poll=poll) == "stopped"
     assert torch.load(tmp_path / "last.pt")["extensions"] == (poll > 9)
     train_here(alike, *MISS, "--logdir", tmp_path, "--auto-resume")
+    assert "nan" not in (tmp_path / "event.log").read_text()
     assert_identical(weights(missed / "final.pt"), weights(tmp_path / "final.pt"))
 
 
@@ -74,9 +75,30 @@ def test_without_its_checkpoint_it_goes_on_from_the_last_weights(alike, missed, 
     assert [event["epoch"] for event in read_events(tmp_path, "epoch")] == [3, 4]
 
 
-def test_the_history_keeps_the_scores_from_before_each_extension(missed):
+def test_the_history_keeps_every_epoch_that_was_trained_and_numbers_them_in_order(missed):
     history = without_repeats(event_types.read_events(missed))
-    assert [event["epoch"] for event in history if event["kind"] == "epoch"] == [3, 4, 5]
+    assert [event["epoch"] for event in epoch_ends(history)] == list(range(8))
+    assert [row.split()[0] for row in dawnbench_tsv(history).splitlines()[1:]] == ["4", "6", "8"]
+
+
+def test_extra_epochs_follow_the_extensions_whenever_they_are_asked_for(alike, missed, tmp_path):
+    first, later = tmp_path / "first", shutil.copytree(missed, tmp_path / "later")
+    train_here(alike, *MISS, "--extra-epochs", 1, "--logdir", first)
+    train_here(alike, *MISS, "--extra-epochs", 1, "--logdir", later, "--auto-resume")
+    assert [event["epoch"] for event in read_events(first, "epoch")] == [3, 4, 5, 6]
+    assert_identical(weights(first / "final.pt"), weights(later / "final.pt"))
+
+
+def test_the_plan_says_when_an_extension_cannot_happen_or_cannot_be_paid_for(cli):
+    def notes(*arguments):
+        fleet = ["--schedule", "sprint", "--machines", 1, "--instance-type", "p5.48xlarge"]
+        return " ".join(cli.json("launch", "--dry-run", *fleet, *arguments)["notes"])
+
+    assert "--extensions does nothing" in notes("--epochs", 1, "--", "--extensions", 1)
+    usual = notes("--", "--extensions", 2, "--extra-epochs", 3)
+    assert ("adds up to 19 epochs" in usual, "does nothing" in usual) == (True, False)
+    assert "or misses its target" in notes("--max-cost", 13)
+    assert "or misses its target" not in notes("--max-cost", 13, "--", "--extensions", 0)
 
 
 def test_sprints_extensions_are_priced_and_fit_in_the_default_limit(cli):
@@ -111,4 +133,6 @@ def test_two_nodes_go_on_by_themselves_and_the_plan_and_status_say_so(cli, alike
     assert "7 epochs of" in cli("resume", "--extra-epochs", 1).stderr
     status = cli.json("status")
     assert (status["epochs"], status["epoch"]) == (7, 6)
+    assert "in extension 2" in cli("status").stdout
     cli("report", "-o", "report.html")
+    assert "in 2 extensions" in (cli.folder / "report.html").read_text()

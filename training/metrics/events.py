@@ -1,5 +1,6 @@
 """Writes events.jsonl, and prints each event in the original trainer's log format."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,10 +45,15 @@ def _append(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-_TIME_SPLIT = (
-    "Epoch {epoch}: {images_per_second:,.0f} img/s; data {data_seconds:.1f} s, "
-    "compute {compute_seconds:.1f} s, network {network_seconds:.1f} s"
-)
+def _time_split(event: dict[str, Any]) -> str:
+    if math.isnan(event["images_per_second"]):  # it was resumed after its last step, or only scores
+        return "Epoch {epoch}: no steps in this attempt"
+    return (
+        "Epoch {epoch}: {images_per_second:,.0f} img/s; data {data_seconds:.1f} s, "
+        "compute {compute_seconds:.1f} s, network {network_seconds:.1f} s"
+    )
+
+
 _TEXTS: dict[str, Callable[[dict[str, Any]], str]] = {
     "start": lambda event: (
         "Training {arch} in {precision} on {world} x {device}: {classes} classes, "
@@ -71,9 +77,9 @@ _TEXTS: dict[str, Callable[[dict[str, Any]], str]] = {
         "Acc@5 {top5:.3f}\tData {data_seconds:.3f}\tNet {network_seconds:.3f}\tLR {lr:.4g}\t"
         "{images_per_second:,.0f} img/s"
     ),
-    "unvalidated": lambda _: _TIME_SPLIT,
-    "epoch": lambda _: (
-        _TIME_SPLIT + ", validation {validation_seconds:.1f} s on {val_images:,} images\n"
+    "unvalidated": _time_split,
+    "epoch": lambda event: (
+        _time_split(event) + ", validation {validation_seconds:.1f} s on {val_images:,} images\n"
         "~~{epoch}\t{hours:.5f}\t\t{top1:.3f}\t\t{top5:.3f}\n"
     ),
     "sharpness": events.describe_sharpness,
