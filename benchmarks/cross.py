@@ -4,7 +4,7 @@
 
 Each pair gets the best of three learning rates on held-out training images. It then trains with
 three seeds, and for two and four times as long with one. DATA holds train/CLASS/IMAGE and
-val/CLASS/IMAGE. This command is for a CPU, and takes about 140 core-minutes at half of the widths
+val/CLASS/IMAGE. This command is for a CPU, and takes about 200 core-minutes at half of the widths
 and 32 px. `scripts/gpu-check` runs the same at full width.
 """
 
