@@ -166,7 +166,10 @@ class Run:
         for message in keep_decoded(dataset, remaining, config.cache, world):
             self._events.record("note", message=message)
         plans = plan_epochs(remaining, self._state.images_done, dataset, config, world)
-        self._trainer.logger.length = {"epochs": len(epochs), "extensions": self._state.extensions}
+        self._trainer.logger.schedule_fields = {
+            "epochs": len(epochs),
+            "extensions": self._state.extensions,
+        }
         with (
             closing(load_batches(plans, dataset, config, world)) as batches,
             precompiling(remaining, len(dataset.classes), config, world),

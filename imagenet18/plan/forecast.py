@@ -33,9 +33,8 @@ class Forecast:
     extension_seconds: float = 0  # the most that missing the target would add
 
     @property
-    def longest_seconds(self) -> float:
-        """At the slowest, and with every extension."""
-        return (self.seconds + self.extension_seconds) * self.slowest
+    def seconds_with_extensions(self) -> float:
+        return self.seconds + self.extension_seconds
 
     @property
     def expected_seconds(self) -> float:

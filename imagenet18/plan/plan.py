@@ -108,7 +108,7 @@ def make_plan(
         measured = past.history.get(hardware_key(fleet, training.settings), Measured())
         expected = forecast(fleet, training, workload.data.path, past.epochs_done, measured)
         extensions = possible_extensions(fleet, training, workload.data.path)
-    slowest = expected.longest_seconds if expected else None
+    slowest = expected.seconds_with_extensions * expected.slowest if expected else None
     if fleet.scheduled:
         budget = job_time_limit(options, fleet, slowest)
     else:
@@ -192,7 +192,7 @@ def _unused_limits(options: Options, fleet: Fleet, budget: Budget | None) -> lis
 def _budget_warnings(budget: Budget, expected: Forecast) -> list[str]:
     if (share := budget.seconds / max(1, expected.expected_seconds)) < 1:
         return [f"{budget.reason} will not reach the end: it allows {share:.0%} of the estimate."]
-    after_a_miss = expected.seconds + expected.extension_seconds
-    if budget.seconds < max(after_a_miss, expected.expected_seconds * expected.slowest):
+    if_slow = expected.expected_seconds * expected.slowest
+    if budget.seconds < max(expected.seconds_with_extensions, if_slow):
         return [f"{budget.reason} will not reach the end if the run is slow or misses its target."]
     return []

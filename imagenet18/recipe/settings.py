@@ -256,12 +256,12 @@ class TrainConfig:
         """Zero if the target does not decide how long to train."""
         return 0 if self.no_early_stop else self.extensions
 
-    def target(self, schedules_top5: float | None, on_imagenet: bool) -> float | None:
+    def target(self, schedule_target: float | None, on_imagenet: bool) -> float | None:
         """Returns the target. A schedule's is only for ImageNet, as other data may be easier."""
         if self.evaluate:
             return None
         applies = on_imagenet and not self.short_epoch and self.metric == "top5"
-        return self.target_top1 or self.target_top5 or (schedules_top5 if applies else None)
+        return self.target_top1 or self.target_top5 or (schedule_target if applies else None)
 
     def backbone_lr_share(self, images: int | None) -> float:
         """Returns the backbone's learning rate over the head's. A few images move it less."""

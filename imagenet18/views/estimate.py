@@ -19,7 +19,7 @@ def estimate_document(plan: Plan, forecast: Forecast) -> dict[str, Any]:
         return {"seconds": seconds, "usd": forecast.usd(seconds), **ranges}
 
     target = forecast.seconds_to_target
-    extended = forecast.seconds + forecast.extension_seconds
+    extended = forecast.seconds_with_extensions
     return {
         "instance_type": plan.fleet.hardware and plan.fleet.hardware.name,
         "machines": plan.fleet.machines,
@@ -65,8 +65,8 @@ def print_estimate(plan: Plan, forecast: Forecast) -> None:
         "To the target": headline(forecast, target) if target else None,
         "Whole schedule": headline(forecast, forecast.seconds),
     }
-    if added := forecast.extension_seconds:
-        lines["If it misses"] = f"up to {headline(forecast, forecast.seconds + added)}"
+    if forecast.extension_seconds:
+        lines["If it misses"] = f"up to {headline(forecast, forecast.seconds_with_extensions)}"
     for label, text in lines.items():
         if text:
             say_wrapped(text, f"{label:<16}")

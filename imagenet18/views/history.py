@@ -12,7 +12,7 @@ from imagenet18.formats.states import State
 
 
 def without_repeats(events: Iterable[Event]) -> list[Event]:
-    """Drops what a restart redid. An extension redoes nothing, so its epochs are numbered on."""
+    """Drops the events that a restart repeated, and renumbers epochs after an extension."""
     history: list[tuple[int, Event]] = []  # each with the extension that it was in
     extension = 0
     for event in events:
@@ -24,8 +24,8 @@ def without_repeats(events: Iterable[Event]) -> list[Event]:
                 if number < extension or not _is_redone(earlier, event["position"])
             ]
         history.append((extension, event))
-    repeated = _repeated_numbers([event for _, event in history])
-    return [_renumbered(event, repeated.get(number, 0)) for number, event in history]
+    offsets = _epoch_offsets([event for _, event in history])
+    return [_renumbered(event, offsets.get(number, 0)) for number, event in history]
 
 
 def epoch_ends(events: list[Event]) -> list[Validated | Unvalidated]:
@@ -78,18 +78,18 @@ def dawnbench_tsv(events: list[Event]) -> str:
     return "epoch\thours\ttop1Accuracy\ttop5Accuracy\n" + "".join(rows)
 
 
-def _repeated_numbers(events: list[Event]) -> dict[int, int]:
-    """Returns, for each extension, by how many epochs the run has gone back in all."""
-    repeated = {0: 0}
+def _epoch_offsets(events: list[Event]) -> dict[int, int]:
+    """Returns, for each extension, the total number of epochs that the run has gone back."""
+    offsets = {0: 0}
     for earlier, start in pairwise(select(events, Start)):
         if (extension := start.get("extensions", 0)) > earlier.get("extensions", 0):
             went_back = earlier["epochs"] - start["position"]["epoch"]
-            repeated.setdefault(extension, max(repeated.values()) + went_back)
-    return repeated
+            offsets.setdefault(extension, max(offsets.values()) + went_back)
+    return offsets
 
 
-def _renumbered(event: Any, shift: int) -> Event:
-    shifted: Event = event | {"epoch": event["epoch"] + shift} if "epoch" in event else event
+def _renumbered(event: Any, offset: int) -> Event:
+    shifted: Event = event | {"epoch": event["epoch"] + offset} if "epoch" in event else event
     return shifted
 
 

@@ -32,7 +32,7 @@ class MetricLogger:
         self._bad_steps = 0
         self._node_seconds: list[list[float]] = []
         self._named: set[int] = set()
-        self.length: dict[str, int] = {}  # of the schedule that is running
+        self.schedule_fields: dict[str, int] = {}  # added to every step event
         self.begin_epoch(0, 0)
 
     def begin_epoch(self, epoch: int, steps: int) -> None:
@@ -64,7 +64,7 @@ class MetricLogger:
         self._events.record(
             "step",
             epoch=self._epoch,
-            **self.length,
+            **self.schedule_fields,
             step=last.step.number,
             steps=self._steps,
             lr=last.step.lr,
