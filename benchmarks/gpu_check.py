@@ -175,7 +175,8 @@ class GpuCheck:
     def folders(self):
         """The folder that holds the photographs' `train`."""
         with tarfile.open(self.photos) as archive:
-            archive.extractall(self.scratch / "photos", filter="data")
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+            archive.extractall(self.scratch / "photos")
         return next((self.scratch / "photos").rglob("train")).parent
 
     @cached_property

@@ -45,7 +45,7 @@ def test_a_missing_package_is_named_and_then_taken_from_the_wheels(tmp_path, col
     done = check(
         *photos, "--wheels", tmp_path, "--out", tmp_path / "results.md", "--minutes", "1e-6"
     )
-    assert (done.returncode, "FAILED: out of time" in done.stdout) == (1, True), done.stderr
+    assert (done.returncode, "FAILED: out of time" in done.stdout) == (1, True), done
     assert (tmp_path / "results.md").read_text() == done.stdout
     assert re.findall("### (.*)", done.stdout) == ["Accurate"]
 
