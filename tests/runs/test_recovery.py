@@ -39,7 +39,7 @@ def test_a_frozen_rank_is_named_and_every_stack_is_logged(cli, colours, tiny):
     assert "rank 1, on node 1: no progress for" in command.communicate(timeout=120)[0]
     logs = cli("logs", "--all").stdout
     assert "[0] Stack of rank 0:" in logs
-    assert "trainer.py" in logs
+    assert "training/build.py" in logs  # whether it waits in a step, or between two epochs
     assert "[1] (it does not answer)" in logs
     wait_for(lambda: not cli.processes(), 2)
 
