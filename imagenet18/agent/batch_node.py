@@ -53,6 +53,9 @@ def _for_this_node(batch: BatchJob, shared: Path | None, rank: int) -> NodeJob:
     if unset := [name for name, value in secrets.items() if not value]:
         raise Error(f"--secret {unset[0]} did not reach the job", "let it export its variables")
     job = replace(batch.job, secrets=secrets, shares_results=bool(shared))
+    signing_key = os.environ.pop(names.SIGNING_KEY_VARIABLE, "")  # the workers do not need it
+    if job.compile_cache:
+        job = replace(job, compile_cache=replace(job.compile_cache, secret=signing_key))
     if inherited := os.environ.get("PYTHONPATH"):  # a module or an image may bring torch this way
         path = f"{job.env['PYTHONPATH']}:{inherited}"
         check = [f"{w}:{inherited}" if w.startswith("PYTHONPATH=") else w for w in job.check]

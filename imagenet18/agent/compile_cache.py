@@ -133,13 +133,14 @@ def _relocate_triton_groups(unpacked: Path, folder: Path) -> None:
 
 
 def _save(spec: CompileCacheSpec, region: str | None, paths: Iterable[Path]) -> None:
+    store = _open_store(spec, region)
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1, dereference=True) as tar:
         for path in sorted(paths):
             tar.add(path, path.relative_to(spec.folder))
     archive = buffer.getvalue()
     # In one request, since the parts of an upload that was cut short would be billed.
-    _open_store(spec, region).write(_archive_name(), archive + _sign(spec, archive))
+    store.write(_archive_name(), archive + _sign(spec, archive))
 
 
 def _list_files(folder: Path) -> dict[Path, int]:
@@ -175,6 +176,8 @@ def _within_limit(files: dict[Path, int], inherited: dict[Path, int]) -> Iterabl
 
 def _open_store(spec: CompileCacheSpec, region: str | None) -> Store:
     if is_url(spec.store):
+        if not spec.secret:
+            raise Error("the job has no key to sign it with")
         return open_store(spec.store, region=region)
     private = Path(f"{spec.store}-{os.getuid()}")
     private.mkdir(0o700, exist_ok=True)

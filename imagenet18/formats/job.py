@@ -21,6 +21,8 @@ NO_RESTART_VARIABLE = "IMAGENET18_NO_RESTART_STATUS"
 CORES_VARIABLE = "IMAGENET18_CORES"
 # Set by the plan: the folder for all that the trainer compiles.
 COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+# Set by a Kubernetes Secret, since a scheduled job's description is not private.
+SIGNING_KEY_VARIABLE = "IMAGENET18_SIGNING_KEY"
 
 # In a node's folder.
 JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
@@ -117,7 +119,7 @@ class CompileCacheSpec:
 
     folder: str
     store: str  # a URL; or a path on a shared disk, to which the node adds its user's id
-    secret: str = field(default="", repr=False)  # signs it, where others can write too
+    secret: str = field(default="", repr=False)  # signs it; a bucket is not used without one
 
 
 @dataclass(frozen=True)

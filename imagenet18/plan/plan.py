@@ -20,6 +20,7 @@ from imagenet18.plan.workload import Workload
 from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.record_runs import PUBLISHED, Evidence
 from imagenet18.recipe.schedule import Epoch
+from imagenet18.store import is_url
 from imagenet18.text import duration, plural
 
 _MAY_MISS = (
@@ -73,6 +74,11 @@ class Plan:
         return _compile_store(self.options, self.fleet, self.workload)
 
     @property
+    def signs_compile_cache(self) -> bool:
+        """True if the cache is kept in a bucket, where others may write too."""
+        return is_url(self.compile_store or "")
+
+    @property
     def evidence(self) -> Evidence | None:
         """None for a script."""
         if not (self.training and self.workload.data):
@@ -118,7 +124,7 @@ def make_plan(
     if options.rings == "recipe" and fleet.machines > 1 and fleet.on_gpu:
         striped = "; --rings striped works on any" if training else ""
         notes.append(f"Only NCCL 2.4 and older read NCCL_RINGS{striped}.")
-    if fleet.billing and (store := _compile_store(options, fleet, workload)):
+    if is_url(store := _compile_store(options, fleet, workload) or ""):  # a bucket is billed
         notes.append(f"Up to 1 GiB of compiled kernels stays in {store}, for later runs.")
     if training and not options.data and fleet.default_data:
         notes.append(f"No --data was given, so this trains on the {fleet.default_data} data.")

@@ -1,5 +1,6 @@
 """The interface of a provider, and the small protocols for what only some can do."""
 
+import hmac
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -58,6 +59,14 @@ class Job:
     followed: bool
     secrets: dict[str, str] = field(repr=False)
     kept_by: RunContext | None = None  # another run, whose machines this one is to use
+    master_key: bytes = field(default=b"", repr=False)  # for a compile cache in a bucket
+
+    @property
+    def signing_key(self) -> str:
+        """The key to this plan's compile cache alone, so that a reader of it can forge no other."""
+        if not self.master_key:
+            return ""
+        return hmac.digest(self.master_key, str(self.plan.compile_store).encode(), "sha256").hex()
 
     def node_jobs(self, run_id: str, deadline: float | None) -> list[NodeJob]:
         """Returns each agent's job, for the provider to add its hooks to."""
@@ -68,8 +77,8 @@ class Job:
             data = DataSpec(url, plan.fleet.data_cache, name, workload.data.variants)
         comes_later = (data and data.source) or (workload.data and workload.data.unpacked)
         compile_cache = None
-        if plan.compile_store:
-            compile_cache = CompileCacheSpec(plan.fleet.compile_cache, plan.compile_store)
+        if store := plan.compile_store:
+            compile_cache = CompileCacheSpec(plan.fleet.compile_cache, store, self.signing_key)
         shared = NodeJob(
             run_id=run_id,
             node=0,

@@ -17,7 +17,7 @@ from imagenet18.formats.job import CODE_FILE, INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
 from imagenet18.formats.transitions import Ended, Replaced
-from imagenet18.paths import runs_folder
+from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan, record_fields
 from imagenet18.plan.script_options import read_secrets
@@ -47,7 +47,8 @@ def start(run: Run, plan: Plan, log: Log, followed: bool) -> None:
     """Submits the plan's job. If that fails, nothing is left but what `--keep` asks for."""
     secret_values = read_secrets(plan.options.secret)
     kept_by = kept_run(plan.options)
-    job = Job(plan, secrets.token_hex(16), _claim(run, plan), followed, secret_values, kept_by)
+    key = _master_key() if plan.signs_compile_cache else b""
+    job = Job(plan, secrets.token_hex(16), _claim(run, plan), followed, secret_values, kept_by, key)
     waits = plan.fleet.billing and plan.fleet.billing.wait_seconds
     try:
         with watchdog.watching(run) if waits else nullcontext():
@@ -190,3 +191,13 @@ def _signals_deferred() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _master_key() -> bytes:
+    """Returns this computer's secret for signing compile caches, or none if it cannot be saved."""
+    path = home() / "compile-cache.key"
+    with ignoring(OSError):
+        if not (path.exists() and path.stat().st_size):
+            atomic_write(path, secrets.token_bytes(32), mode=0o600)
+        return path.read_bytes()
+    return b""

@@ -1,8 +1,10 @@
 """The compile cache's way from one node to the next, through a real folder."""
 
+import hmac
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -17,6 +19,7 @@ from imagenet18.agent.compile_cache import CompileCache
 from imagenet18.formats.batch import BatchJob
 from imagenet18.formats.job import CompileCacheSpec, NodeJob, log_name, state_name, stop_name
 from imagenet18.formats.states import NodeStatus, State
+from imagenet18.providers.base import Job
 from imagenet18.providers.scheduler import batch_job
 from tests.support.cli import ROOT, wait_for
 from tests.support.scheduled import planned
@@ -196,14 +199,31 @@ def test_an_agent_restores_before_its_workers_and_saves_after_their_failure_or_a
     [
         ("slurm", {}, "cache/compiled"),
         ("kubernetes", {"image": "i", "volume": "v"}, "/volume/imagenet18-work/compiled"),
-        ("kubernetes", {"image": "i", "output": "s3://team/runs"}, None),
+        ("kubernetes", {"image": "i", "output": "s3://team/ml/"}, r"s3://team/ml/compiled/\w+"),
     ],
 )
-def test_a_scheduled_job_keeps_it_on_the_shared_disk(provider, options, store):
+def test_a_scheduled_job_keeps_it_beside_its_results(provider, options, store):
     _, plan = planned(provider, schedule="fast", machines=2, **options)
     job = BatchJob.decode(batch_job(plan, "cache", 60).encode()).node_job(1, 1)
     folder = job.env["TORCHINDUCTOR_CACHE_DIR"]
-    assert job.compile_cache == (store and CompileCacheSpec(folder, store))
+    assert (job.compile_cache.folder, job.compile_cache.secret) == (folder, "")
+    assert re.fullmatch(store, job.compile_cache.store)
+
+
+def test_a_bucket_is_not_opened_without_a_key(tmp_path, capsys):
+    compile_cache.restore(CompileCacheSpec(str(tmp_path / "cache"), "s3://team/compiled"), None)
+    assert "was not restored: the job has no key" in capsys.readouterr().out
+
+
+def test_each_store_has_its_own_key():
+    _, plan = planned("kubernetes", schedule="fast", machines=1, image="i", output="s3://team")
+
+    def key(master_key):
+        (job,) = Job(plan, "", None, False, {}, master_key=master_key).node_jobs("id", None)
+        return job.compile_cache.secret
+
+    assert key(b"mine") == hmac.digest(b"mine", plan.compile_store.encode(), "sha256").hex()
+    assert key(b"") == ""
 
 
 def test_a_job_from_before_the_hook_opens():

@@ -1,17 +1,13 @@
-"""Controls who may reach a run's nodes: its keys, its firewall, and whose compiled code runs."""
+"""Controls who may reach a run's nodes: its keys and its firewall."""
 
 import os
-import secrets
 from dataclasses import replace
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any
 
-from imagenet18.debug import ignoring
 from imagenet18.errors import Error
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import CompileCacheSpec
-from imagenet18.paths import home
 from imagenet18.polling import poll
 from imagenet18.providers.aws import requests
 from imagenet18.providers.aws.account import Account, AwsError
@@ -21,7 +17,6 @@ from imagenet18.remote.endpoint import Endpoint, resolve
 from imagenet18.remote.hosts import Host
 
 KEY_FILE, PIN_FILE = ".ssh-key", ".known_hosts"
-_SIGNING_KEY_FILE = "compile-cache.key"
 _HOST_KEY_ALIAS = "imagenet18-node"  # addresses are reused, so the key is pinned to this name
 
 
@@ -32,19 +27,6 @@ def make_keys(folder: Path) -> Keys:
     atomic_write(folder / KEY_FILE, client_private.encode(), mode=0o600)
     atomic_write(folder / PIN_FILE, f"{_HOST_KEY_ALIAS} {host_public}\n".encode())
     return Keys(client_public, host_public, host_private)
-
-
-def signed(cache: CompileCacheSpec) -> CompileCacheSpec | None:
-    """Adds this computer's secret, or returns None if it can have none.
-
-    IAM cannot keep the cache private, since colleagues share the bucket and the nodes' role.
-    """
-    path = home() / _SIGNING_KEY_FILE
-    with ignoring(OSError):
-        if not (path.exists() and path.stat().st_size):
-            atomic_write(path, secrets.token_bytes(32), mode=0o600)
-        return replace(cache, secret=path.read_bytes().hex())
-    return None
 
 
 def endpoint(folder: Path, address: str, jump: str | None) -> Endpoint:

@@ -225,7 +225,6 @@ class AwsProvider(RemoteProvider):
             region=handle.region,
             lease=LeaseConfig(config.LEASE_FILE, seconds_in(self.options.keep)),
             spot_notices=self.options.spot,
-            compile_cache=job.compile_cache and access.signed(job.compile_cache),
         )
 
     def seed(self, job: Job, run: RunContext) -> None:

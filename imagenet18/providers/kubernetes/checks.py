@@ -11,6 +11,7 @@ from imagenet18.providers.deploy import check_wheelhouse
 from imagenet18.providers.kubernetes.kubectl import Kubectl
 from imagenet18.providers.kubernetes.manifests import (
     GPU,
+    SECRET_VERBS,
     Manifest,
     manifests,
     transfer_pod,
@@ -27,6 +28,7 @@ class Cluster(NamedTuple):
     context: str | None
     namespace: str
     exclusive: bool  # the volume can be mounted on one node at a time
+    refuses_secret: bool  # so the pods cannot get the key to a compile cache in a bucket
 
 
 def run_checks(plan: Plan, options: KubernetesOptions) -> tuple[list[Finding], Cluster | None]:
@@ -47,14 +49,16 @@ def run_checks(plan: Plan, options: KubernetesOptions) -> tuple[list[Finding], C
     volume, exclusive = _check_volume(kubectl, plan, options)
     if not (pods := _check_pod(kubectl, template)) and uses_volume(options):
         pods = _check_pod(kubectl, transfer_pod(options, plan.fleet.nodes[0].python, "", "0" * 12))
+    secret = _check_secret(kubectl) if plan.signs_compile_cache and not options.secret else []
     return [
         Finding("job", "ok", f"{context or 'the cluster'} would take it, in {namespace}"),
         *pods,
         *_check_nodes(kubectl, plan, template),
         *volume,
+        *secret,
         *_check_output(options),
         *check_wheelhouse(options.wheelhouse),
-    ], Cluster(context or None, namespace, exclusive)
+    ], Cluster(context or None, namespace, exclusive, bool(secret))
 
 
 def _fix_for(message: str) -> str:
@@ -75,6 +79,22 @@ def _check_pod(kubectl: Kubectl, template: Manifest) -> list[Finding]:
         return [Finding("quota", "warning", tried.message, "the Job will wait until there is room")]
     fix = ROLE_FIX if "cannot create resource" in tried.message else "set it with --pod-overlay"
     return [Finding("pod", "failure", tried.message, fix)]
+
+
+def _check_secret(kubectl: Kubectl) -> list[Finding]:
+    """Tries the Secret that carries the compile cache's key. A run can do without both."""
+
+    def warning(cause: str, fix: str) -> list[Finding]:
+        detail = f"every run compiles cold, since the cache's key needs a Secret, and {cause}"
+        return [Finding("secret", "warning", detail, fix)]
+
+    for verb in SECRET_VERBS:
+        if kubectl.attempt("auth", "can-i", verb, "secrets").status:
+            return warning(f"you may not {verb} one", ROLE_FIX)
+    tried = kubectl.attempt("create", "secret", "generic", "imagenet18-check", "--dry-run=server")
+    if tried.status:
+        return warning(f"the cluster says: {tried.message}", "ask its administrator to allow one")
+    return []
 
 
 def _check_nodes(kubectl: Kubectl, plan: Plan, template: Manifest) -> list[Finding]:

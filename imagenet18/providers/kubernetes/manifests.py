@@ -11,7 +11,13 @@ from typing import Any
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.formats.batch import RESTART_STATUS
-from imagenet18.formats.job import CACHE_LINK, CODE_FILE, CORES_VARIABLE, DEFAULT_PORT
+from imagenet18.formats.job import (
+    CACHE_LINK,
+    CODE_FILE,
+    CORES_VARIABLE,
+    DEFAULT_PORT,
+    SIGNING_KEY_VARIABLE,
+)
 from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.deploy import wheelhouse_path
@@ -26,6 +32,7 @@ GPU = "nvidia.com/gpu"
 VOLUME, SCRATCH = "/volume", "/imagenet18"
 WORKDIR = f"{VOLUME}/imagenet18-work"
 GRACE_SECONDS = 150  # for the workers to save, and for the upload
+SECRET_VERBS = ["create", "get", "patch", "delete"]
 _CONFIG = "/imagenet18-config"
 _CONFIG_MAP_BYTES = 1_000_000  # a little under the API's limit
 _KILLED = [137, 143]
@@ -60,7 +67,7 @@ _RULES = (
     ("", ["pods"], ["create", "get", "list", "delete"]),
     ("", ["pods/exec"], ["create", "get"]),
     ("", ["configmaps", "services"], ["create", "get", "list", "patch", "delete"]),
-    ("", ["secrets"], ["create", "get", "patch", "delete"]),
+    ("", ["secrets"], SECRET_VERBS),
     ("", ["events"], ["list"]),
     ("", ["persistentvolumeclaims"], ["get"]),
 )
@@ -89,6 +96,11 @@ def code_fits(plan: Plan) -> bool:
     """Whether the user's code goes in the ConfigMap, and so needs no upload."""
     code = plan.workload.code.archive if plan.workload.code else b""
     return len(code + bundle.archive() + batch_job(plan, "", 0).encode()) < _CONFIG_MAP_BYTES
+
+
+def secret_data(plan: Plan, secrets: dict[str, str], signing_key: str) -> dict[str, str]:
+    """Returns the variables in the Job's Secret. With none, it has no Secret."""
+    return secrets | ({SIGNING_KEY_VARIABLE: signing_key} if plan.signs_compile_cache else {})
 
 
 def manifests(
@@ -128,7 +140,7 @@ def manifests(
         },
         "ttlSecondsAfterFinished": 3600,
         **({"suspend": True} if queue else {}),  # until Kueue admits it
-        "template": _template(plan, options, name, run_id),
+        "template": _template(plan, options, name, run_id, bool(secrets)),
     }
     service = {
         "clusterIP": "None",
@@ -191,7 +203,9 @@ def _job_json(plan: Plan, options: KubernetesOptions, run_id: str) -> str:
     return replace(batch, job=job).encode().decode()
 
 
-def _template(plan: Plan, options: KubernetesOptions, name: str, run_id: str) -> Manifest:
+def _template(
+    plan: Plan, options: KubernetesOptions, name: str, run_id: str, has_secret: bool
+) -> Manifest:
     fleet, each = plan.fleet, plan.fleet.gpus_per_machine
     gpus = {GPU: each} if fleet.on_gpu else {}
     memory = options.memory or f"{each * (16 if fleet.on_gpu else 2)}Gi"
@@ -207,7 +221,7 @@ def _template(plan: Plan, options: KubernetesOptions, name: str, run_id: str) ->
             {"name": CORES_VARIABLE, "valueFrom": cores},
             {"name": "TMPDIR", "value": SCRATCH},
         ],
-        **({"envFrom": [{"secretRef": {"name": name}}]} if options.secret else {}),
+        **({"envFrom": [{"secretRef": {"name": name}}]} if has_secret else {}),
         "resources": {
             "requests": {"cpu": str(cores_of(options, fleet)), "memory": memory, **gpus},
             "limits": gpus,

@@ -101,6 +101,7 @@ class KubernetesHandle(SchedulerHandle):
     namespace: str | None = None
     job: str = ""
     exclusive: bool = False  # the volume can be mounted on one node at a time
+    signs_cache: bool = False  # so the Job has a Secret, even without --secret
     active: bool = False  # the Job may exist
     has_files: bool = False  # the run is known to have written to the volume
     image: str | None = None  # the last one that is known to start, for the transfer pod

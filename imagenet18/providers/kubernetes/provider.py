@@ -12,7 +12,8 @@ from imagenet18.formats.job import CACHE_LINK, CODE_FILE, log_name
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.states import STARTING
 from imagenet18.formats.transitions import HandleChanged, Queued
-from imagenet18.plan.fleet import Finding, Fleet, Spec
+from imagenet18.paths import home
+from imagenet18.plan.fleet import Finding, Fleet, Spec, short_hash
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.polling import poll
@@ -56,8 +57,7 @@ class KubernetesProvider(SchedulerProvider):
                 timeout,
             ),
             data_cache=f"{WORKDIR if uses_volume(options) else CACHE_LINK}/data",
-            # Not in a bucket, whose writers may be many more than the namespace's users.
-            compile_store=f"{WORKDIR}/compiled" if uses_volume(options) else None,
+            compile_store=_compile_store(options, spec.resolved),
             ephemeral=True,
             notes=()
             if options.volume or options.output
@@ -66,10 +66,8 @@ class KubernetesProvider(SchedulerProvider):
 
     def dry_run(self, plan: Plan) -> dict[str, Any]:
         run_id = plan.run_id or secrets.token_hex(6)
-        objects = manifests.manifests(
-            plan, self.options, run_id, dict.fromkeys(self.options.secret, "")
-        )
-        return {"manifests": objects}
+        blanks = manifests.secret_data(plan, dict.fromkeys(self.options.secret, ""), "")
+        return {"manifests": manifests.manifests(plan, self.options, run_id, blanks)}
 
     def check(self, plan: Plan) -> tuple[list[Finding], checks.Cluster | None]:
         return checks.run_checks(plan, self.options)
@@ -93,6 +91,7 @@ class KubernetesProvider(SchedulerProvider):
             namespace=cluster.namespace,
             job=manifests.job_name(plan.run, record.id, plan.attempt),
             exclusive=cluster.exclusive,
+            signs_cache=plan.signs_compile_cache,
             has_files=earlier.has_files or earlier.active,
             image=earlier.image,
         )
@@ -102,12 +101,13 @@ class KubernetesProvider(SchedulerProvider):
         folder = manifests.run_folder(run.record.id)
         shared = self.allocate(job, run, WORKDIR, folder, "the volume")
         if job.previous and (earlier := KubernetesHandle.of(job.previous)).active:
-            self._delete_job(run, earlier.job)
+            self._delete_job(run, earlier)
         if uses_volume(self.options):
             self._upload(job, run, shared, log)
         elif job.previous:
             self.seed(run, self.results(run, 0))
-        objects = manifests.manifests(plan, self.options, run.record.id, job.secrets)
+        secret = manifests.secret_data(plan, job.secrets, job.signing_key)
+        objects = manifests.manifests(plan, self.options, run.record.id, secret)
         _save(run, required=True, active=True)
         if (made := kubectl.attempt("create", objects=objects)).status:
             raise UsageError(f"Kubernetes refused the job: {made.message}")
@@ -149,7 +149,7 @@ class KubernetesProvider(SchedulerProvider):
         # Saved first, since other commands assume that an active Job that is gone has run.
         _save(run, active=False)
         try:
-            self._delete_job(run, handle.job)
+            self._delete_job(run, handle)
         except BaseException:
             _save(run, active=handle.active)
             raise
@@ -259,12 +259,23 @@ class KubernetesProvider(SchedulerProvider):
         self.send_inputs(deployment, log)
         volume.delete_own_pod()
 
-    def _delete_job(self, run: RunContext, job: str) -> None:
+    def _delete_job(self, run: RunContext, handle: KubernetesHandle) -> None:
         """Deletes a Job with what it owns, and waits until its pods are gone."""
         kubectl = _kubectl(run)
-        kinds = ["job", "service", "configmap", *(["secret"] if self.options.secret else [])]
-        kubectl.delete(*(f"{kind}/{job}" for kind in kinds))
-        _delete_pods(kubectl, f"job-name={job}")
+        has_secret = self.options.secret or handle.signs_cache
+        kinds = ["job", "service", "configmap", *(["secret"] if has_secret else [])]
+        kubectl.delete(*(f"{kind}/{handle.job}" for kind in kinds))
+        _delete_pods(kubectl, f"job-name={handle.job}")
+
+
+def _compile_store(options: KubernetesOptions, cluster: checks.Cluster | None) -> str | None:
+    """Returns where the compile cache is kept: beside the results."""
+    if uses_volume(options):
+        return f"{WORKDIR}/compiled"
+    if not options.output or (cluster and cluster.refuses_secret):
+        return None
+    # The signing key is in the state folder, whose path tells apart those who share the bucket.
+    return f"{options.output.rstrip('/')}/compiled/{short_hash(str(home()))}"
 
 
 def _delete_pods(kubectl: Kubectl, label: str) -> None:

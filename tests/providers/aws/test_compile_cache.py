@@ -7,19 +7,10 @@ import pytest
 
 from tests.rig.cloud import USER, Refusal
 from tests.support.aws import launch, record_of
+from tests.support.cli import ROOT
 from tests.support.release import FIXTURES
 
-# In the image's Python: stands in for torch's launcher, "compiles" one file, and fails.
-COMPILER = """
-import os
-if "--node_rank=0" in sys.orig_argv:
-    os.makedirs(folder := os.environ["TORCHINDUCTOR_CACHE_DIR"], exist_ok=True)
-    print("the cache had", found := len(os.listdir(folder)), flush=True)
-    open(f"{folder}/kernel-{found}", "w").close()
-    os._exit(1)
-if "; import torch," in " ".join(sys.orig_argv):
-    os._exit(0)
-"""
+COMPILER = ROOT / "tests/support/compiler/sitecustomize.py"
 
 
 @pytest.fixture
@@ -29,7 +20,7 @@ def run(cli, cloud):
     def image(folder):
         packages = folder / f"opt/pytorch/lib/python{sysconfig.get_python_version()}/site-packages"
         packages.mkdir(parents=True)
-        (packages / "compiler.pth").write_text(f"import sys; exec({COMPILER!r})\n")
+        (packages / "compiler.pth").write_text(f"import sys; exec({COMPILER.read_text()!r})\n")
 
     def run(name):
         options = ["--name", name, "--max-restarts", 0]

@@ -1,6 +1,7 @@
 """Runs on a real Kubernetes node."""
 
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -11,11 +12,38 @@ import yaml
 
 from imagenet18.runs.run import read_record
 from tests.support import scheduled
-from tests.support.cli import wait_for
+from tests.support.cli import ROOT, wait_for
 from tests.support.script import SCRIPT, saved
 from tests.support.wheels import make_wheel
 
 pytestmark = pytest.mark.slow
+KEYS = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-key-secret"}
+
+
+@pytest.fixture
+def in_bucket(cli, kubernetes):
+    """The options of a run whose results go to moto, on the node's address."""
+    endpoint = f"http://{kubernetes.node_address}:5000"
+    cli.env |= KEYS | {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}
+    python = [*kubernetes.enter, sys.executable]
+    server = [*python, "-m", "moto.server", "-H", kubernetes.node_address, "-p", "5000"]
+    make = [*python, "-c", "import boto3; boto3.client('s3').create_bucket(Bucket='lab')"]
+    quiet = {"env": cli.env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    output = ["--output", "s3://lab/mine", "--env", f"AWS_ENDPOINT_URL={endpoint}"]
+    with subprocess.Popen(server, **quiet) as moto:
+        try:
+            wait_for(lambda: not subprocess.run(make, **quiet).returncode)
+            yield [*kubernetes.options, "--no-gpu", *output]
+        finally:
+            moto.terminate()
+
+
+def take_role(cli, kubernetes, role):
+    kubernetes.kubectl("create", "-f", "-", input=role)
+    kubernetes.kubectl("create", "serviceaccount", "me")
+    account = f"--serviceaccount={kubernetes.namespace}:me"
+    kubernetes.kubectl("create", "rolebinding", "me", "--role=imagenet18", account)
+    cli.env["KUBECONFIG"] = str(kubernetes.kubeconfig_for("me"))
 
 
 def pod(kubernetes, rank):
@@ -30,11 +58,8 @@ def wait_for_reason(cli, text):
 
 
 def test_with_only_the_printed_role_a_run_outlives_an_eviction(cli, kubernetes, colours, tiny):
-    kubernetes.kubectl("create", "-f", "-", input=cli("doctor", "--rbac-role").stdout)
-    kubernetes.kubectl("create", "serviceaccount", "me")
-    account = f"--serviceaccount={kubernetes.namespace}:me"
-    kubernetes.kubectl("create", "rolebinding", "me", "--role=imagenet18", account)
-    cli.env |= {"KUBECONFIG": str(kubernetes.kubeconfig_for("me")), "TOKEN": "hunter2-3f9a7c1e"}
+    take_role(cli, kubernetes, cli("doctor", "--rbac-role").stdout)
+    cli.env["TOKEN"] = "hunter2-3f9a7c1e"
     workdir = kubernetes.volume / "imagenet18-work"
     slowly, throttle = scheduled.throttled(kubernetes.volume, "/volume")
     training = ["--data", colours, "--schedule", tiny, "--epochs", scheduled.EPOCHS]
@@ -118,41 +143,42 @@ def test_a_part_of_a_fleet_gives_up_its_gpus_with_nobody_following(cli, kubernet
 
 
 @pytest.mark.thorough
-def test_with_results_in_s3_a_run_continues_after_its_time_limit(cli, kubernetes):
-    endpoint = f"http://{kubernetes.node_address}:5000"
-    server = [sys.executable, "-m", "moto.server", "-H", kubernetes.node_address, "-p", "5000"]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    keys = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-key-secret"}
-    cli.env |= keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}
+def test_with_results_in_s3_a_run_continues_after_its_time_limit(cli, kubernetes, in_bucket):
     (cli.folder / "set.csv").write_text("1,2")
-    with subprocess.Popen([*kubernetes.enter, *server], env=cli.env, **quiet) as moto:
-        try:
-            make = [
-                sys.executable,
-                "-c",
-                "import boto3; boto3.client('s3').create_bucket(Bucket='lab')",
-            ]
-            wait_for(
-                lambda: (
-                    not subprocess.run([*kubernetes.enter, *make], env=cli.env, **quiet).returncode
-                )
-            )
-            options = [*kubernetes.options, "--volume", "", "--output", "s3://lab/mine", "--no-gpu"]
-            options += [f"--secret={name}" for name in keys] + [
-                "--env",
-                f"AWS_ENDPOINT_URL={endpoint}",
-            ]
-            limits = ["--max-hours", 30 / 3600, "--max-restarts", 1]
-            status = cli.json(
-                "launch", *options, *limits, *SCRIPT, "--data", "set.csv", "--yes", status=1
-            )
-        finally:
-            moto.terminate()
+    options = [*in_bucket, "--volume", "", *(f"--secret={name}" for name in KEYS)]
+    limits = ["--max-hours", 30 / 3600, "--max-restarts", 1]
+    status = cli.json("launch", *options, *limits, *SCRIPT, "--data", "set.csv", "--yes", status=1)
     assert (status["state"], status["attempt"]) == ("stopped", 2)
     assert status["error"] == "it reached its time limit"
     state = saved(status)
     assert (state["found"], state["data"], state["saved"]) == (["0.json"], {"set.csv": "1,2"}, True)
     assert not kubernetes.leftovers()
+
+
+def test_the_next_job_gets_the_compile_cache_from_s3_unless_it_may_have_no_secret(
+    cli, kubernetes, in_bucket
+):
+    role = yaml.safe_load(cli("doctor", "--rbac-role").stdout)
+    take_role(cli, kubernetes, yaml.safe_dump(role))
+    shutil.copytree(ROOT / "tests/support/compiler", kubernetes.volume / "compiler")
+    # The keys are not given as secrets here, so that only the cache needs a Secret.
+    env = [f"--env={name}={value}" for name, value in KEYS.items()]
+    options = [*in_bucket, *env, "--env=PYTHONPATH=/volume/compiler", "--data", "demo"]
+
+    def run():
+        done = cli("launch", *options, "--max-restarts", 0, "--", "--compile", status=1)
+        return done.stdout + done.stderr
+
+    assert "the cache had 0" in run()
+    assert "the cache had 1" in run()
+    wait_for(lambda: not kubernetes.leftovers(), 30, pause=0.5)
+
+    role["rules"] = [rule for rule in role["rules"] if rule["resources"] != ["secrets"]]
+    kubernetes.kubectl("replace", "-f", "-", input=yaml.safe_dump(role))
+    said = run()
+    assert "the cache had 0" in said
+    assert "needs a Secret, and you may not create one" in said
+    wait_for(lambda: not kubernetes.leftovers(), 30, pause=0.5)
 
 
 def test_the_dry_runs_manifests_run_by_themselves_and_install_what_is_missing(cli, kubernetes):

@@ -67,6 +67,16 @@ def test_a_users_text_is_not_expanded_and_a_secret_is_not_shown(monkeypatch):
     assert json.loads(found["ConfigMap"]["data"]["job.json"])["env"] == {"A": "$(TOKEN)"}
 
 
+def test_only_a_compile_cache_in_a_bucket_needs_a_secret():
+    found = objects(schedule="fast", output="s3://lab/runs")
+    assert found["Secret"]["data"] == {"IMAGENET18_SIGNING_KEY": ""}
+    assert pod_of(found)[2]["envFrom"] == [
+        {"secretRef": {"name": found["Job"]["metadata"]["name"]}}
+    ]
+    assert "Secret" not in objects(schedule="fast")
+    assert "Secret" not in objects(schedule="demo", output="s3://lab/runs")
+
+
 def test_code_goes_in_the_config_map_only_if_it_fits(tmp_path):
     (tmp_path / "s.py").touch()
     for size, fits in ((500_000, True), (900_000, False)):
