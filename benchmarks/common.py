@@ -18,6 +18,12 @@ def imagenet18(home: Path, *arguments: object) -> dict:
     return json.loads(subprocess.check_output(argv, env=env))
 
 
+def packing(data: Path, pack: Path, held_out: float = 0) -> list[object]:
+    """Returns the command that packs `data`. With `held_out`, that share of train/ is its val/."""
+    source, split = (data / "train", ["--val-fraction", held_out]) if held_out else (data, [])
+    return ["data", "prepare", source, pack, *split, "--schedule", "demo"]  # at full size only
+
+
 def table(headings, rows):
     """Returns the lines of a Markdown table."""
     lines = [f"| {' | '.join(map(str, row))} |" for row in (headings, *rows)]

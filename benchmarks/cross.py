@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from benchmarks.common import ROOT, imagenet18, table
+from benchmarks.common import ROOT, imagenet18, packing, table
 
 TRAINER = {"no_bn_wd": True, "label_smoothing": 0.1, "val_every": 0, "fill_last_batch": True}
 FLAGS = {"sgd": ["--nesterov", "--wd", "5e-4"], "muon": ["--optimizer", "muon", "--wd", "0.1"]}
@@ -90,10 +90,9 @@ def main():
     source = parser.parse_args().data.resolve()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        prepare = ["data", "prepare", "--schedule", "demo"]  # which needs only the full size
         held_out, pack = folder / "held-out", folder / "pack"
-        imagenet18(folder, *prepare, source / "train", held_out, "--val-fraction", HELD_OUT)
-        imagenet18(folder, *prepare, source, pack)
+        imagenet18(folder, *packing(source, held_out, HELD_OUT))
+        imagenet18(folder, *packing(source, pack))
         for line in run(train_on_one_core, held_out, pack, CPU, os.cpu_count()):
             print(line, flush=True)
 

@@ -21,7 +21,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import cross
-from benchmarks.common import ROOT, table
+from benchmarks.common import ROOT, packing, table
 
 STEPS = ("measured", "correct", "accurate")
 MODULES = (
@@ -149,9 +149,7 @@ class GpuCheck:
             own_flags = [[*own, *map(str, tiny * (not self.on_gpu))] for own in own_flags]
             return self.last_json("benchmarks.side_by_side", data, json.dumps(own_flags), *flags)
 
-        held_out = self.prepare(
-            self.folders / "train", "held-out", "--val-fraction", cross.HELD_OUT
-        )
+        held_out = self.prepare("held-out", cross.HELD_OUT)
         for line in cross.run(train, held_out, self.pack, cross.GPU, len(cross.RUNS)):
             self.write(line)
         return "above"
@@ -181,11 +179,10 @@ class GpuCheck:
 
     @cached_property
     def pack(self):
-        return self.prepare(self.folders, "pack")
+        return self.prepare("pack")
 
-    def prepare(self, source, name, *options):
-        only_full_size = ["--schedule", "demo"]
-        self.imagenet18("data", "prepare", source, self.scratch / name, *only_full_size, *options)
+    def prepare(self, name, held_out=0):
+        self.imagenet18(*packing(self.folders, self.scratch / name, held_out))
         return self.scratch / name
 
     def attempt(self, name, check, *arguments):

@@ -19,13 +19,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.common import ROOT, imagenet18
+from benchmarks.common import ROOT, imagenet18, packing
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.epochs import extended_length
 
 SIZES = {96: 24, 128: 32, 224: 48, 288: 64}
 RATES = {"fast": (0.3, 0.6, 1.2), "sprint": (0.008, 0.016, 0.032)}
 BEST_RATES = {"fast": 0.6, "sprint": 0.008}  # as `rates` found them
+HELD_OUT = 0.1
 SEEDS = (0, 1, 2)
 SPRINT_EPOCHS = 8  # about as many as reach `fast`'s top-5
 EQUAL_EPOCHS = 4
@@ -47,14 +48,13 @@ def scaled_down(name):
 
 
 class Launcher:
-    def __init__(self, folder, source, *packing):
+    def __init__(self, folder, data, held_out):
         self.folder = folder
         (folder / "code").mkdir()
         shutil.copy(ROOT / "benchmarks/narrow.py", folder / "code")
         for name in RATES:
             (folder / f"{name}.json").write_text(json.dumps(scaled_down(name)))
-        only_full_size = ["--schedule", folder / "fast.json"]
-        imagenet18(folder, "data", "prepare", source, folder / "pack", *only_full_size, *packing)
+        imagenet18(folder, *packing(data, folder / "pack", held_out))
 
     def train(self, name, epochs=None, lr=None, seed=0, flags=()):
         """Returns the last top-5, and the seconds from the command to its exit."""
@@ -134,10 +134,8 @@ def main():
     given = parser.parse_args()
     at_once = max(1, os.cpu_count() // 2)  # only the race is timed
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(at_once) as pool:
-        source, packing = given.data, []
-        if given.experiment == "rates":
-            source, packing = given.data / "train", ["--val-fraction", 0.1]
-        launcher = Launcher(Path(folder), source.resolve(), *packing)
+        held_out = HELD_OUT if given.experiment == "rates" else 0
+        launcher = Launcher(Path(folder), given.data.resolve(), held_out)
         found = experiments[given.experiment](launcher, pool, deadline)
     print(json.dumps(found))
 

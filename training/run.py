@@ -264,7 +264,7 @@ class Run:
     def _may_extend(self) -> bool:
         """True if a miss of the target would make the run go on."""
         has_more = self._state.extensions < self._config.most_extensions
-        return bool(self._target and self._args.schedule.decay_start and has_more)
+        return bool(self._target and self._args.schedule.can_extend and has_more)
 
     def _epochs(self) -> tuple[Epoch, ...]:
         """Returns the epochs to run now. Extra epochs wait until after the last extension."""

@@ -143,7 +143,7 @@ def _extensions(
     added = []
     for count in range(begun, settings.most_extensions):
         missed, _ = extended(count)
-        if not missed.decay_start:
+        if not missed.can_extend:
             break
         longer, longer_epochs = extended(count + 1)
         added.append(longer_epochs[missed.decay_start : longer.epochs])  # less any extra epochs

@@ -85,6 +85,11 @@ class Schedule:
         """The epoch at which the last learning-rate phase starts."""
         return self.lr_phases[-1].start
 
+    @property
+    def can_extend(self) -> bool:
+        """True if there is an epoch before the final decay, for a miss to go back to."""
+        return self.decay_start > 0
+
     def first_batch(self, world: int) -> int:
         """Returns the global batch of epoch 0, as it is written."""
         return self.data[0].batch * (self.tuned_world or world)
