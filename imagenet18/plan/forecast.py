@@ -8,7 +8,7 @@ from imagenet18.plan.fleet import DataSize, Fleet, Hardware
 from imagenet18.plan.history import Measured
 from imagenet18.plan.training import Training
 from imagenet18.recipe.catalog import is_for_imagenet
-from imagenet18.recipe.estimate import Basis, Scenario, epoch_of_the_target, estimate
+from imagenet18.recipe.estimate import UNKNOWN_GPU, Basis, Scenario, epoch_of_the_target, estimate
 from imagenet18.recipe.schedule import (
     IMAGENET_TRAIN_IMAGES,
     IMAGENET_VAL_IMAGES,
@@ -57,7 +57,7 @@ def forecast(
     if settings.short_epoch:
         images = min(images, SHORT_EPOCH_BATCHES * max(epoch.global_batch for epoch in epochs))
         val_images = min(val_images, images)
-    hardware = fleet.hardware or Hardware("", "GPU", 25)
+    hardware = fleet.hardware or Hardware("", UNKNOWN_GPU, 25)
     scenario = Scenario(
         epochs=epochs,
         images=images,

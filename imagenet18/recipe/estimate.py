@@ -70,7 +70,8 @@ GPU_SPEEDS = {
     "RTX PRO 4500": (0.89, 1.2, 1.6),  # 800 GB/s, 203 dense TFLOPS; a V100 has 900 and 125
     "RTX PRO Server 6000": (1.8, 2.7, 4.0),  # 1,597 GB/s, 500 dense TFLOPS
 }
-_UNKNOWN_GPU = (0.33, 1.0, 5.0)
+UNKNOWN_GPU = "GPU"
+_UNKNOWN_GPU_SPEEDS = (0.33, 1.0, 5.0)
 _FP32_SLOWDOWN = 3
 _ARITHMETIC_SHARE = 0.2  # of ResNet-50's time on a GPU; the rest goes on memory traffic
 _SPREAD = 0.1  # between runs of one recipe on one fleet
@@ -134,7 +135,7 @@ def estimate(work: Scenario) -> Estimate:
             found.append(epoch_seconds(epoch, work.images, work.machines, costs))
         return found
 
-    least, likely, most = GPU_SPEEDS.get(work.gpu, _UNKNOWN_GPU)
+    least, likely, most = GPU_SPEEDS.get(work.gpu, _UNKNOWN_GPU_SPEEDS)
     if work.graphed and work.gpu == GRAPHED.gpu:  # nothing is carried over from another card
         least = most = likely
     network = min(work.gbit, 100) / _V100_GBIT  # one interface carries no more
@@ -143,6 +144,7 @@ def estimate(work: Scenario) -> Estimate:
     fastest = sum(seconds(most, max(network, 1)))
     known = [bool(_alike(work.measured, epoch)) for epoch in work.epochs]
     spread = _SPREAD
+    gpu = "a GPU of unknown type" if work.gpu == UNKNOWN_GPU else f"the {work.gpu}"
     if all(known):
         basis = Basis("measured", "from your own runs on this hardware")
     elif any(known):
@@ -151,11 +153,11 @@ def estimate(work: Scenario) -> Estimate:
         basis = Basis("guess", f"a guess, which takes {work.arch} to be as fast as resnet50")
         spread = _SPREAD_BEYOND_THE_FIT
     elif work.graphed:
-        scaled = "" if work.gpu == GRAPHED.gpu else f", scaled to the {work.gpu}"
+        scaled = "" if work.gpu == GRAPHED.gpu else f", scaled to {gpu}"
         basis = Basis("extrapolated", f"from {GRAPHED.source} the {GRAPHED.gpu}{scaled}")
         spread = GRAPHED.spread
     elif work.gpu != "V100":
-        basis = Basis("extrapolated", f"extrapolated from V100s to the {work.gpu}")
+        basis = Basis("extrapolated", f"extrapolated from V100s to {gpu}")
     elif _is_like_the_records(work):
         basis = Basis("fitted", "fitted to the 2018 records on V100s")
     else:

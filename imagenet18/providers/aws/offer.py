@@ -18,6 +18,7 @@ from imagenet18.providers.aws.instances import INSTANCE_TYPES, RETIRED, TABLE_DA
 from imagenet18.providers.aws.node_role import node_policy
 from imagenet18.providers.aws.requests import FleetRequest
 from imagenet18.providers.remote_nodes import REMOTE_ENV
+from imagenet18.recipe.estimate import UNKNOWN_GPU
 
 # Huge pages make libfabric fail when a loader forks.
 NODE_ENV = REMOTE_ENV | {"OMP_NUM_THREADS": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
@@ -42,7 +43,7 @@ _SETUP_OF_KEPT = (
 
 def unresolved(options: AwsOptions) -> ResolvedAwsConfig:
     name = options.instance_types[0]
-    unknown = InstanceType(name, options.gpus_per_machine or 1, "GPU", 0, 10, 0, 0, None)
+    unknown = InstanceType(name, options.gpus_per_machine or 1, UNKNOWN_GPU, 0, 10, 0, 0, None)
     return ResolvedAwsConfig(INSTANCE_TYPES.get(name, unknown), region=options.region or "<REGION>")
 
 

@@ -64,6 +64,8 @@ def run_checks(plan: Plan, options: KubernetesOptions) -> tuple[list[Finding], C
 def _fix_for(message: str) -> str:
     if "cannot create resource" in message:
         return ROLE_FIX
+    if "exceeded quota" in message:
+        return "delete what the namespace no longer needs, or ask for a larger quota"
     if "is invalid" in message or "BadRequest" in message:
         return "correct --pod-overlay, if you gave one; the Job needs Kubernetes 1.29 or newer"
     return "check --context and --namespace"
@@ -93,7 +95,7 @@ def _check_secret(kubectl: Kubectl) -> list[Finding]:
             return warning(f"you may not {verb} one", ROLE_FIX)
     tried = kubectl.attempt("create", "secret", "generic", "imagenet18-check", "--dry-run=server")
     if tried.status:
-        return warning(f"the cluster says: {tried.message}", "ask its administrator to allow one")
+        return warning(f"the cluster says: {tried.message}", _fix_for(tried.message))
     return []
 
 

@@ -47,21 +47,21 @@ class KubernetesProvider(SchedulerProvider):
     def plan(self, spec: Spec) -> Fleet:
         options = self.options
         timeout = f"if only some pods start, they give up after {options.start_timeout}"
+        place = options.output or (options.volume and f"the volume {options.volume}")
         return self.fleet(
             spec,
             "on Kubernetes" + (f" at {options.context}" if options.context else ""),
             self._python,
             setup=(
-                "create a ConfigMap, a headless Service and an Indexed Job, with kubectl",
+                "create a ConfigMap, any Secret, a headless Service and an Indexed Job",
                 "install any missing Python packages in each pod",
                 timeout,
+                *([f"keep the results in {place}"] if place else []),
             ),
             data_cache=f"{WORKDIR if uses_volume(options) else CACHE_LINK}/data",
             compile_store=_compile_store(options, spec.resolved),
             ephemeral=True,
-            notes=()
-            if options.volume or options.output
-            else (f"To keep the results, {checks.NEEDS_STORAGE}.",),
+            notes=() if place else (f"To keep the results, {checks.NEEDS_STORAGE}.",),
         )
 
     def dry_run(self, plan: Plan) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from imagenet18.providers.aws.instances import (
     RETIRED,
     InstanceType,
 )
+from imagenet18.recipe.estimate import UNKNOWN_GPU
 from imagenet18.text import local_time
 
 
@@ -218,7 +219,7 @@ def _specification(found: dict[str, Any]) -> InstanceType:
     return InstanceType(
         name=found["InstanceType"],
         gpus=sum(max(1, gpu.get("Count", 1)) for gpu in gpus),
-        gpu=gpus[0]["Name"] if gpus else "GPU",
+        gpu=gpus[0]["Name"] if gpus else UNKNOWN_GPU,
         vcpus=found["VCpuInfo"]["DefaultVCpus"],
         gbit=sum(card.get("PeakBandwidthInGbps", 10) for card in cards) or 10,
         efa_cards=network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 0),
