@@ -175,7 +175,8 @@ def test_the_next_job_gets_the_compile_cache_from_s3_unless_it_may_have_no_secre
 
     kubernetes.kubectl("create", "quota", "none", "--hard=secrets=0")
     wait_for(lambda: "used" in kubernetes.kubectl("get", "quota", "-o", "json"))
-    assert "ask for a larger quota" in cli.error("launch", *options, "--secret=AWS_ACCESS_KEY_ID")
+    cli.env["TOKEN"] = "hunter2-3f9a7c1e"
+    assert "ask for a larger quota" in cli.error("launch", *options, "--secret", "TOKEN")
 
     role["rules"] = [rule for rule in role["rules"] if rule["resources"] != ["secrets"]]
     kubernetes.kubectl("replace", "-f", "-", input=yaml.safe_dump(role))
