@@ -114,7 +114,8 @@ class GpuCheck:
     def main_job(self):
         """Launches `fast`, shortened, with a stop and a resume."""
         data = self.pack if self.photos else "demo"
-        length = ["--epochs", 12, "--lr", 0.2] if self.on_gpu else ["--epochs", 8]
+        # A tiny epoch takes a tenth of a second, and the run must still be going when `stop` comes.
+        length = ["--epochs", 12, "--lr", 0.2] if self.on_gpu else ["--epochs", 100]
         launch = ["launch", *LOCAL, "--data", data, "--schedule", self.schedule_file("fast")]
         flags = [] if self.on_gpu else ["--short-epoch"]
         run = self.imagenet18(*launch, *length, "--detach", flags=flags)["run"]
