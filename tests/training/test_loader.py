@@ -20,8 +20,11 @@ from tests.support.datasets import COLOURS, picture, shared
 from tests.support.trainer import assert_identical, train_here, weights
 from training.data import crops, pictures, tiles
 from training.data.batches import train_specs
+from training.data.cache import keep_decoded
 from training.data.datasets import open_for_training, open_parts
 from training.data.loader import load
+from training.devices import choose_device
+from training.distributed.world import World
 from training.tools.prepare import prepare
 
 PHASES = "[{ep: 0, sz: 16, bs: 12, trndir: -sz/70}, {ep: 2, sz: 40, bs: 9}, {ep: [0, 3], lr: 0.01}]"
@@ -97,6 +100,15 @@ def test_a_run_from_a_pack_learns_as_one_from_folders_and_the_cache_changes_noth
     notes = [event["message"] for event in read_events(tmp_path / "b", "note")]
     assert ["stay decoded" in note for note in notes] == [True, False]
     assert_identical(weights(tmp_path / "b/final.pt"), weights(tmp_path / "c/final.pt"))
+
+
+def test_images_packed_as_bare_pixels_are_not_cached(root, tmp_path):
+    prepare(str(root / "folders"), str(tmp_path / "pack"), ["20", "full"])
+    epochs = resolve(parse_schedule(PHASES.replace("-sz/70", "-sz/20"), "s"), 1)
+    dataset = open_for_training(str(tmp_path / "pack"), epochs)
+    notes = keep_decoded(dataset, epochs, "on", World(choose_device("cpu", 0)))
+    # 36 images, 90 px high and from 80 to 255 px wide, at three bytes a pixel and one for a flag.
+    assert notes == ["The images of train-full stay decoded in memory: 1.6 MB of pixels"]
 
 
 def test_a_later_phases_images_may_still_be_on_their_way(root, tmp_path):

@@ -24,7 +24,7 @@ def keep_decoded(dataset: Dataset, epochs: tuple[Epoch, ...], wish: str, world: 
     room = shared_memory.room() * _SHARE_OF_ROOM
     notes = []
     for number, (images, count) in enumerate(uses.items()):
-        if not isinstance(images, PackedImages) or images.is_kept_decoded:
+        if not isinstance(images, PackedImages) or not images.needs_decoding:
             continue
         # The ranks of a node share a launcher, and so its process id.
         owner = os.getppid() if world.size > 1 else os.getpid()

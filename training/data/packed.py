@@ -77,8 +77,9 @@ class PackedImages:
         return len(self._index) + int(self._pixel_bytes().sum())
 
     @property
-    def is_kept_decoded(self) -> bool:
-        return self._decoded is not None
+    def needs_decoding(self) -> bool:
+        """False if the images are kept decoded already, or were all packed as bare pixels."""
+        return self._decoded is None and bool(self._pixel_bytes().any())
 
     def keep_decoded_in(self, path: Path) -> None:
         """`path` has `decoded_bytes` of zeros: a flag for each image, and then all their pixels."""
