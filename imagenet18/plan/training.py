@@ -114,10 +114,11 @@ def trainer_workload(
     if settings.compile or (settings.cuda_graphs and fleet.on_gpu):
         env[COMPILE_CACHE_VARIABLE] = fleet.compile_cache
     packages, files = _PACKAGES.split(), {}
-    if settings.arch.startswith(TIMM_PREFIX):
+    if needs_timm := settings.arch.startswith(TIMM_PREFIX):
         packages.append("timm=timm")
-    if weights and settings.resume:  # it is sent as it is
-        packages += ["safetensors=safetensors"] if weights.path.suffix == ".safetensors" else []
+    # timm imports safetensors, and a file to resume from is sent as it is.
+    if needs_timm or (weights and settings.resume and weights.path.suffix == ".safetensors"):
+        packages.append("safetensors=safetensors")
     if settings.schedule:
         packages += ["bs4=beautifulsoup4", "soupsieve=soupsieve"]  # to read the file
         files[_SCHEDULE_FILE] = _schedule_text(training.schedule).encode()

@@ -207,13 +207,14 @@ def test_another_model_and_another_optimizer_are_one_file_each(tmp_path):
 
 
 @pytest.mark.slow
-def test_nodes_install_timm_only_for_its_models_and_it_needs_no_other_package(tmp_path):
+def test_nodes_install_timm_and_all_that_it_imports_only_for_its_models(tmp_path):
     def packages(arch):
         options = load_options({"provider": "local", "trainer_flags": ("--arch", arch)})
         return Planner(options).plan(get_provider(options)).workload.packages
 
     with patch.dict(os.environ, IMAGENET18_HOME=str(tmp_path)):
-        assert set(packages("timm:resnet18")) - set(packages("resnet18")) == {"timm=timm"}
-    # packages.sh leaves out its dependencies.
-    script = "import sys; sys.modules.update(huggingface_hub=None, safetensors=None); import timm"
+        added = set(packages("timm:resnet18")) - set(packages("resnet18"))
+    assert added == {"timm=timm", "safetensors=safetensors"}
+    # packages.sh leaves out its other dependencies.
+    script = "import sys; sys.modules.update(huggingface_hub=None); import timm"
     subprocess.run([sys.executable, "-c", f"{script}; timm.create_model('test_vit')"], check=True)
