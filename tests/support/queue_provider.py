@@ -15,19 +15,30 @@ from imagenet18.paths import home
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.options import option
 from imagenet18.providers.deploy import Deployment
-from imagenet18.providers.scheduler import JobState, SchedulerOptions, SchedulerProvider, batch_job
+from imagenet18.providers.scheduler import (
+    JobState,
+    SchedulerOptions,
+    SchedulerProvider,
+    batch_job,
+    first_attempt,
+)
 from imagenet18.remote.connection import LocalConnection
 from imagenet18.store.folder import FolderStore
 
 JOB = """
 while [ -e "$1" ]; do sleep 0.1; done
-echo running >state
+echo running >"$3"
 for rank in $(seq 0 "$2"); do
   "$0" -m imagenet18.agent.batch "$rank" localhost localhost 29500 <job.json &
 done
 wait
-echo ended >state
+echo ended >"$3"
 """
+
+
+def state_file(run):
+    """Each job has its own, since the one before may still be exiting."""
+    return run.folder / f"job/state-{first_attempt(run.record)}"
 
 
 @dataclass(frozen=True)
@@ -51,22 +62,23 @@ class QueueProvider(SchedulerProvider):
         shared = self.allocate(job, run, str(run.folder), str(folder), "this computer")
         Deployment(job, run, lambda _: LocalConnection(), nodes=[shared]).upload_code()
         (folder / "job.json").write_bytes(batch_job(job.plan, "cache", 60, folder=".").encode())
-        (folder / "state").write_text("waiting")
-        argv = ["sh", "-c", JOB, sys.executable, home() / "hold", str(run.record.machines - 1)]
+        state_file(run).write_text("waiting")
+        last_rank = str(run.record.machines - 1)
+        argv = ["sh", "-c", JOB, sys.executable, home() / "hold", last_rank, state_file(run)]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         shell = subprocess.Popen(argv, cwd=folder, start_new_session=True, **quiet)
         (folder / "pid").write_text(str(shell.pid))
         run.apply(Queued("it has just been submitted"))
 
     def job_state(self, run):
-        phase = (run.folder / "job/state").read_text().strip() or "running"
+        phase = state_file(run).read_text().strip() or "running"
         return JobState(phase, f"lane {self.options.lane} is busy" if phase == "waiting" else "")
 
     def end_job(self, run):
         if self.job_state(run).phase != "ended":
             with suppress(ProcessLookupError):
                 killpg(int((run.folder / "job/pid").read_text()), SIGKILL)
-            (run.folder / "job/state").write_text("ended")
+            state_file(run).write_text("ended")
 
     def results(self, run, rank):
         return FolderStore(run.folder / "job/results")
