@@ -26,7 +26,7 @@ from benchmarks.common import ROOT, packing, table
 STEPS = ("measured", "correct", "accurate")
 MODULES = (
     *("torch", "torchvision", "PIL", "cv2", "simplejpeg", "yaml", "bs4", "pydantic", "typer"),
-    *("rich", "pytest", "xdist", "hypothesis"),
+    *("rich", "safetensors", "pytest", "xdist", "hypothesis"),
 )
 TINY_PHASES = [{"ep": 0, "sz": 24, "bs": 8}, {"ep": [0, 1], "lr": 0.01}]
 FULL_BATCH_GIGABYTES = 40
