@@ -37,7 +37,7 @@ from training.distributed.transport import (
 )
 from training.distributed.world import World
 from training.engine.engine import Engine
-from training.metrics.events import EventWriter
+from training.events import EventWriter
 from training.models import build_model
 from training.run import Reason, Run
 from training.trainer import Trainer

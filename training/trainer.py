@@ -16,10 +16,15 @@ from training.data.loader import Batch
 from training.data.sampler import EpochPlan
 from training.distributed.world import World
 from training.engine.engine import Engine
-from training.metrics.async_metrics import AsyncMetrics, Step, StepMetrics, Timestamps
-from training.metrics.events import EventWriter
-from training.metrics.logger import MetricLogger
-from training.metrics.system_metrics import SystemMetrics
+from training.events import EventWriter
+from training.metrics import (
+    AsyncMetrics,
+    MetricLogger,
+    Step,
+    StepMetrics,
+    SystemMetrics,
+    Timestamps,
+)
 from training.optimizers import is_graphed
 
 

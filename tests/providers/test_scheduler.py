@@ -20,7 +20,7 @@ from imagenet18.store.folder import FolderStore
 from imagenet18.store.statuses import read_statuses
 from tests.support.scheduled import planned
 from tests.support.script import CODE
-from training.cores import usable_cores
+from training.machine import usable_cores
 
 
 @pytest.mark.parametrize("options", [{}, {"code": str(CODE), "script": "count.py"}])

@@ -10,10 +10,10 @@ from imagenet18.formats.job import belongs_to, nccl_log_name
 from imagenet18.recipe.settings import COMPRESSIONS
 from tests.support.engines import batch, flat_state, small_engine
 from training.devices import choose_device
-from training.devices.numa import cores_to_bind
 from training.distributed.adasum import AdasumReducer
 from training.distributed.transport import logging_nccl_to, read_transport, slow_transport_warning
 from training.distributed.world import World
+from training.machine import cores_to_bind
 
 
 def write(path, text):

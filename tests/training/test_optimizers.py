@@ -13,9 +13,9 @@ from tests.support.engines import batch, flat_state, small_engine, small_model, 
 from tests.support.trainer import check_exact_resume
 from training.devices import choose_device
 from training.distributed.world import World
-from training.engine.ema import Ema
 from training.engine.engine import Engine
-from training.engine.mixing import mix
+from training.engine.loss import mix
+from training.engine.update import Ema
 from training.optimizers import assign_owners
 from training.optimizers.muon import orthogonalise
 

@@ -6,9 +6,8 @@ import torch
 
 from training.checkpoint.files import write_tensors
 from training.errors import failure_of
-from training.metrics.async_metrics import Step, StepMetrics
-from training.metrics.events import EventWriter
-from training.metrics.logger import MetricLogger
+from training.events import EventWriter
+from training.metrics import MetricLogger, Step, StepMetrics
 
 
 def warnings_for(capsys, node_seconds):

@@ -18,7 +18,7 @@ from training.data.batches import EvalConfig
 from training.data.names import respelled
 from training.distributed.world import World
 from training.engine.engine import Engine
-from training.metrics.logger import diverged
+from training.metrics import diverged
 
 # Weights alone must agree with the run in these. A checkpoint must agree in all of its identity.
 _SHAPE_OF_THE_MODEL = ("arch", "blurpool", "classes")

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from imagenet18.errors import UsageError
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE
-from training.cores import usable_cores
+from training.machine import usable_cores
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)

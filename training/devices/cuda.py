@@ -14,7 +14,7 @@ from torch.futures import Future
 
 from imagenet18.errors import UsageError
 from training.devices.base import Device, map_tensors
-from training.devices.numa import cores_to_bind
+from training.machine import cores_to_bind
 
 _CAPTURE_MODE = "thread_local"  # NCCL's watchdog and the checkpoint writer still use events
 _ALIGNMENT = 64  # bytes; a view needs at least its element's size

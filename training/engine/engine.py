@@ -26,10 +26,8 @@ from training.engine import graph_check
 from training.engine.compiling import Call, call_model, compile_call
 from training.engine.graph_check import GraphCheck, StepGraphs
 from training.engine.graphs import GraphedPass
-from training.engine.loss import PassInputs, score, training_loss
-from training.engine.mixing import mix
-from training.engine.optimizer import CombinedOptimizer
-from training.engine.overlap import OverlappedOptimizer
+from training.engine.loss import PassInputs, mix, score, training_loss
+from training.engine.optimizer import CombinedOptimizer, OverlappedOptimizer
 from training.engine.update import WeightUpdate
 from training.kernels import can_fuse
 from training.optimizers import build_optimizers, is_graphed

@@ -1,19 +1,20 @@
-"""What follows a step's gradients: the loss scale, clipping, the optimisers and the EMA."""
+"""What follows a step's gradients: the loss scale, clipping, the optimisers and the averages."""
 
+import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from imagenet18.recipe.settings import TrainConfig
-from training.engine.bn_stats import BatchNormStats
-from training.engine.ema import Ema
 from training.engine.optimizer import CombinedOptimizer
 from training.optimizers import Stage
 
 # From the usual 65,536 the first steps overflow, and a whole run has only about 3,200.
 _FIRST_LOSS_SCALE = 1024.0
 _GROWTH: dict[str, Any] = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
+_WARM_UP = 10  # the decay is at most (1 + n) / (10 + n), so random first weights fade quickly
 
 
 class WeightUpdate:
@@ -80,3 +81,67 @@ class WeightUpdate:
             self.bn_stats.undo_overflow()
         if self.ema:
             self.ema.update(self.optimizer.skipped)
+
+
+class Ema:
+    """An exponential moving average of a model's weights and buffers."""
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.model = copy.deepcopy(model).requires_grad_(False)
+        self._decay = decay
+        self._source: list[Tensor] = []
+        self._average: list[Tensor] = []
+        self._copied: list[tuple[Tensor, Tensor]] = []
+        for source, average in zip(_floats(model), _floats(self.model), strict=True):
+            if source.isfinite().all():
+                self._source.append(source)
+                self._average.append(average)
+            else:  # averaging would turn the -inf of an attention mask into NaN
+                self._copied.append((source, average))
+        # On the device, since only the device knows which steps were skipped.
+        self.updates = self._average[0].new_zeros(1)
+
+    def tensors(self) -> list[Tensor]:
+        return [*self._average, self.updates]
+
+    @torch.no_grad()
+    def update(self, skipped: Tensor) -> None:
+        decay = ((1 + self.updates) / (_WARM_UP + self.updates)).clamp(max=self._decay)
+        change = torch._foreach_sub(self._source, self._average)
+        torch._foreach_mul_(change, ((1 - decay) * (1 - skipped))[0])
+        torch._foreach_add_(self._average, change)
+        for source, average in self._copied:
+            average.copy_(source)
+        self.updates += 1 - skipped
+
+
+def _floats(model: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+
+
+class BatchNormStats:
+    """A rank's running means and variances as one vector, which without batch norm is empty."""
+
+    def __init__(self, models: Iterable[nn.Module], device: torch.device) -> None:
+        self._buffers: list[Any] = [
+            buffer
+            for model in models
+            for module in model.modules()
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+            for buffer in (module.running_mean, module.running_var)
+        ]
+        self.last_finite = torch.cat([torch.zeros(0, device=device), *self._buffers])
+
+    def get(self) -> Tensor:
+        return torch.cat(self._buffers) if self._buffers else self.last_finite
+
+    def set(self, flat: Tensor) -> None:
+        if self._buffers:
+            self.last_finite.copy_(flat)
+            lengths = [len(buffer) for buffer in self._buffers]
+            torch._foreach_copy_(self._buffers, torch.split(self.last_finite, lengths))
+
+    def undo_overflow(self) -> None:
+        """Restores what is no longer finite, or one fp16 overflow would spoil every validation."""
+        now = self.get()
+        self.set(torch.where(now.isfinite(), now, self.last_finite))

@@ -16,7 +16,7 @@ from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
 from training.extras import needing
-from training.models._blurpool import add_blurpool
+from training.models._antialiasing import add_blurpool
 
 # Left alone, these two return auxiliary logits in training, and warn about their initialisation.
 _PLAIN_OUTPUT = {"aux_logits": False, "init_weights": True}

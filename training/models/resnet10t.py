@@ -9,7 +9,7 @@ from itertools import pairwise
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
-from training.models._shortcuts import pool_shortcuts
+from training.models._antialiasing import pool_shortcuts
 
 _STEM_CHANNELS = (3, 24, 32, 64)
 

@@ -7,7 +7,7 @@ activations with 6% of the weights. Basic blocks there halve the bytes.
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
-from training.models._shortcuts import pool_shortcuts
+from training.models._antialiasing import pool_shortcuts
 
 
 def build(classes: int) -> nn.Module:

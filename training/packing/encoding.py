@@ -15,10 +15,10 @@ from PIL import Image, ImageOps
 
 from imagenet18.formats.pack import FULL
 from imagenet18.pdeathsig import die_with_parent
-from training.cores import usable_cores
 from training.data import pictures, tiles
 from training.data.packed import ORIGINAL, RAW, TILED
 from training.data.trees import Tree
+from training.machine import usable_cores
 from training.packing.archives import READ_ERRORS
 from training.packing.layout import Sample
 

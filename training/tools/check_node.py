@@ -11,7 +11,7 @@ from typing import Any
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import INITIAL_WEIGHTS
 from training.extras import missing
-from training.fabric_manager import wait_for_fabric_manager
+from training.machine import wait_for_fabric_manager
 
 
 def check_node(

@@ -1,4 +1,4 @@
-"""BlurPool: a 3 x 3 blur before each strided convolution, against aliasing."""
+"""Two ways to smooth an image before a ResNet drops pixels from it."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ _LEAST_CHANNELS = 16  # leaves out the stem
 
 
 def add_blurpool(model: nn.Module) -> None:
+    """Puts a 3 x 3 blur before each strided convolution."""
     taps = torch.tensor([0.25, 0.5, 0.25])
     for conv in model.modules():
         if (
@@ -24,3 +25,15 @@ def add_blurpool(model: nn.Module) -> None:
 
 def _blur(conv: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
     return nn.functional.conv2d(inputs[0], conv.blur, padding=1, groups=conv.in_channels)
+
+
+def pool_shortcuts(resnet: Any) -> None:
+    """Averages the four pixels of which a strided 1 x 1 convolution would drop three.
+
+    From He et al., "Bag of Tricks for Image Classification" (2019).
+    """
+    for block in (resnet.layer2[0], resnet.layer3[0], resnet.layer4[0]):
+        conv, norm = block.downsample
+        conv.stride = (1, 1)
+        pool = nn.AvgPool2d(2, ceil_mode=True, count_include_pad=False)
+        block.downsample = nn.Sequential(pool, conv, norm)
