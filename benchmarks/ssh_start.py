@@ -117,6 +117,7 @@ def main(scratch, hosts):
     def cold(measure, *arguments):
         for host in hosts.sandboxes:
             shutil.rmtree(host.home / LOGIN / "work", ignore_errors=True)
+            host.drop_connections()  # or the last round's control masters would serve this one
         time.sleep(1)
         return measure(*arguments)
 

@@ -15,8 +15,8 @@ from imagenet18.plan.options import READING, Options, Scope
 from imagenet18.providers import get_provider
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.flags import parse_flags
-from imagenet18.remote.tools import call_tool
 from imagenet18.text import print_table
+from imagenet18.training_tools import call_tool
 from imagenet18.views import bench as views
 
 app = typer.Typer(help="Measure the loader, a training step, or the network.", no_args_is_help=True)

@@ -28,9 +28,9 @@ from imagenet18.paths import absolute, located
 from imagenet18.plan.options import flag
 from imagenet18.providers import FOR_PACKING, PROVIDERS
 from imagenet18.recipe.catalog import load_schedule
-from imagenet18.remote.tools import call_tool
 from imagenet18.store import is_url
 from imagenet18.text import amount, plural, say
+from imagenet18.training_tools import call_tool
 
 app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
 

@@ -20,9 +20,9 @@ from imagenet18.json_output import print_json
 from imagenet18.paths import ON_NODE, located
 from imagenet18.recipe.conflicts import check_sharpness_flags
 from imagenet18.recipe.settings import TrainConfig, read_setting
-from imagenet18.remote.tools import call_tool
 from imagenet18.runs.models import find_model
 from imagenet18.store import is_url
+from imagenet18.training_tools import call_tool
 from imagenet18.views.scores import print_by_class, print_scores
 
 _SHARPNESS = "With --sharpness"

@@ -8,9 +8,9 @@ from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
 from imagenet18.paths import absolute
 from imagenet18.plan.options import Options, Scope
-from imagenet18.remote.tools import call_tool
 from imagenet18.runs.models import find_model
 from imagenet18.text import say, warn
+from imagenet18.training_tools import call_tool
 
 
 @with_options(Scope.FIND)

@@ -10,9 +10,9 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.json_output import error_keys, print_json_stream
 from imagenet18.paths import absolute
 from imagenet18.progress import progress
-from imagenet18.remote.tools import stream_tool
 from imagenet18.runs.models import find_model
 from imagenet18.text import warn
+from imagenet18.training_tools import stream_tool
 from imagenet18.views import predictions as views
 
 

@@ -18,9 +18,9 @@ from imagenet18.plan.fleet import DataSize, Finding, Fleet, Spec
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.remote_data import size_in_store
-from imagenet18.remote.tools import tool_argv
 from imagenet18.store import is_url
 from imagenet18.store.base import Store
+from imagenet18.training_tools import tool_argv
 
 Log = Callable[[str], None]
 

@@ -21,10 +21,10 @@ from imagenet18.polling import poll
 from imagenet18.providers.base import Log, User
 from imagenet18.providers.survey import local_source, packing_arguments, read_manifest, survey
 from imagenet18.remote.connection import Connection
-from imagenet18.remote.tools import call_tool
 from imagenet18.store import is_url, list_data, open_store
 from imagenet18.store.base import MissingError, Store
 from imagenet18.text import amount, plural
+from imagenet18.training_tools import call_tool
 
 _USD_PER_GB_MONTH = 0.023
 _UPLINKS_MBIT = (20, 1000)

@@ -25,8 +25,8 @@ from imagenet18.plan.fleet import Finding
 from imagenet18.providers.base import Job, Log, RunContext
 from imagenet18.providers.data import DataUploader
 from imagenet18.remote.connection import Connection, Result
-from imagenet18.remote.tools import read_answer
 from imagenet18.store import is_url, store_module
+from imagenet18.training_tools import read_answer
 
 _SLOW_SECONDS = 1800  # as to install packages, or to list a million files on a network disk
 _RENEW_LEASE = 'echo $(($(date +%s) + 600)) 1<>"$1"'

@@ -32,10 +32,10 @@ from imagenet18.providers.nodes import is_fresh
 from imagenet18.providers.remote_nodes import REMOTE_ENV
 from imagenet18.providers.results import upload_files
 from imagenet18.providers.survey import packing_arguments
-from imagenet18.remote.tools import tool_argv
 from imagenet18.store.base import Store
 from imagenet18.store.statuses import read_attempt_log, read_statuses
 from imagenet18.text import warn
+from imagenet18.training_tools import tool_argv
 
 _CORES_PER_GPU = 4  # fits nearly any GPU node
 _FRESH_SECONDS = 6  # an older heartbeat only prompts a query, so a wrong clock does no harm

@@ -15,8 +15,8 @@ from imagenet18.plan.fleet import DataSize, Fleet
 from imagenet18.plan.forecast import GENERATED_SIZES
 from imagenet18.plan.options import Options
 from imagenet18.plan.workload import Data
-from imagenet18.remote.tools import call_tool
 from imagenet18.store import is_url
+from imagenet18.training_tools import call_tool
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,18 @@
 import errno
 import io
 import json
+import os
+import selectors
 import shlex
+import signal
+import subprocess
+import tempfile
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +28,7 @@ _START_SECONDS = 45
 _SILENCE_SECONDS = 20
 _RECONNECT_SECONDS = 3  # sshd penalises an address that connects too often
 _MAX_SESSIONS = 6  # sshd allows ten on a connection, which the user's own shells may share
+_CANNOT_RUN = (126, 127)  # a shell's statuses; any other may be the local program's own
 
 
 class BrokenError(Exception):
@@ -45,6 +53,62 @@ class Stream(ABC):
     @abstractmethod
     def post_mortem(self) -> tuple[int | None, str]:
         """Closes a failed stream. Returns the line's exit status if known, and any error output."""
+
+
+class ProcessStream(Stream):
+    """The pipes of a local program that runs the line, such as ssh or kubectl."""
+
+    def __init__(self, name: str, argv: list[str]) -> None:
+        # A file, since a pipe that nobody reads would fill up and stall the program.
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the stream)
+        try:
+            # In a session of its own it cannot prompt, and outlives a Ctrl-C that we handle.
+            self._process = subprocess.Popen(
+                argv,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._errors.close()
+            raise UnreachableError(f"cannot reach {name}: {argv[0]}: {error.strerror}") from error
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        os.set_blocking(self._input.fileno(), False)
+        self._end = weakref.finalize(self, _end, self._process, self._errors)  # also at exit
+
+    def send(self, data: bytes) -> None:
+        left = memoryview(data)
+        while left:
+            self._wait(self._input, selectors.EVENT_WRITE)
+            try:
+                left = left[self._input.write(left) or 0 :]
+            except OSError as error:
+                raise BrokenError from error
+
+    def recv(self, size: int) -> bytes:
+        self._wait(self._output, selectors.EVENT_READ)
+        return self._output.read(size)
+
+    def close(self) -> None:
+        self._end()
+
+    def post_mortem(self) -> tuple[int | None, str]:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status, said = self._process.returncode, last_lines(self._errors)
+        self.close()
+        if status in _CANNOT_RUN:
+            return status, said
+        return None, said or (f"exit status {status}" if status else "")
+
+    def _wait(self, pipe: IO[bytes], event: int) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(pipe, event)
+            if not selector.select(self.timeout):
+                raise BrokenError
 
 
 class RpcConnection(Connection):
@@ -120,7 +184,8 @@ class RpcConnection(Connection):
         program = "~/" + shlex.quote(python[2:]) if python[:2] == "~/" else shlex.quote(python)
         loader = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
         session = _Session(self._open(f"{program} -ISc '{loader}'"))
-        if (last_line := session.start(source)) is None:
+        last_line = session.start(source)
+        if last_line is None:
             return session
         status, said = session.stream.post_mortem()
         if status is None:
@@ -197,7 +262,8 @@ class RemoteStore(Store):
             yield FileInfo(*file)
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
-        self._read(content := io.BytesIO(), name, offset, limit)
+        content = io.BytesIO()
+        self._read(content, name, offset, limit)
         return content.getvalue()
 
     def read_into(self, name: str, sink: IO[bytes], on_bytes: Callable[[int], None] | None) -> None:
@@ -213,3 +279,20 @@ class RemoteStore(Store):
     def _read(self, sink: IO[bytes], name: str, offset: int, limit: int | None) -> bool:
         request = {"do": "read", "path": f"{self.folder}/{name}", "offset": offset, "limit": limit}
         return bool(self.connection.ask(request, io.BytesIO(), sink)["found"])
+
+
+def last_lines(errors: IO[bytes], count: int = 10) -> str:
+    """Returns the end of what a program wrote to a file."""
+    size = os.fstat(errors.fileno()).st_size
+    text = os.pread(errors.fileno(), 4000, max(0, size - 4000)).decode(errors="replace")
+    return "\n".join(text.strip().splitlines()[-count:])
+
+
+def _end(process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
+    for file in (process.stdin, process.stdout, errors):
+        if file:
+            file.close()
+    if process.poll() is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # with any proxy that it started
+        process.wait()

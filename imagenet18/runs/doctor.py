@@ -11,10 +11,10 @@ from imagenet18.plan.plan import Plan
 from imagenet18.plan.script_options import read_secrets
 from imagenet18.providers.base import Job, Provider
 from imagenet18.providers.survey import local_source, survey
-from imagenet18.remote.tools import call_tool
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import examine
 from imagenet18.runs.start import refuse_live_namesake
+from imagenet18.training_tools import call_tool
 
 _MOST_IMAGES_READ = 100_000  # about a minute on a laptop
 

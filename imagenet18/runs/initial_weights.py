@@ -15,10 +15,10 @@ from imagenet18.plan.plan import Plan
 from imagenet18.plan.script_options import parse_env, read_secrets
 from imagenet18.plan.workload import Code, InitialWeights
 from imagenet18.recipe.architectures import is_users
-from imagenet18.remote.tools import call_tool
 from imagenet18.runs.code import unpacked
 from imagenet18.runs.models import find_model
 from imagenet18.text import amount
+from imagenet18.training_tools import call_tool
 
 
 class Pretrained:

@@ -8,7 +8,7 @@ from imagenet18.formats.record import Speed
 from imagenet18.plan.training import Training
 from imagenet18.recipe.flags import to_flags
 from imagenet18.recipe.settings import TrainConfig
-from imagenet18.remote.tools import call_tool
+from imagenet18.training_tools import call_tool
 
 
 def time_steps(training: Training) -> tuple[Speed, ...]:

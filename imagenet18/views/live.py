@@ -9,7 +9,7 @@ from rich.live import Live
 
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
-from imagenet18.remote import prompts
+from imagenet18.remote import ssh
 from imagenet18.runs.follow import Update
 from imagenet18.text import clean, console
 from imagenet18.views.board import Board
@@ -71,7 +71,7 @@ class Screen:
             self.log(line)
 
     def _draw(self) -> Board | str:
-        with prompts.screen:  # waits while ssh asks something, or the board would erase it
+        with ssh.screen:  # waits while ssh asks something, or the board would erase it
             board = self._board
         board.record = record = self._record()
         if record.state != State.RUNNING:  # there are no agents to ask yet, or any more

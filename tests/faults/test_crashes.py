@@ -117,26 +117,6 @@ def test_doctor_refuses_a_workdir_that_cannot_be_written(cli, hosts):
     assert "cannot write /proc/x" in cli(*doctor, status=2).stdout
 
 
-def test_one_hosts_identity_agent_is_not_anothers(tmp_path, monkeypatch):
-    from imagenet18.remote.endpoint import Endpoint
-    from imagenet18.remote.transport import _keys
-    from tests.rig.sandbox import make_key
-
-    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
-    make_key(tmp_path / "key")
-    with subprocess.Popen(
-        ["ssh-agent", "-D", "-a", tmp_path / "a"], stdout=subprocess.DEVNULL
-    ) as agent:
-        try:
-            wait_for((tmp_path / "a").exists)
-            env = os.environ | {"SSH_AUTH_SOCK": str(tmp_path / "a")}
-            subprocess.run(["ssh-add", "-q", tmp_path / "key"], env=env, check=True)
-            hosts = [Endpoint("h", 22, "u", (), (), agent=a) for a in (str(tmp_path / "a"), None)]
-            assert [len(list(_keys(host))) for host in hosts] == [1, 0]
-        finally:
-            agent.terminate()
-
-
 @pytest.mark.slow
 def test_training_goes_on_when_the_upload_of_later_data_is_interrupted(cli, hosts, colours, tiny):
     host = hosts.add()

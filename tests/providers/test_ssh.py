@@ -1,7 +1,5 @@
 """The user's own hosts, each a real OpenSSH server."""
 
-import os
-import pty
 import re
 import subprocess
 from pathlib import Path
@@ -10,7 +8,7 @@ import paramiko
 import pytest
 
 from imagenet18.remote.network import cluster_addresses
-from imagenet18.remote.transport import BufferedChannel
+from imagenet18.remote.paramiko_client import BufferedChannel
 from tests.rig.sandbox import LOGIN, make_key
 from tests.support.cli import wait_for
 from tests.support.script import SCRIPT
@@ -94,14 +92,6 @@ def test_every_bad_host_is_reported_at_once(cli, hosts):
     ):
         assert expected in check["detail"]
     assert "is unknown" in cli.error("launch", *options, "--data", "demo", "--yes")
-
-
-def test_an_unknown_key_is_asked_about_once(cli, hosts):
-    doctor = ["doctor", *hosts.options(hosts.add(known=False).name), "--data", "demo"]
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"y\n")
-    assert "Trust it?" in cli(*doctor, stdin=terminal, input=None).stderr
-    assert "Trust it?" not in cli(*doctor).stderr
 
 
 def test_the_agent_serves_a_key_that_is_in_no_file(cli, hosts):

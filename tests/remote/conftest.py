@@ -1,6 +1,6 @@
 import pytest
 
-from imagenet18.remote import prompts
+from imagenet18.remote import ssh
 
 
 @pytest.fixture
@@ -9,6 +9,6 @@ def ssh_config(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
-    monkeypatch.setattr(prompts, "TERMINAL", str(tmp_path / "no-terminal"))
+    monkeypatch.setattr(ssh, "TERMINAL", str(tmp_path / "no-terminal"))
     (tmp_path / ".ssh").mkdir(exist_ok=True)
     return tmp_path / ".ssh/config"

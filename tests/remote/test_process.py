@@ -9,7 +9,15 @@ from imagenet18.errors import UnreachableError
 from imagenet18.parallel import in_parallel
 from imagenet18.remote import rpc_client
 from imagenet18.remote.connection import RefusedError
-from imagenet18.remote.process import ProcessConnection
+
+
+class ProcessConnection(rpc_client.RpcConnection):
+    def __init__(self, name, python, command):
+        super().__init__(name, python)
+        self._command = command
+
+    def _open(self, shell_line):
+        return rpc_client.ProcessStream(self.name, self._command(shell_line))
 
 
 def through(script, python=sys.executable):

@@ -19,6 +19,6 @@ def test_processes_that_tests_start_load_the_guard():
 def test_the_python_on_a_host_loads_the_guard(hosts):
     host = hosts.add()
     key, known_hosts = (str(hosts.ssh_folder / name) for name in ("id_ed25519", "known_hosts"))
-    ssh = openssh_command(Endpoint(host.address, host.port, LOGIN, (key,), (known_hosts,)))
+    ssh = openssh_command(Endpoint(host.address, host.port, LOGIN, key, known_hosts))
     command = [*ssh, shlex.join([PYTHON, "-c", PRINT_PATH])]
     assert subprocess.check_output(command, text=True).strip() == str(GUARD / "sitecustomize.py")

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from imagenet18.cli.app import COMMANDS, build_app
 from imagenet18.providers.aws import checks, provider, search  # noqa: F401
-from imagenet18.remote import ssh  # noqa: F401
+from imagenet18.remote import paramiko_client  # noqa: F401
 from imagenet18.views import live  # noqa: F401
 
 build_app(set(COMMANDS))

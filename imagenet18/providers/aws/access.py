@@ -35,12 +35,9 @@ def endpoint(folder: Path, address: str, jump: str | None) -> Endpoint:
     return replace(
         route,
         port=22 if route.port == resolve(Host("*")).port else route.port,
-        key_files=(str(folder / KEY_FILE),),
-        known_hosts=(str(folder / PIN_FILE),),
+        key_file=str(folder / KEY_FILE),
+        known_hosts=str(folder / PIN_FILE),
         key_alias=_HOST_KEY_ALIAS,
-        agent="none",
-        identities_only=True,
-        on_unknown_key="refuse",
         openssh=None,
     )
 

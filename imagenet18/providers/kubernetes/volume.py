@@ -11,8 +11,7 @@ from imagenet18.polling import poll
 from imagenet18.providers.kubernetes import states
 from imagenet18.providers.kubernetes.kubectl import Kubectl
 from imagenet18.providers.kubernetes.manifests import Manifest
-from imagenet18.remote.process import ProcessStream
-from imagenet18.remote.rpc_client import RpcConnection, Stream
+from imagenet18.remote.rpc_client import ProcessStream, RpcConnection, Stream
 from imagenet18.text import warn
 
 _START_SECONDS = 900  # an image with torch is many gigabytes

@@ -8,6 +8,7 @@ from imagenet18.providers.aws.checks.context import CheckContext, CheckWarning, 
 from imagenet18.providers.aws.config import Subnet
 from imagenet18.remote.endpoint import resolve
 from imagenet18.remote.hosts import Host
+from imagenet18.remote.ssh import try_login
 
 
 def check_subnets(context: CheckContext) -> Found:
@@ -49,11 +50,10 @@ def check_subnets(context: CheckContext) -> Found:
 
 def check_jump_host(context: CheckContext) -> Found:
     """Reads the ssh config and logs in to any jump host, before the machines are paid for."""
-    from imagenet18.remote.transport import connect
-
-    if not (jump := resolve(Host("*"), jump=context.options.jump).jump):
+    jump = resolve(Host("*"), jump=context.options.jump).jump
+    if not jump:
         return "direct; it cannot be tried until a machine is up", {}
-    connect(jump).close()
+    try_login(jump)
     return f"through {jump}", {}
 
 
