@@ -16,7 +16,11 @@ def environment(secrets: Mapping[str, str]) -> dict[str, str]:
 
 
 def redact(content: bytes, secrets: Iterable[str]) -> bytes:
-    for spelling in _spellings(secrets):
+    return _hide(content, _spellings(secrets))
+
+
+def _hide(content: bytes, spellings: list[bytes]) -> bytes:
+    for spelling in spellings:
         content = content.replace(spelling, b"***")
     return content
 
@@ -30,17 +34,25 @@ def redact_text(text: str) -> str:
 
 def copy_redacted(source: IO[bytes], descriptor: int, secrets: list[str]) -> None:
     """Copies a pipe as it fills, holding back any ending that may be the start of a secret."""
-    starts = {each[:n] for each in _spellings(secrets) for n in range(1, len(each))}
+    spellings = _spellings(secrets)
     pending = b""
     while True:
         chunk = os.read(source.fileno(), 1 << 16)
-        pending = redact(pending + chunk, secrets)
-        held = max((len(start) for start in starts if chunk and pending.endswith(start)), default=0)
+        pending = _hide(pending + chunk, spellings)
+        held = max((_overlap(pending, each) for each in spellings if chunk), default=0)
         with suppress(OSError):  # on a full disk, the pipe must still be drained
             os.write(descriptor, pending[: len(pending) - held])
         pending = pending[len(pending) - held :]
         if not chunk:
             return
+
+
+def _overlap(content: bytes, spelling: bytes) -> int:
+    """Returns the length of the longest ending of `content` that the spelling starts with."""
+    start = content.find(spelling[:1], max(0, len(content) - len(spelling) + 1))
+    while start >= 0 and not spelling.startswith(content[start:]):
+        start = content.find(spelling[:1], start + 1)
+    return len(content) - start if start >= 0 else 0
 
 
 def _spellings(secrets: Iterable[str]) -> list[bytes]:

@@ -89,7 +89,7 @@ def progress_in(results: Store) -> Progress:
     """Reads the events back from their end, only as far as the last validation."""
     progress: Progress = {}
     with ignoring(UnreachableError):  # what was read before the connection broke still holds
-        for _, line in lines_backwards(results, events.FILE):
+        for line in lines_backwards(results, events.FILE):
             for event in [] if "step" in progress and is_step(line) else decode_events([line]):
                 if event["kind"] in ("step", "epoch", "sharpness"):
                     progress.setdefault(event["kind"], dict(event))

@@ -42,7 +42,7 @@ def follow_run(run: Run, through_restarts: bool = False) -> Iterator[Update]:
         with ignoring(UnreachableError):
             lines += [] if seen.state == State.QUEUED else reader.new_lines(run.results(0))
         if is_script:
-            yield seen, [], list(map(_as_shown, lines + (reader.rest() if seen.final else [])))
+            yield seen, [], list(map(_as_text, lines + (reader.rest() if seen.final else [])))
         else:
             yield seen, list(decode_events(lines)), []
 
@@ -63,10 +63,9 @@ def log_lines(
             continue
         for node, reader in readers.items():
             with ignoring(*([UnreachableError] if follow else [])):
-                yield from ((node, _as_shown(line)) for line in reader.new_lines(run.results(node)))
-    yield from ((n, _as_shown(line)) for n, reader in readers.items() for line in reader.rest())
+                yield from ((node, _as_text(line)) for line in reader.new_lines(run.results(node)))
+    yield from ((n, _as_text(line)) for n, reader in readers.items() for line in reader.rest())
 
 
-def _as_shown(line: bytes) -> str:
-    """Keeps what follows the last carriage return, as a terminal does with a progress bar."""
-    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+def _as_text(line: bytes) -> str:
+    return line.decode(errors="replace")

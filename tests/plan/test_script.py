@@ -4,6 +4,7 @@ import codecs
 import io
 import os
 import tarfile
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -136,6 +137,19 @@ def test_a_secret_is_redacted_however_its_output_is_split(pieces):
     assert os.read(opened[0], 999).decode() == "".join(pieces).replace("abc\nd", "***") + "."
     for descriptor in opened:
         os.close(descriptor)
+
+
+def test_a_long_secret_is_redacted_in_little_memory(tmp_path):
+    secret = "".join(map(str, range(8000)))  # 31 kB, so that two reads share one
+    (tmp_path / "in").write_text(f"a{secret}" * 3)
+    tracemalloc.start()
+    try:
+        with (tmp_path / "in").open("rb") as source, (tmp_path / "out").open("wb") as sink:
+            copy_redacted(source, sink.fileno(), [secret])
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "out").read_text() == "a***" * 3
 
 
 @given(
