@@ -16,6 +16,7 @@ import importlib.metadata
 import json
 import os
 import statistics
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -30,11 +31,11 @@ from werkzeug.wrappers import Response
 from tests.rig.cloud import USER, Call, Cloud
 from tests.rig.sandbox import why_not
 from tests.support.aws import launch
-from tests.support.cli import GUARD, Cli, read_events
+from tests.support.cli import GUARD, ROOT, Cli, read_events
 from tests.support.datasets import make_dataset
-from tests.support.release import COMMIT, check_out, released_cli
 
 LIMIT, MACHINES, TODAY = 1.15, 2, "today"
+COMMIT = "845be47"
 MISSING = "simplejpeg"  # the trainer imports it
 # Boot and S3 are what `estimate` assumes for ImageNet. The rest are guesses: no fleet was timed.
 DELAYS = {
@@ -266,6 +267,19 @@ def report(results: dict[str, list[dict[str, float]]], flags: argparse.Namespace
         cells = (summary(c, 3 if name == ratio else 1) if c else "" for c in columns)
         print(f"{name:48}" + "".join(f"{cell:26}" for cell in cells))
     return statistics.median(run[ratio] for run in results[TODAY])
+
+
+def check_out(folder: Path) -> bool:
+    """Unpacks the release into `folder`. False if this checkout lacks it."""
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
+    if archive.returncode == 0:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return archive.returncode == 0
+
+
+def released_cli(code: Path, folder: Path) -> Cli:
+    main = f"import sys; sys.path.insert(0, {str(code)!r}); import imagenet18.__main__"
+    return Cli(folder, (sys.executable, "-c", main))
 
 
 def main(scratch: Path, flags: argparse.Namespace) -> int:

@@ -1,13 +1,10 @@
 import pytest
 
-from tests.support.release import assert_has_released_keys
-
 
 @pytest.mark.slow
 def test_bench_step_compares_each_phase_with_a_plain_loop(cli, tiny):
     tiny.write_text(tiny.read_text().partition("  - {ep: 1")[0])
     found = cli.json("bench", "step", "--provider", "local", "--schedule", tiny)
-    assert_has_released_keys("bench step", found)
     assert [phase["size"] for phase in found["phases"]] == [16]
     for phase in found["phases"]:
         assert phase["images_per_second"] > 0 < phase["plain_images_per_second"]
@@ -17,7 +14,6 @@ def test_bench_step_compares_each_phase_with_a_plain_loop(cli, tiny):
 @pytest.mark.slow
 def test_bench_network_covers_every_mode_and_recommends_flags_that_work(cli):
     found = cli.json("bench", "network", "--provider", "local", "--machines", 2)
-    assert_has_released_keys("bench network", found)
     assert (
         len({(row["rings"], row["compress"], row["bytes"]) for row in found["allreduce"]})
         == 2 * 4 * 4

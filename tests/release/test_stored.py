@@ -1,106 +1,121 @@
-"""What the release stored still opens, and its runs still resume."""
+"""What a release stored on this computer still opens, and its runs still fetch and resume."""
 
 import json
 import shutil
-import subprocess
-import sys
-from contextlib import nullcontext
-from unittest.mock import patch
+from pathlib import Path
 
 import pytest
-import torch
 
-from imagenet18.formats.event_types import read_events
-from tests.release.record import write_images
-from tests.support.cli import wait_for
-from tests.support.datasets import TINY_SCHEDULE
+from tests.support.cli import read_events, wait_for
 from tests.support.release import (
-    COMMIT,
     FIXTURES,
-    assert_has_released_keys,
-    check_out,
+    RELEASES,
+    assert_as_released,
     install_released_run,
-    offered,
-    released_cli,
+    unpack,
 )
-from tests.support.trainer import assert_identical, train_here
+from tests.support.script import saved
 
-# The released trainer, once to the end and once stopped after three of the first epoch's six steps.
-TRAIN = """
-import sys
-from imagenet18.formats.beat import Pulse
-from training.assembly import train
-from training.request import read_request
-
-for folder, stop in (("unbroken", False), ("stopped", True)):
-    argv = [*sys.argv[2:], "--logdir", f"{sys.argv[1]}/{folder}", "--device", "cpu", "-j", "0"]
-    train(read_request(argv, 1), lambda: stop, Pulse())
-"""
+OUTCOME = ("id", "state", "attempt", "epoch", "top1", "best_top1", "val_images", "nodes")
 
 
-@pytest.fixture(scope="session")
-def released_code(tmp_path_factory):
-    if not check_out(folder := tmp_path_factory.mktemp("release")):
-        pytest.skip(f"needs commit {COMMIT} in this checkout's history")
-    return folder
+def assert_same_outcome(status, then):
+    assert {key: status[key] for key in OUTCOME} == {key: then[key] for key in OUTCOME}
 
 
-def test_a_record_and_its_events_open(cli):
+def test_the_first_releases_record_and_events_open(cli):
     install_released_run(cli)
-    assert offered("status").items() <= cli.json("status").items()
+    then = {"id": "f803d33c9518", "state": "succeeded", "epoch": 1, "top1": 100, "val_images": 3}
+    assert then.items() <= cli.json("status").items()
     assert [each["run"] for each in cli.json("ls")["runs"]] == ["imagenet-1"]
     cli("report", "-o", "report.html")
     assert len((cli.folder / "report.tsv").read_text().splitlines()) == 3
 
 
-def test_a_pack_opens_and_packing_keeps_its_keys(cli, tiny):
-    found = cli.json("data", "check", FIXTURES / "pack")
-    assert found["classes"] == ["blue", "green", "red"]
-    assert (found["train_images"], found["val_images"]) == (18, 3)
-    write_images(cli.folder / "images")
-    packed = cli.json("data", "prepare", "images", "pack", "--schedule", tiny)
-    assert_has_released_keys("data prepare", packed)
+def test_every_schedule_key_means_what_it_did(cli):
+    shown = cli.json("schedule", "show", FIXTURES / "every-key.yaml")
+    then = json.loads((FIXTURES / "every-key.json").read_text())
+    assert shown["trainer"] == then["trainer"]
+    for now, before in zip(shown["epochs"], then["epochs"], strict=True):
+        assert before.items() <= now.items()
+
+
+def test_each_releases_pack_opens(cli):
+    unpack("pack", cli.folder)
+    for pack in (FIXTURES / "pack", "pack"):
+        found = cli.json("data", "check", pack)
+        assert found["classes"] == ["blue", "green", "red"]
+        assert (found["train_images"], found["val_images"]) == (18, 3)
 
 
 @pytest.mark.slow
-def test_a_mid_epoch_checkpoint_resumes_to_the_releases_own_weights(
-    released_code, tmp_path, colours, tiny_resnet
-):
-    argv = [colours, "--schedule", tiny_resnet, "--fp16"]
-    subprocess.run([sys.executable, "-c", TRAIN, tmp_path, *argv], cwd=released_code, check=True)
-    stopped = torch.load(tmp_path / "stopped/last.pt")
-    assert stopped["position"]["images_done"] == 18
+def test_a_finished_run_opens_and_is_scored_and_exported(cli):
+    import torch
 
-    # With torch's own fp16 kernels, as the release had: another order of summing changes last bits.
-    with patch("training.devices.base._HalfProducts", nullcontext):
-        train_here(*argv, "--logdir", tmp_path / "stopped", "--auto-resume")
-    theirs, ours = (torch.load(tmp_path / name / "last.pt") for name in ("unbroken", "stopped"))
-    assert theirs.keys() <= ours.keys()
-    assert_identical(theirs["model"], ours["model"])
-    assert_identical(theirs["momentum"], ours["momentum"])
-    assert ours["scaler"] == theirs["scaler"] != stopped["scaler"]
-    assert ours["position"] | {"elapsed": 0} == theirs["position"] | {"elapsed": 0}
+    unpack("pack", cli.folder)
+    then = unpack("finished", cli.folder)
+    assert_same_outcome(cli.json("status"), then["status"])
+    assert "Training ended" in cli("logs").stdout
+    cli("fetch")
+    cli("report", "-o", "report.html")
+    assert len((cli.folder / "report.tsv").read_text().splitlines()) == 3
+    assert then["eval"].items() <= cli.json("eval").items()
+
+    cli("export", "-o", "again.pth")
+    unpack("export", cli.folder)
+    assert_as_released(*(torch.load(cli.folder / name) for name in ("again.pth", "model.pth")))
+    cli("down", "--yes")
+    assert (cli.home / "runs/imagenet-1/best.pt").exists()
 
 
 @pytest.mark.slow
-def test_a_run_that_the_release_started_is_stopped_resumed_scored_and_exported(released_code, cli):
-    shutil.copytree(FIXTURES / "pack", cli.folder / "pack")
-    (cli.folder / "s.yaml").write_text(TINY_SCHEDULE.replace("[0, 2]", "[0, 8]"))
-    launch = ["launch", "--provider", "local", "--data", "pack", "--schedule", "s.yaml", "--detach"]
-    released_cli(released_code, cli.folder)(*launch)
-    events = cli.node_folder("imagenet-1", 0) / "results/events.jsonl"
-    wait_for(lambda: events.exists() and events.stat().st_size)
-    assert cli.json("stop")["state"] == "stopped"
-    assert torch.load(cli.home / "runs/imagenet-1/last.pt")["position"]["images_seen"] > 0
+def test_an_export_predicts_what_it_did(cli):
+    then = unpack("export", cli.folder)["predict"]["predictions"]
+    (cli.folder / "net").mkdir()
+    shutil.copy(RELEASES / "net.py", cli.folder / "net")
+    model = ["model.pth", "--code", "net", "--arch", "net:build"]
+    now = cli.json("predict", *model, "images/val")["predictions"]
+    for ours, theirs in zip(now, then, strict=True):
+        best, best_then = ours["top"][0], theirs["top"][0]
+        assert (ours["path"], best["class"]) == (theirs["path"], best_then["class"])
+        assert best["probability"] == pytest.approx(best_then["probability"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(cli):
+    from tests.support.trainer import weights
+
+    unpack("pack", cli.folder)
+    then = unpack("stopped", cli.folder)
+    assert_same_outcome(cli.json("status"), then["status"])
 
     status = cli.json("resume")
     assert (status["state"], status["attempt"], status["epoch"]) == ("succeeded", 2, 7)
-    assert_has_released_keys("status", status)
-    for name in ("ls", "eval", "export"):
-        assert_has_released_keys(name, cli.json(name))
-    newest = {event["kind"]: event for event in read_events(cli.home / "runs/imagenet-1")}
-    assert newest["start"]["position"]["steps"] > 0
-    for kind in ("start", "phase", "step", "epoch", "end"):
-        assert_has_released_keys(f"{kind} event", newest[kind])
-    record = json.loads((cli.home / "runs/imagenet-1/run.json").read_text())
-    assert json.loads((FIXTURES / "run.json").read_text()).keys() <= record.keys()
+    assert [start["position"]["steps"] for start in read_events(status["dir"], "start")] == [0, 2]
+    final = weights(Path(status["dir"], "final.pt"))
+    assert_as_released(final, weights(cli.folder / "unbroken.pt"))
+
+
+def test_a_scripts_results_that_were_left_on_its_nodes_are_fetched(cli):
+    unpack("unfetched-script", cli.folder)
+    cli("fetch")
+    status = cli.json("status")
+    assert (status["state"], status["fetched"]) == ("succeeded", True)
+    cli("down", "--yes")
+    assert [saved(status, rank)["argv"] for rank in (0, 1)] == [["once"], ["once"]]
+
+
+@pytest.mark.slow
+def test_a_stopped_script_resumes_from_its_results(cli):
+    then = unpack("stopped-script", cli.folder)
+    assert_same_outcome(status := cli.json("status"), then["status"])
+    counts = [saved(status, rank)["count"] for rank in (0, 1)]
+
+    cli("resume", "--detach")
+    for rank, count in enumerate(counts):
+        line = f"counting from {count} in attempt 2"
+        wait_for(lambda rank=rank, line=line: line in cli("logs", "--node", rank).stdout, 60)
+    status = cli.json("stop")
+    for rank in (0, 1):
+        assert saved(status, rank)["attempt"] == 2
+        assert saved(status, rank)["found"] == ["0.json", "1.json"]

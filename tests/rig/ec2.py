@@ -106,6 +106,21 @@ class StrictEc2:
         if not self.has_capacity(request["InstanceType"], zone):
             raise Refusal("InsufficientInstanceCapacity", f"nothing left in {zone}", 500)
 
+        made = self._make_instances(region, request)
+        for instance in made if zone in self.doomed_zones else []:
+            self.end(instance, "Server.InsufficientInstanceCapacity")
+        self.tokens[token] = (request, {"Instances": [{"InstanceId": each.id} for each in made]})
+        return self.tokens[token][1]
+
+    def add_running(self, region, request):
+        """Adds the instances of a request that was granted earlier, and returns their ids."""
+        with self.lock:
+            made = self._make_instances(region, request)
+            for instance in made:
+                instance.state = "running"
+        return [instance.id for instance in made]
+
+    def _make_instances(self, region, request):
         first = request["NetworkInterfaces"][0]
         kept = ("ImageId", "InstanceType", "MinCount", "MaxCount")
         made = self._moto(region).run_instances(
@@ -116,18 +131,11 @@ class StrictEc2:
                 t for t in request["TagSpecifications"] if t["ResourceType"] == "instance"
             ],
         )
-        for each in made["Instances"]:
-            instance = self.instances[each["InstanceId"]] = Instance(
-                each["InstanceId"], region, request, len(self.instances)
-            )
-            self.most_at_once = max(self.most_at_once, len(self.alive()))
-            if zone in self.doomed_zones:
-                self.end(instance, "Server.InsufficientInstanceCapacity")
-        self.tokens[token] = (
-            request,
-            {"Instances": [{"InstanceId": i["InstanceId"]} for i in made["Instances"]]},
-        )
-        return self.tokens[token][1]
+        ids = [each["InstanceId"] for each in made["Instances"]]
+        for name in ids:
+            self.instances[name] = Instance(name, region, request, len(self.instances))
+        self.most_at_once = max(self.most_at_once, len(self.alive()))
+        return [self.instances[name] for name in ids]
 
     def DescribeInstances(self, region, request):
         """Each full listing moves time on: a new instance is absent, then bare, then running."""

@@ -2,6 +2,15 @@
 
 import json
 
+_OPTIONAL_STATEMENTS = ("UseWhatWeTagged", "CheckKeys", "UseKeys", "GrantKeys")
+_OPTIONAL_ACTIONS = {
+    "ec2:DescribeAvailabilityZones",
+    "ec2:DescribeCapacityBlockOfferings",
+    "ec2:DescribeInstanceStatus",
+    "ec2:GetSpotPlacementScores",
+    "s3:GetEncryptionConfiguration",
+}
+
 
 def launch(data, schedule, machines, *options):
     """The emulated machines have no GPU, and the user must say so like anyone else."""
@@ -42,3 +51,12 @@ def put_data(cloud):
     cloud.moto("s3").create_bucket(Bucket=f"data-{cloud.account}")
     cloud.moto("s3").put_object(Bucket=f"data-{cloud.account}", Key="d/one.csv", Body=b"1,2")
     return f"s3://data-{cloud.account}/d"
+
+
+def narrow_policy(cloud):
+    """Takes from the user every right that a launch can do without."""
+    cloud.policy["Statement"] = [
+        statement | {"Action": sorted(set(statement["Action"]) - _OPTIONAL_ACTIONS)}
+        for statement in cloud.policy["Statement"]
+        if not statement["Sid"].startswith(_OPTIONAL_STATEMENTS)
+    ]

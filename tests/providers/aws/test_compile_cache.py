@@ -1,14 +1,12 @@
 """The compile cache's way from one fleet to the next, through the bucket."""
 
-import json
 import sysconfig
 
 import pytest
 
 from tests.rig.cloud import USER, Refusal
-from tests.support.aws import launch, record_of
+from tests.support.aws import launch, narrow_policy, record_of
 from tests.support.cli import ROOT
-from tests.support.release import FIXTURES
 
 COMPILER = ROOT / "tests/support/compiler/sitecustomize.py"
 
@@ -32,14 +30,12 @@ def run(cli, cloud):
 
 
 @pytest.mark.slow
-def test_the_next_fleet_gets_what_a_failed_run_compiled_under_the_last_releases_policy(
-    cli, cloud, run
-):
-    cloud.policy = json.loads((FIXTURES / "user-policy.json").read_text())
+def test_the_next_fleet_gets_what_a_failed_run_compiled_under_a_narrow_policy(cli, cloud, run):
+    narrow_policy(cloud)
     assert "the cache had 0" in run("first")
     assert "the cache had 1" in run("second")
     assert [call for call in cloud.denied if call.caller != USER] == []
-    cloud.denied.clear()  # the optional look-ups that the old policy lacks
+    cloud.denied.clear()  # the optional look-ups that the narrow policy lacks
 
     cli("down", "--all", "--purge", "--yes")
     (key,) = cloud.stored()

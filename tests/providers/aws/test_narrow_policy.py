@@ -1,24 +1,23 @@
-"""The IAM policy that the release printed still launches, and each extra that it lacks says so."""
+"""A company's policy that lacks the optional rights still launches, and each extra says so."""
 
 import json
 
 import pytest
 
-from tests.support.aws import launch, put_data
+from tests.support.aws import launch, narrow_policy, put_data
 from tests.support.hurried import run_hurried
-from tests.support.release import FIXTURES
 from tests.support.script import SCRIPT, rented, saved
 
 
 @pytest.fixture
-def old_policy(dry_cloud):
-    dry_cloud.policy = json.loads((FIXTURES / "user-policy.json").read_text())
+def narrowed(dry_cloud):
+    narrow_policy(dry_cloud)
     yield
     dry_cloud.denied.clear()
 
 
 @pytest.mark.slow
-def test_a_run_waits_trains_and_keeps_but_is_not_taken_over(cli, cloud, old_policy):
+def test_a_run_waits_trains_and_keeps_but_is_not_taken_over(cli, cloud, narrowed):
     cloud.ec2.has_capacity = lambda *_: len(cloud.ec2.asked) > 1
     options = ["--data", put_data(cloud), "--wait", "5m", "--zone", "us-east-1a", "--keep", "10m"]
     done = cli(*rented(1, *options, "--json", "--", "once"))
@@ -32,7 +31,7 @@ def test_a_run_waits_trains_and_keeps_but_is_not_taken_over(cli, cloud, old_poli
     assert (run_hurried(cli, "down", "--all", "--yes")[0], cloud.leftovers()) == (0, [])
 
 
-def test_a_failed_boot_is_rolled_back_without_status_checks_or_consoles(cli, dry_cloud, old_policy):
+def test_a_failed_boot_is_rolled_back_without_status_checks_or_consoles(cli, dry_cloud, narrowed):
     status, said = run_hurried(cli, *launch("demo", "demo", 2))
     notes = [line for line in said.splitlines() if line.startswith("Note:")]
     assert [sum(w in n for n in notes) for w in ("InstanceStatus", "ConsoleOutput")] == [1, 1]
