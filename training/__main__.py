@@ -84,7 +84,8 @@ def _share_compile_cache(args: TrainArgs) -> None:
         os.environ[COMPILE_CACHE_VARIABLE] = absolute(folder)  # on SSH hosts it is relative
         os.environ.setdefault("TRITON_CACHE_DIR", f"{absolute(folder)}/triton")
     # The cache's keys hold the GPU's index, so every rank that compiles must call its own GPU 0.
-    if args.compiles and (local_rank := int(os.environ.get("LOCAL_RANK", 0))):
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if args.compiles and local_rank:
         every_gpu = ",".join(map(str, range(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu).split(",")
         if local_rank < len(gpus):

@@ -24,7 +24,7 @@ from training.data.source import Dataset
 from training.distributed.gradients import Groups, MeanReducer, ring_groups
 from training.engine.compiling import Call, call_model, compile_call
 from training.models import build_model
-from training.run import Reason
+from training.run import Reason, StoppedError
 from training.trainer import Trainer
 
 _ROUNDS = 3  # after one to warm up; the loops take turns, so that all meet the same noise
@@ -46,10 +46,6 @@ def bench(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
     return reason
 
 
-class _StoppedError(Exception):
-    """The ranks have agreed to stop."""
-
-
 def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) -> bool:
     """Times each phase's real loop beside plain PyTorch ones. Returns False if it was stopped."""
     config, world = trainer.config, trainer.world
@@ -61,7 +57,7 @@ def bench_step(trainer: Trainer, epochs: tuple[Epoch, ...], dataset: Dataset) ->
     try:
         for epoch in phase_starts(epochs):
             _bench_phase(trainer, epoch, dataset, peers)
-    except _StoppedError:
+    except StoppedError:
         return False
     return True
 
@@ -123,7 +119,7 @@ def _plan(trainer: Trainer, epoch: Epoch, dataset: Dataset) -> EpochPlan:
 def _seconds(trainer: Trainer, plan: EpochPlan, batches: Any) -> float:
     began = time.perf_counter()
     if not trainer.train(plan, batches):
-        raise _StoppedError
+        raise StoppedError
     return time.perf_counter() - began
 
 

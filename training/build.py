@@ -31,10 +31,7 @@ from training.data.datasets import open_for_training
 from training.data.source import Dataset
 from training.devices import choose_device
 from training.devices.base import MEAN, STD, Device
-from training.distributed.transport import (
-    logging_nccl_to,
-    nccl_log,
-)
+from training.distributed.transport import logging_nccl_to, nccl_log
 from training.distributed.world import World
 from training.engine.engine import Engine
 from training.events import EventWriter
@@ -117,7 +114,8 @@ def _join(device: Device, config: TrainConfig) -> World:
     # These use several communicators too. The bench's plain rows must be what training gets.
     elif config.bench == "network" or config.reduce == "adasum":
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    if (local_size := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if local_size > 1:
         device.bind_to_numa_node(local_size)
     uses_nccl = device.is_gpu and int(os.environ.get("WORLD_SIZE", 1)) > 1
     with logging_nccl_to(nccl_log(config.logdir)) if uses_nccl else nullcontext():
@@ -186,7 +184,8 @@ def _check_same_data(dataset: Dataset, world: World) -> None:
     names = zlib.crc32("\n".join(dataset.classes).encode(errors="replace"))
     mine = [dataset.count("train"), dataset.count("validation"), names]
     everyone = world.all_gather(torch.tensor(mine, device=world.device.target)).tolist()
-    if odd := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
+    odd = [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]
+    if odd:
         raise UsageError(
             f"rank {odd[0]} sees other classes or another number of images than rank 0",
             "give every node the same copy of the data",

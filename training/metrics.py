@@ -145,7 +145,8 @@ class MetricLogger:
         """Logs the mean of the steps since the last line."""
         sums = self._unlogged
         self._unlogged = _Sums()
-        if not (sums["steps"] and (last := self._last)):
+        last = self._last
+        if not (sums["steps"] and last):
             return
         self._events.record(
             "step",

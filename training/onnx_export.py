@@ -41,9 +41,9 @@ def write_onnx(model: nn.Module, size: int, path: Path) -> None:
     for batch in (images[:1], images):
         expected = model(batch)
         (found,) = session.run(None, {"images": batch.numpy()})
-        if not (off := (torch.from_numpy(found) - expected).abs().max()) <= _TOLERANCE * max(
-            1, expected.abs().max()
-        ):
+        off = (torch.from_numpy(found) - expected).abs().max()
+        allowed = _TOLERANCE * max(1, expected.abs().max())
+        if not off <= allowed:  # also if it is NaN
             raise Error(f"ONNX Runtime's logits differ from torch's by {off:.3g}", "export a .pth")
     with replacing(path) as tmp:
         tmp.write_bytes(content)

@@ -33,7 +33,7 @@ from training.validation import validate
 Reason = Literal["completed", "target reached", "stopped"]
 
 
-class _StoppedError(Exception):
+class StoppedError(Exception):
     """The ranks have agreed to stop."""
 
 
@@ -236,7 +236,7 @@ class Run:
         def end_iteration() -> None:
             self._heartbeat.beat(Stage.WAITING)
             if not self._world.all(not self._trainer.should_stop()):
-                raise _StoppedError
+                raise StoppedError
             self._heartbeat.next_round(self._state.steps, warming_up=False)
 
         self._heartbeat.next_round(self._state.steps, warming_up=True)
@@ -244,7 +244,7 @@ class Run:
         beat = partial(self._heartbeat.beat, Stage.COMPUTING)
         try:
             found = measure_sharpness(model, sample, self._config, self._world, beat, end_iteration)
-        except _StoppedError:
+        except StoppedError:
             return False
         self._events.record("sharpness", **found)
         return True

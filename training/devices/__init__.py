@@ -14,7 +14,8 @@ def choose_device(wanted: str | None, local_rank: int) -> Device:
     if wanted == "cpu" or (wanted is None and not torch.cuda.is_available()):
         _keep_freed_memory()
         return Device(torch.device("cpu"))
-    if local_rank >= (found := torch.cuda.device_count()):
+    found = torch.cuda.device_count()
+    if local_rank >= found:
         raise UsageError(
             f"local rank {local_rank} needs a GPU, and torch {torch.__version__} can use {found}",
             "start one process a GPU, with a torch that suits the driver; or pass --device cpu",

@@ -56,7 +56,8 @@ def slow_transport_warning(transport: str | None, sys_class: Path = _SYS_CLASS) 
     fast = [f"the RDMA device {device.name}" for device in sorted(sys_class.glob("infiniband/*"))]
     for device in sorted(sys_class.glob("net/*/device")):  # virtual interfaces have none
         with suppress(OSError, ValueError):  # one that is down has no speed
-            if (mbit := int(device.with_name("speed").read_text())) >= _FAST_MBIT:
+            mbit = int(device.with_name("speed").read_text())
+            if mbit >= _FAST_MBIT:
                 fast.append(f"a network of {mbit // 1000} Gbit/s")
     if not fast:
         return None

@@ -96,7 +96,8 @@ class World:
     def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives every rank rank 0's values."""
         for tensor in tensors if self.distributed else []:
-            dist.broadcast(dense := tensor.detach().contiguous(), src=0)
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, src=0)
             tensor.detach().copy_(dense)
 
     def broadcast(self, content: bytes) -> bytes:

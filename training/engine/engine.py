@@ -167,7 +167,8 @@ class Engine:
         if resumable:
             state["optimizer_state"] = self._optimizer.state()
             state["scaler"] = self._update.scaler_state()
-        if resumable and (ema := self._update.ema):
+        ema = self._update.ema
+        if resumable and ema:
             state |= {"training_model": self.model.state_dict(), "ema_updates": ema.updates}
         return state
 

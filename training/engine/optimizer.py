@@ -210,9 +210,9 @@ class OverlappedOptimizer(CombinedOptimizer):
         """Runs on a thread of gloo's, or on a CUDA stream of its own."""
         for optimizer in self._optimizers:
             part = copy.copy(optimizer)  # shares the state
-            part.param_groups = [
-                group | {"params": members}
-                for group in optimizer.param_groups
-                if (members := [parameter for parameter in group["params"] if parameter in bucket])
-            ]
+            part.param_groups = []
+            for group in optimizer.param_groups:
+                members = [parameter for parameter in group["params"] if parameter in bucket]
+                if members:
+                    part.param_groups.append(group | {"params": members})
             part.step()

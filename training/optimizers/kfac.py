@@ -229,7 +229,8 @@ class Layer:
 
     def _patches(self, batch: Tensor) -> Tensor:
         """Returns a row for each position of the output, with the inputs that it depends on."""
-        if isinstance(conv := self.module, nn.Linear):
+        conv = self.module
+        if isinstance(conv, nn.Linear):
             return batch
         mode = conv.padding_mode.replace("zeros", "constant")
         batch = pad(batch, conv._reversed_padding_repeated_twice, mode)

@@ -29,9 +29,10 @@ def build(model: nn.Module, config: TrainConfig, world: World) -> list[optim.Opt
 
 @torch.no_grad()
 def _scale_gradients(optimizer: optim.Optimizer, *_: object) -> None:
-    for group in (group for group in optimizer.param_groups if "lars_decay" in group):
-        if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
-            continue  # they are frozen
+    for group in optimizer.param_groups:
+        weights = [weight for weight in group["params"] if weight.grad is not None]  # not frozen
+        if not weights or "lars_decay" not in group:
+            continue
         decay = group["lars_decay"]
         gradients = [weight.grad for weight in weights]
         weight_norms = torch.stack(torch._foreach_norm(weights))

@@ -47,7 +47,8 @@ class CapturableSgd(optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if weights:
                 self._step_group(weights, group["lr"], group["momentum"], group["weight_decay"])
 
     def _step_group(self, weights: list[Any], lr: Any, momentum: Tensor, decay: float) -> None:
