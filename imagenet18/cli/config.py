@@ -22,7 +22,6 @@ FILE = "imagenet18.yaml"
 _ONLY_IN_A_SECTION = {
     "down": {"all", "purge", "region"},
     "ls": {"region"},
-    **{name: {"json"} for name in ("fetch", "logs", "tail")},  # scripts read their plain output
     "capacity": {"region"},
     "eval": {"data", "labels", "label_column", "val_on_test", "skip_bad"},
     "predict": {"size", "arch"},
@@ -34,6 +33,7 @@ _ONLY_IN_A_SECTION = {
 
 # In a config, these would have `down` pass over a run that it was told to end.
 _ONLY_AS_FLAGS = {"down": {"state", "older_than"}}
+_LIMITS = ("max_cost", "max_hours")
 _LIKE_LAUNCH = ("doctor", "estimate")  # they must see the launch that they check
 
 
@@ -63,6 +63,7 @@ def load_defaults(root: typer.Context) -> dict[str, Any]:
 def _apply(table: Table, root: typer.Context, origin: str, defaults: dict[str, Any]) -> None:
     from imagenet18.cli.options import declared
     from imagenet18.plan.options import OnResume
+    from imagenet18.providers import IMPLIED_BY
 
     readers = {path: _readers(command, root) for path, command in _leaves(root.command, ())}
     groups = {path[0] for path in readers}
@@ -72,10 +73,11 @@ def _apply(table: Table, root: typer.Context, origin: str, defaults: dict[str, A
         place = f"{origin}, {name}" if name else origin
         known = [key for path, own in readers.items() if name in ("", path[0]) for key in own]
         read_table(keys, dict.fromkeys(known, repr), place)
-        for key in (key for key in ("max_cost", "max_hours", "hosts") if keys.get(key, "") is None):
-            warn(f"Warning: {place}: {key} has no value, so it counts as left out.")
+        for key in (*_LIMITS, "provider", *IMPLIED_BY):
+            if key in keys and not keys[key]:
+                raise UsageError(f"{place}: {key} has no value", "give one, or remove the key")
         for key in keys.keys() & _ONLY_AS_FLAGS.get(name, ()):
-            warn(f"Warning: {place}: {key} is ignored, since it counts only as a flag.")
+            raise UsageError(f"{place}: {key} can only be a flag", "remove the key")
     changeable = {
         name for name, (_, each, _) in declared().items() if each.on_resume != OnResume.FIXED
     }

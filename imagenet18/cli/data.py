@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from imagenet18.cli.options import (
     Detach,
+    Given,
     Json,
     LabelColumn,
     Labels,
@@ -55,8 +56,7 @@ def _machine_options() -> list[str]:
 @app.command()
 @with_flags(_machine_options(), "With --on-aws", _MACHINE_DEFAULTS)
 def prepare(
-    given: dict[str, Any],
-    context: typer.Context,
+    given: Given,
     source: Annotated[
         str, Argument(metavar="SOURCE", help="A download as it is: here, in S3, or at a URL.")
     ],
@@ -116,8 +116,8 @@ def prepare(
     if on_aws:
         found = _pack_on_aws(source, place, arguments, given, dry_run, requests, detach, yes, json)
     else:
-        _refuse_what_needs_a_machine(context, source)
-        profile = given.get("profile")
+        _refuse_what_needs_a_machine(given, source)
+        profile = given.values.get("profile")
         found = call_tool(
             "prepare", source=located(source), destination=place, profile=profile, **arguments
         )
@@ -127,13 +127,12 @@ def prepare(
         _summarise(found, f"Packed in {destination}")
 
 
-def _refuse_what_needs_a_machine(context: typer.Context, source: str) -> None:
+def _refuse_what_needs_a_machine(given: Given, source: str) -> None:
     """Raises for a flag that only --on-aws uses. A config's keys may be meant for a launch."""
     if is_web_url(source):
         raise UsageError("a URL is read only with --on-aws", "add it, or download the file first")
     for name in ("dry_run", "requests", "detach", "yes", *_machine_options()):
-        origin = context.get_parameter_source(name)
-        if origin and origin.name == "COMMANDLINE" and name != "profile":
+        if name in given.typed and name != "profile":
             raise UsageError(f"{flag(name)} is for --on-aws", "add --on-aws, or leave it out")
 
 
@@ -141,7 +140,7 @@ def _pack_on_aws(
     source: str,
     destination: str,
     arguments: dict[str, Any],
-    given: dict[str, Any],
+    given: Given,
     dry_run: bool,
     requests: bool,
     detach: bool,

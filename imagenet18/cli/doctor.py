@@ -18,10 +18,10 @@ from imagenet18.views.plan import print_findings
 @with_options(Scope.LAUNCH)
 def doctor(
     options: Options,
-    policy: Annotated[
+    iam_policy: Annotated[
         bool, Option("--iam-policy", help="Print the IAM policy that you need on AWS.")
     ] = False,
-    role: Annotated[
+    rbac_role: Annotated[
         bool, Option("--rbac-role", help="Print the role that you need on Kubernetes.")
     ] = False,
     json: Json = False,
@@ -34,11 +34,11 @@ def doctor(
     \b
     Example: imagenet18 doctor --machines 4 --instance-type p4d.24xlarge --data demo
     """
-    if policy:
+    if iam_policy:
         print_json(providers_with(Cloud, options)[0].permissions())
         warn("Create it as a managed policy: it is too long for a user's inline one.")
         return
-    if role:
+    if rbac_role:
         document = providers_with(HasRole, options)[0].role()
         print_json(document) if json else say(as_yaml(document))
         return

@@ -75,16 +75,13 @@ def estimate(
         raise UsageError(
             "--compare ranks rented machines", f"leave out --provider {options.provider}"
         )
-    usual, others = _candidates(provider, planner, size)
-    candidates = _by_time(usual + others)
-    if json:  # without --all, `fleets` has one entry for each type and size
-        return print_json(comparison_document(candidates, candidates if every else _by_time(usual)))
+    candidates = sorted(_candidates(provider, planner, size), key=lambda each: each.seconds)
+    if json:
+        return print_json(comparison_document(candidates))
     return print_comparison(candidates, every)
 
 
-def _candidates(
-    cloud: Cloud, planner: Planner, size: DataSize | None
-) -> tuple[list[Candidate], list[Candidate]]:
+def _candidates(cloud: Cloud, planner: Planner, size: DataSize | None) -> list[Candidate]:
     """Returns each large type at each size with its usual schedule, and then the other choices."""
 
     def plan_sizes(options: Options, sizes: tuple[int, ...]) -> list[Candidate]:
@@ -113,17 +110,13 @@ def _candidates(
     is_classic = not is_named and is_for_imagenet(plan.training.schedule.name)
     is_little = (plan.fleet.train_images or math.inf) <= QUICK_IMAGES[1]
     if is_classic and is_little:
-        return usual, plan_types(large + small, (1,), schedule=QUICK)
+        return usual + plan_types(large + small, (1,), schedule=QUICK)
     if is_classic:
         sets_the_optimizer = plan.options.lr or flags.keys() & _OPTIMIZER_FLAGS
         names = ["fast"] if sets_the_optimizer else ["fast", "sprint"]
         others = [each.changed(schedule=name) for name in names for each in large]
-        return usual, plan_types(others, _COMPARED_SIZES)
-    return usual, plan_types(small, (1,)) if is_little else []
-
-
-def _by_time(candidates: list[Candidate]) -> list[Candidate]:
-    return sorted(candidates, key=lambda each: each.seconds)
+        return usual + plan_types(others, _COMPARED_SIZES)
+    return usual + plan_types(small, (1,)) if is_little else usual
 
 
 def _forecast(plan: Plan) -> Forecast:

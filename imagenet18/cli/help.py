@@ -11,6 +11,14 @@ _FIRST_COLUMN = 24
 
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuses a repeated flag that takes a list with commas, as only the last would count."""
+        _, _, typed = self.make_parser(ctx).parse_args(list(args))
+        for each in typed:
+            if str(each.metavar).endswith(",...") and typed.count(each) > 1:
+                raise UsageError(f"{each.opts[0]} is given twice", "to give several, write A,B")
+        return super().parse_args(ctx, args)
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (each for each in self.params if each.param_type_name == "argument")
         return [

@@ -5,10 +5,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import Field, fields
 from functools import cache
-from itertools import takewhile
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_origin
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from imagenet18 import json_output
 from imagenet18.cli.help import describe_value
@@ -24,13 +23,22 @@ from imagenet18.plan.options import (
     check_option,
     flag,
 )
-from imagenet18.providers import PROVIDERS, load_options, provider_class
+from imagenet18.providers import (
+    DEFAULT,
+    PROVIDERS,
+    RENTING,
+    choose_provider,
+    load_options,
+    provider_class,
+)
 from imagenet18.recipe.architectures import read_arch
 from imagenet18.recipe.values import read_value
 from imagenet18.runs.registry import find_run
+from imagenet18.runs.run import Run
 from imagenet18.text import warn
 
 Command = Callable[..., None]
+_FIX_FOR = {"max_cost": "no price is known there, so limit the time with --max-hours"}
 
 
 def _run_names() -> list[str]:
@@ -109,7 +117,8 @@ def declared() -> dict[str, tuple[Field[Any], Declaration, list[str]]]:
     found: dict[str, tuple[Field[Any], Declaration, list[str]]] = {}
     for name in PROVIDERS:
         for field in fields(provider_class(name).options_type):
-            if declaration := field.metadata.get("option"):
+            declaration = field.metadata.get("option")
+            if declaration and (name in RENTING or not declaration.rented):
                 found.setdefault(field.name, (field, declaration, []))[2].append(name)
     return found
 
@@ -119,7 +128,7 @@ def annotation_of(name: str, topic: str | None = None, left_out: str | None = No
     field, declaration, owners = declared()[name]
     kind: Any = field.type
     repeated = get_origin(kind) is tuple
-    if not topic and len(owners) < len(PROVIDERS):
+    if not (topic or declaration.rented) and len(owners) < len(PROVIDERS):
         topic = "\n".join(f"With --provider {owner}" for owner in owners)
     option = Option(
         metavar=declaration.metavar,
@@ -155,45 +164,43 @@ def read_model(text: str | None) -> str | None:
     return text and read_value(text, read_arch, "--arch")
 
 
-def read_options(given: dict[str, Any], provider: str | None = None) -> dict[str, Any]:
-    """Checks and anchors the options. With a `provider`, it warns of those that are another's."""
-    values = dict(given)
-    for name in (name for name in given if name in declared() and given[name] is not None):
-        field, declaration, owners = declared()[name]
-        if str(declaration.metavar).endswith(",...") and _times_given(name) > 1:
-            warn(f"Warning: only the last {flag(name)} counts. To give several, write A,B.")
-        foreign = provider and provider not in owners and given[name] != field.default
-        ignored = f"Warning: {flag(name)} is for --provider {' or '.join(owners)}, not {provider}"
-        try:
-            check_option(name, declaration, given[name])
-        except UsageError as error:
-            if not foreign:
-                raise
-            ignored += f". Besides, {error.problem}: {error.fix}"
-        if foreign:
-            warn(f"{ignored}. It is ignored.")
-        elif declaration.anchor and given[name]:
-            values[name] = declaration.anchor(given[name])
+class Given(NamedTuple):
+    """The options that a flag or the config has given."""
+
+    values: dict[str, Any]
+    typed: set[str]  # the names of all the command's parameters that are on the command line
+
+
+def read_options(given: Given, provider: str | None = None) -> dict[str, Any]:
+    """Checks and anchors the options. With a `provider`, it refuses the flags of any other."""
+    values = dict(given.values)
+    for name in [name for name in values if name in declared()]:
+        _, declaration, owners = declared()[name]
+        if provider and provider not in owners:
+            if name in given.typed:
+                problem = f"{flag(name)} is for --provider {' or '.join(owners)}, not {provider}"
+                raise UsageError(problem, _FIX_FOR.get(name, "leave it out, or add --provider"))
+            if name == "max_cost":
+                warn("Note: the config's max-cost is for rented machines, and does nothing here.")
+            continue
+        check_option(name, declaration, values[name])
+        if declaration.anchor and values[name]:
+            values[name] = declaration.anchor(values[name])
     return values
-
-
-def _times_given(name: str) -> int:
-    words = takewhile(lambda word: word != "--", sys.argv)
-    return sum(word.partition("=")[0] in (flag(name), flag(f"no_{name}")) for word in words)
 
 
 def with_options(scope: Scope) -> Callable[[Command], Command]:
     """Gives a command a scope's flags, and passes them as its first argument, as Options."""
 
-    def gather(given: dict[str, Any]) -> Options:
-        provider = load_options(given).provider if scope > Scope.FIND else None
-        everything = {name: field.default for name, (field, _, _) in declared().items()}
-        values = {name: v for name, v in read_options(given, provider).items() if v is not None}
-        options = load_options(everything | values)
+    def gather(given: Given) -> Options:
+        if scope == Scope.FIND:
+            return load_options(read_options(given))
+        provider = choose_provider(given.values, given.typed)
+        options = load_options(read_options(given, provider) | {"provider": provider})
         if getattr(options, "on", None):
             from imagenet18.runs.reuse import on_kept_machines
 
-            return on_kept_machines(options, [name for name in given if _times_given(name)])
+            return on_kept_machines(options, given.typed)
         return options
 
     names = [name for name, (_, declaration, _) in declared().items() if declaration.scope <= scope]
@@ -206,7 +213,7 @@ def with_options(scope: Scope) -> Callable[[Command], Command]:
         option = Option(
             help="Where to run. --hosts implies ssh, --partition or --login slurm, and --image "
             "kubernetes.",
-            show_default=next(iter(PROVIDERS)),
+            show_default=DEFAULT,
             rich_help_panel=FLEET,
         )
         extra = {"provider": (Annotated[choices | None, option], None)} | extra
@@ -215,7 +222,7 @@ def with_options(scope: Scope) -> Callable[[Command], Command]:
 
 
 def with_changes(command: Command) -> Command:
-    """Gives a command the flags that a resume may change, and passes those given as a dict."""
+    """Gives a command the flags that a resume may change, and passes them as a Given."""
     names = [
         name
         for name, (_, declaration, _) in declared().items()
@@ -223,13 +230,13 @@ def with_changes(command: Command) -> Command:
     ]
     extra = {name: (annotation_of(name, left_out="as before"), None) for name in names}
     extra |= _for_finding()
-    return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})(command)
+    return _adding(extra, lambda given: given)(command)
 
 
 def with_flags(
     names: list[str], topic: str, defaults: dict[str, str]
 ) -> Callable[[Command], Command]:
-    """Gives a command these options' flags, and passes those given as a dict."""
+    """Gives a command these options' flags, and passes them as a Given."""
     shown = {
         n: describe_value(f.default)
         for n, (f, _, _) in declared().items()
@@ -238,15 +245,16 @@ def with_flags(
     extra = {
         name: (annotation_of(name, topic, (shown | defaults).get(name)), None) for name in names
     }
-    return _adding(extra, lambda given: {k: v for k, v in given.items() if v is not None})
+    return _adding(extra, lambda given: given)
 
 
 def with_run(command: Command) -> Command:
     """Gives a command the RUN argument and the flags to find it, and passes it as a Run."""
-    extra = {"run": (RunName, None), **_for_finding()}
-    return _adding(extra, lambda given: find_run(given["run"], load_options(read_options(given))))(
-        command
-    )
+
+    def gather(given: Given) -> Run:
+        return find_run(given.values.get("run"), load_options(read_options(given)))
+
+    return _adding({"run": (RunName, None), **_for_finding()}, gather)(command)
 
 
 def _for_finding() -> dict[str, tuple[Any, Any]]:
@@ -261,16 +269,21 @@ def _for_finding() -> dict[str, tuple[Any, Any]]:
 
 
 def _adding(
-    extra: dict[str, tuple[Any, Any]], gather: Callable[[dict[str, Any]], Any]
+    extra: dict[str, tuple[Any, Any]], gather: Callable[[Given], Any]
 ) -> Callable[[Command], Command]:
     """Replaces a command's first parameter by `extra`, each an annotation and a default."""
 
     def decorate(command: Command) -> Command:
-        def wrapper(**given: Any) -> None:
-            command(gather({name: given.pop(name) for name in extra}), **given)
+        def wrapper(typer_context: Context, **arguments: Any) -> None:
+            sources = {name: typer_context.get_parameter_source(name) for name in arguments}
+            typed = {name for name, by in sources.items() if by and by.name == "COMMANDLINE"}
+            values = {name: arguments.pop(name) for name in extra}
+            values = {name: value for name, value in values.items() if value is not None}
+            command(gather(Given(values, typed)), **arguments)
 
-        _, *parameters = inspect.signature(command).parameters.values()
+        _, *own = inspect.signature(command).parameters.values()
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter("typer_context", kind, annotation=Context), *own]
         parameters += [
             inspect.Parameter(n, kind, annotation=a, default=d) for n, (a, d) in extra.items()
         ]

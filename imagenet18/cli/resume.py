@@ -1,10 +1,11 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from imagenet18.cli.options import (
     Detach,
     Flags,
+    Given,
     Json,
     RunName,
     Yes,
@@ -27,12 +28,12 @@ from imagenet18.recipe.settings import MAX_EPOCHS
 from imagenet18.runs import controller
 from imagenet18.runs.observe import observe_afresh
 from imagenet18.runs.registry import find_run
-from imagenet18.text import say, warn
+from imagenet18.text import say
 
 
 @with_changes
 def resume(
-    given: dict[str, Any],
+    given: Given,
     run: RunName = None,
     when_needed: Annotated[
         bool, Option("--when-needed", help="Do nothing unless the run is lost, as for cron.")
@@ -57,10 +58,8 @@ def resume(
     Example: imagenet18 resume imagenet-16 --machines 8
     """
     run, flags = split_at_dashes(run, trainer_flags)
-    where = {
-        name: given.pop(name) for name in list(given) if declared()[name][1].scope == Scope.FIND
-    }
-    found = find_run(run, load_options(read_options(where)))
+    where = {n: v for n, v in given.values.items() if declared()[n][1].scope == Scope.FIND}
+    found = find_run(run, load_options(read_options(given._replace(values=where))))
     if extra_epochs and found.options.script:
         raise UsageError(
             "--extra-epochs is for the built-in trainer", "give the script's own flags"
@@ -74,13 +73,13 @@ def resume(
             else say(f"Nothing to do: {found.name} is {seen.state}.")
         )
     controller.check_resumable(found, seen, flags)
-    if (region := found.handle.region) and where.get("region", region) != region:
-        warn(f"Warning: {found.name} stays in {region}; --region only says where to look for it.")
-    if "hosts" in given and "hosts" not in found.options.declarations():
-        raise UsageError(f"{found.name} is on {found.record.provider}, which takes no --hosts")
-    changes = given | read_options(
-        {k: v for k, v in given.items() if v != ""}, found.record.provider
-    )
+    region = found.handle.region
+    if region and "region" in given.typed and where["region"] != region:
+        fix = "leave --region out, since it only says where to look for a run"
+        raise UsageError(f"{found.name} cannot move from {region}", fix)
+    changes = {name: value for name, value in given.values.items() if name not in where}
+    stated = {name: value for name, value in changes.items() if value != ""}  # "" takes one back
+    changes |= read_options(given._replace(values=stated), found.record.provider)
     run_on_screen(found, controller.plan_next_attempt(found, changes, flags, Terminal(yes)), detach)
     show_outcome(found, json)
     return raise_unless_well(found)

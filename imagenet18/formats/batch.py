@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from imagenet18.formats import outputs
 from imagenet18.formats.attempts import Attempt
-from imagenet18.formats.files import decode, encode, known_fields, stored_fields
+from imagenet18.formats.files import decode, encode, known_fields, renamed
 from imagenet18.formats.job import NodeJob
 from imagenet18.formats.states import State
 
@@ -74,14 +74,15 @@ class AttemptLog:
         return f".attempts-{first_attempt}.json"
 
     def encode(self) -> bytes:
-        return encode(stored_fields(self), VERSION)
+        return encode(asdict(self), VERSION)
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         if not raw:
             return cls()
         content = known_fields(cls, decode(raw, VERSION, "the job's list of attempts"))
-        attempts = [Attempt(**known_fields(Attempt, each)) for each in content.pop("attempts")]
+        stored = [renamed(each, lasting="non_retryable") for each in content.pop("attempts")]
+        attempts = [Attempt(**known_fields(Attempt, each)) for each in stored]
         return cls([replace(a, state=a.state and State(a.state)) for a in attempts], **content)
 
 

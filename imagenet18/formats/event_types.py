@@ -1,7 +1,7 @@
 """Reads events. Each type declares the keys that the launcher needs; see docs/formats.md."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -70,8 +70,9 @@ class Validated(_EpochEnd):
     top5: float
     val_images: int
     validation: dict[str, Any]
-    best_top1: NotRequired[float | None]
-    best_top5: NotRequired[float | None]
+    full_imagenet: bool
+    best_top1: float | None
+    best_top5: float | None
     target_top1: NotRequired[float | None]
     target_top5: NotRequired[float | None]
 
@@ -131,9 +132,10 @@ def decode_events(lines: Iterable[bytes]) -> Iterator[Event]:
     """Skips lines that are torn, as when the trainer was killed, or of an unknown kind."""
     for line in lines:
         with ignoring(ValueError, TypeError, KeyError):
-            if (content := json.loads(line))["version"] > VERSION:
+            content = json.loads(line)
+            if content["version"] > VERSION:
                 check_version(content, VERSION, FILE)
-            yield _adapter().validate_python(content)
+            yield _adapter().validate_python(upgrade(content))
 
 
 def read_events(folder: Path, skip_steps: bool = False) -> Iterator[Event]:
@@ -141,9 +143,12 @@ def read_events(folder: Path, skip_steps: bool = False) -> Iterator[Event]:
         yield from decode_events(line for line in file if not (skip_steps and is_step(line)))
 
 
-def is_on_imagenet(epoch: Mapping[str, Any]) -> bool:
-    """Whether an `epoch` event is of full ImageNet. Older ones say so only by their count."""
-    return bool(epoch.get("full_imagenet", epoch.get("val_images") == _IMAGENET_VAL_IMAGES))
+def upgrade(event: dict[str, Any]) -> dict[str, Any]:
+    """Adds the keys that 845be47's events lack. It did not record the best scores."""
+    if event["kind"] != "epoch":
+        return event
+    on_imagenet = event["val_images"] == _IMAGENET_VAL_IMAGES
+    return {"full_imagenet": on_imagenet, "best_top1": None, "best_top5": None} | event
 
 
 def is_step(line: bytes) -> bool:

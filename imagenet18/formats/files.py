@@ -5,14 +5,11 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import Error
-
-# Fields that version 1 of the formats stores under another key.
-_STORED_AS = {"secondary": "echo", "non_retryable": "lasting", "handle": "cloud"}
 
 
 class NewerFormatError(Error):
@@ -64,9 +61,11 @@ def check_version(content: object, newest: int, origin: object) -> None:
 
 def known_fields(kind: Any, content: Mapping[str, Any]) -> dict[str, Any]:
     """Picks a dataclass's fields from stored content, so that new keys need no new version."""
-    keys = {field.name: _STORED_AS.get(field.name, field.name) for field in fields(kind)}
-    return {name: content[key] for name, key in keys.items() if key in content}
+    return {field.name: content[field.name] for field in fields(kind) if field.name in content}
 
 
-def stored_fields(instance: Any) -> dict[str, Any]:
-    return asdict(instance, dict_factory=lambda pairs: {_STORED_AS.get(k, k): v for k, v in pairs})
+def renamed(content: Any, **new_names: str) -> Any:
+    """Returns a stored table with its keys renamed. Its reader refuses anything else."""
+    if not isinstance(content, dict):
+        return content
+    return {new_names.get(key, key): value for key, value in content.items()}

@@ -1,17 +1,19 @@
 """run.json: what is known of a run. While it is live, its nodes and its provider know better."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from imagenet18.errors import Error
+from imagenet18.formats import event_types
 from imagenet18.formats.attempts import Attempt
-from imagenet18.formats.files import decode, encode, known_fields, stored_fields
+from imagenet18.formats.files import decode, encode, renamed
 from imagenet18.formats.states import FINAL, State
 
-VERSION = 1
+VERSION = 2
 FILE = "run.json"
 
 
@@ -115,7 +117,7 @@ class RunRecord:
         return sum(costs) if costs else None
 
     def encode(self) -> bytes:
-        return encode(stored_fields(self), VERSION)
+        return encode(asdict(self), VERSION)
 
     @classmethod
     def blank(cls, run: str, provider: str, created: float, why: str) -> Self:
@@ -126,11 +128,7 @@ class RunRecord:
     @staticmethod
     def decode(raw: bytes, origin: object, fallback: "RunRecord | None" = None) -> "RunRecord":
         """Validates every field. With a `fallback`, bad fields take its values."""
-        content = known_fields(RunRecord, decode(raw, VERSION, origin))
-        if isinstance(attempts := content.get("attempts"), list):
-            content["attempts"] = [
-                known_fields(Attempt, each) if isinstance(each, dict) else each for each in attempts
-            ]
+        content = upgrade(decode(raw, VERSION, origin))
         try:
             return _adapter().validate_python(content)
         except ValidationError as error:
@@ -142,6 +140,16 @@ class RunRecord:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
             raise Error(f"{origin} is damaged at {place}: {first['msg'].lower()}") from error
+
+
+def upgrade(record: dict[str, Any]) -> dict[str, Any]:
+    """Brings a record of version 1 up to date. What is damaged stays so, for `decode` to name."""
+    record = dict(renamed(record, cloud="handle"))
+    with suppress(KeyError, TypeError):
+        record["attempts"] = [renamed(each, lasting="non_retryable") for each in record["attempts"]]
+    with suppress(KeyError, TypeError):
+        record["progress"]["epoch"] = event_types.upgrade(record["progress"]["epoch"])
+    return record
 
 
 @cache

@@ -1,12 +1,12 @@
 """The states of a run, and what an agent or a worker reports of itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
-from imagenet18.formats.files import decode, encode, known_fields, stored_fields
+from imagenet18.formats.files import decode, encode, known_fields, renamed
 
-VERSION = 1
+VERSION = 2
 
 
 class State(StrEnum):
@@ -83,12 +83,18 @@ class NodeStatus:
         return self.state in FINAL
 
     def encode(self) -> bytes:
-        return encode(stored_fields(self), VERSION)
+        return encode(asdict(self), VERSION)
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        content = known_fields(cls, decode(raw, VERSION, "a node's state"))
+        content = known_fields(cls, upgrade(decode(raw, VERSION, "a node's state")))
         content["state"] = {each: each for each in (*State, *NodeState)}[content["state"]]
         if failure := content.get("failure"):
             content["failure"] = Failure(**known_fields(Failure, failure))
         return cls(**content)
+
+
+def upgrade(status: dict[str, Any]) -> dict[str, Any]:
+    """Brings a node's state of version 1 up to date."""
+    failure = renamed(status.get("failure"), echo="secondary", lasting="non_retryable")
+    return status | {"failure": failure}

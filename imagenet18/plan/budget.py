@@ -33,10 +33,11 @@ class Budget:
 
 def job_time_limit(options: Options, fleet: Fleet, slowest: float | None) -> Budget | None:
     """Returns the limit of each job that a scheduler runs, if one is given or can be estimated."""
-    if options.max_hours is not None:
-        if (seconds := options.max_hours * 3600) < 1:
-            raise UsageError("--max-hours allows no time at all", "give more, or leave it out")
-        return Budget(seconds, None, "--max-hours")
+    if limits := options.job_time_limits():
+        reason = min(limits, key=limits.__getitem__)
+        if limits[reason] < 1:
+            raise UsageError(f"{reason} allows the job no time", "give more, or leave it out")
+        return Budget(limits[reason], None, reason) if limits[reason] < math.inf else None
     if slowest is None:
         return None
     seconds = math.ceil((_FACTOR * slowest + _SLACK_SECONDS) / 60) * 60
@@ -51,8 +52,7 @@ def make_budget(
     """Returns None for machines of the user's own that have no time limit."""
     hourly, limits = billing and billing.ceiling_hourly_usd, {}
     upfront = billing.upfront_usd if billing else 0
-    # The built-in trainer has never had a time limit on the user's own machines.
-    if options.max_hours is not None and (billing or options.script):
+    if options.max_hours is not None:
         limits["--max-hours"] = options.max_hours * 3600 - spent.seconds
     if options.max_cost is not None and hourly:
         limits["--max-cost"] = (options.max_cost - spent.usd - upfront) / hourly * 3600

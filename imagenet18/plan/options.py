@@ -45,6 +45,7 @@ class Declaration(NamedTuple):
     check: Callable[[Any], object] | None  # raises ValueError, saying what to give
     anchor: Callable[[Any], Any] | None  # makes a path mean the same from any folder
     resets: str | None  # the option that is worked out again if a resume changes this one
+    rented: bool  # only for machines that are rented
     typer: dict[str, Any]
 
 
@@ -60,10 +61,11 @@ def option(
     check: Callable[[Any], object] | None = None,
     anchor: Callable[[Any], Any] | None = None,
     resets: str | None = None,
+    rented: bool = False,
     **typer: Any,
 ) -> Any:
     declared = Declaration(
-        help, metavar, topic, left_out, scope, on_resume, check, anchor, resets, typer
+        help, metavar, topic, left_out, scope, on_resume, check, anchor, resets, rented, typer
     )
     return field(default=default, metadata={"option": declared})
 
@@ -272,6 +274,7 @@ class Options:
         left_out="as --max-hours allows",
         min=0,
         max=1e7,
+        rented=True,
         **CHANGEABLE,
     )
     max_hours: float | None = option(
@@ -306,6 +309,7 @@ class Options:
         "TIME",
         topic=_LIMITS,
         check=seconds_in,
+        rented=True,
     )
     rings: Literal["recipe", "striped", "none"] = option(
         "recipe", "Choose the ring orders of the all-reduce.", topic=_NETWORK
@@ -344,8 +348,16 @@ class Options:
         return {f.name: f.metadata["option"] for f in fields(cls) if "option" in f.metadata}
 
     @classmethod
+    def for_rented_machines(cls) -> list[str]:
+        return [name for name, declared in cls.declarations().items() if declared.rented]
+
+    @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """Builds options from JSON or flags. A stored value that fails its check is left out."""
+        """Builds options from JSON or flags.
+
+        A stored value that fails its check is left out, so that its run can still be ended. A
+        resume refuses it.
+        """
         own = {f.name for f in fields(cls)}
         declared, chosen = cls.declarations(), dict[str, Any]()
         for name in own & values.keys():
@@ -367,6 +379,10 @@ class Options:
     def reading(self) -> dict[str, Any]:
         """Returns those of READING that are given."""
         return {name: value for name in READING if (value := getattr(self, name))}
+
+    def job_time_limits(self) -> dict[str, float]:
+        """Returns the seconds that each option allows a scheduler's job. The least holds."""
+        return {} if self.max_hours is None else {"--max-hours": self.max_hours * 3600}
 
     def as_flags(self) -> list[str]:
         """Returns the flags of the declared options that are not at their defaults."""

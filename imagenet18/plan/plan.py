@@ -11,7 +11,7 @@ from imagenet18.plan.evidence import evidence
 from imagenet18.plan.fleet import Fleet
 from imagenet18.plan.forecast import Forecast, forecast, possible_extensions
 from imagenet18.plan.history import Measured, hardware_key
-from imagenet18.plan.options import Options, seconds_in
+from imagenet18.plan.options import Options
 from imagenet18.plan.script import script_notes
 from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.suitability import schedule_warnings
@@ -119,7 +119,7 @@ def make_plan(
         budget = job_time_limit(options, fleet, slowest)
     else:
         budget = make_budget(options, fleet.billing, slowest, past.spent)
-    notes = [*fleet.notes, *_unused_limits(options, fleet, budget)]
+    notes = [*fleet.notes, *_price_notes(options, fleet)]
     warnings = [*fleet.warnings]
     if options.rings == "recipe" and fleet.machines > 1 and fleet.on_gpu:
         striped = "; --rings striped works on any" if training else ""
@@ -178,21 +178,10 @@ def _extension_note(extensions: tuple[tuple[Epoch, ...], ...], expected: Forecas
     return f"{note}: about {duration(expected.extension_seconds)}{f', ${usd:,.2f}' if usd else ''}."
 
 
-def _unused_limits(options: Options, fleet: Fleet, budget: Budget | None) -> list[str]:
-    if billing := fleet.billing:
-        if options.max_cost is None or billing.ceiling_hourly_usd:
-            return []
-        return [
-            "--max-cost is not applied, since the price is unknown. A launch asks for it first."
-        ]
-    given = {
-        "--max-cost": options.max_cost is not None,
-        "--max-hours": options.max_hours is not None and not budget,
-        "--keep": seconds_in(options.keep) > 0,
-    }
-    return [
-        f"{flag} is for rented machines, and does nothing here." for flag in given if given[flag]
-    ]
+def _price_notes(options: Options, fleet: Fleet) -> list[str]:
+    if options.max_cost is None or not fleet.billing or fleet.billing.ceiling_hourly_usd:
+        return []
+    return ["--max-cost is not applied, since the price is unknown. A launch asks for it first."]
 
 
 def _budget_warnings(budget: Budget, expected: Forecast) -> list[str]:

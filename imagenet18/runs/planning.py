@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,13 @@ from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
 from imagenet18.plan.fleet import DataSize, Fleet, Spec
 from imagenet18.plan.history import Measured, read_history
-from imagenet18.plan.options import Options, flag
+from imagenet18.plan.options import Options, check_option, flag
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
 from imagenet18.plan.script_options import check_for_secrets, read_secrets
 from imagenet18.plan.training import Training, plan_training, trainer_workload
 from imagenet18.plan.workload import Code, InitialWeights, Workload
-from imagenet18.providers import get_provider
+from imagenet18.providers import RENTING, get_provider
 from imagenet18.providers.base import Provider
 from imagenet18.providers.survey import local_size
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
@@ -188,6 +188,7 @@ class ResumePlanner(Planner):
 def changed_options(options: Options, record: RunRecord, changes: dict[str, Any]) -> Options:
     """Returns the next attempt's options. An empty text takes back one that was given before."""
     declared = options.declarations()
+    _check_stored(options, record, skip=changes)
     fleet: dict[str, Any] = {"machines": record.machines}
     if len(get_provider(options).choices()) == 1:  # or else the next machines may have other GPUs
         fleet["gpus_per_machine"] = record.gpus_per_machine
@@ -195,6 +196,19 @@ def changed_options(options: Options, record: RunRecord, changes: dict[str, Any]
         reset: None for name in changes if name in declared and (reset := declared[name].resets)
     }
     return options.changed(**fleet | {name: None if v == "" else v for name, v in changes.items()})
+
+
+def _check_stored(options: Options, record: RunRecord, skip: Collection[str]) -> None:
+    """Refuses a stored option that is no longer valid, since the run would go on without it."""
+    for name, declared in options.declarations().items():
+        is_unused = declared.rented and record.provider not in RENTING
+        if name in skip or is_unused or record.options.get(name) is None:
+            continue
+        try:
+            check_option(name, declared, record.options[name])
+        except UsageError as error:
+            fix = f"give it again, or correct it in the run's run.json: {error.fix}"
+            raise UsageError(f"as {record.run} was launched, {error.problem}", fix) from None
 
 
 def _check_command(options: Options, new_flags: Sequence[str], secrets: dict[str, str]) -> None:

@@ -8,7 +8,6 @@ from imagenet18.debug import ignoring
 from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.attempts import why_not_restart
-from imagenet18.formats.event_types import is_on_imagenet
 from imagenet18.formats.job import stop_margin
 from imagenet18.formats.outputs import RESULTS_FOLDER
 from imagenet18.formats.record import RunRecord
@@ -77,7 +76,7 @@ def status_of(run: Run) -> dict[str, Any]:
         **{key: epoch.get(key) for key in ("top1", "top5", "best_top1", "best_top5", "val_images")},
         **{key: epoch.get(key) for key in ("target_top1", "target_top5")},
         "best_by": _best_by(record) if epoch else None,
-        "full_imagenet": is_on_imagenet(epoch) if epoch else None,
+        "full_imagenet": epoch.get("full_imagenet"),
         "missed_target": bool(missed),
         "sharpness": progress.get("sharpness", {}).get("sharpness"),
         "sharpness_converged": progress.get("sharpness", {}).get("sharpness_converged"),

@@ -10,7 +10,7 @@ from imagenet18.text import duration, print_table, say, say_command, say_wrapped
 from imagenet18.views.estimate import describe_data, dollars, estimate_document
 
 
-def comparison_document(candidates: list[Candidate], listed: list[Candidate]) -> dict[str, Any]:
+def comparison_document(candidates: list[Candidate]) -> dict[str, Any]:
     def describe(each: Candidate) -> dict[str, Any]:
         return estimate_document(*each) | {"launch": " ".join(_launch_command(each.plan))}
 
@@ -20,7 +20,7 @@ def comparison_document(candidates: list[Candidate], listed: list[Candidate]) ->
         "recommended": {name: describe(each) for name, each in recommend(front).items()},
         "cheapest_with_record": describe(proven) if proven else None,
         "pareto_front": list(map(describe, front)),
-        "fleets": list(map(describe, listed)),
+        "fleets": list(map(describe, candidates)),
     }
 
 

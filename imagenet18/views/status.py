@@ -66,7 +66,7 @@ def _scores(status: dict[str, Any]) -> dict[str, str]:
         return ", ".join(f"{metric_name(key)} {percent(status[prefix + key])}" for key in keys)
 
     last = {"Last": f"{pair('')}, on {status['val_images']:,} images"}
-    if status["best_top1"] is None:  # the first release did not record it
+    if status["best_top1"] is None:
         return last
     by = f", chosen by {metric_name(status['best_by'])}" if status["best_by"] else ""
     return {"Best": f"{pair('best_')}{by}: best.pt"} | last

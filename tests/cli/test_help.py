@@ -106,7 +106,7 @@ def test_an_error_is_one_json_document_with_the_same_status(cli, arguments, erro
 def test_the_config_can_ask_for_json_errors(cli):
     (cli.folder / "imagenet18.yaml").write_text("json: true\n")
     assert "there are no runs" in json.loads(cli("status", status=2).stdout)["error"]
-    assert cli("fetch", status=2).stdout == ""
+    assert "there are no runs" in json.loads(cli("fetch", status=2).stdout)["error"]
 
 
 @pytest.mark.slow

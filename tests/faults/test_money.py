@@ -66,7 +66,7 @@ def test_a_run_with_a_damaged_record_is_ended_and_removed_by_name(cli, abandoned
     if how == "emptied":
         (run / "run.json").write_text("")
     else:
-        damage(run, DAMAGE.get(how, lambda record: record["cloud"].update(instances=7)))
+        damage(run, DAMAGE.get(how, lambda record: record["handle"].update(instances=7)))
     assert run_hurried(cli, "down", "imagenet-2", "--purge", "--yes")[0] == 0
     assert (abandoned.leftovers(), list(cli.home.glob("runs/*"))) == ([], [])
 
@@ -112,39 +112,16 @@ def test_an_aws_config_without_keys_is_no_failure(cli):
     assert "AWS was not searched" in cli("down", "--all").stderr
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"imagenet18.yml": "max-cost: 50"},
-        {"imagenet18.yaml": "max-cost: 50\nlaunch:\n  max-cost:\n"},
-    ],
-)
-def test_a_cap_in_the_config_holds(cli, files):
-    write_files(cli.folder, files)
+def test_a_cap_in_the_config_holds_where_machines_are_rented(cli):
+    write_files(cli.folder, {"imagenet18.yml": "max-cost: 50\nspot: true\ntag: [x=y]"})
     assert cli.json("launch", "--dry-run")["limit"]["usd"] == pytest.approx(50)
+    assert "max-cost is for rented machines" in cli(*local(1, "--dry-run")).stderr
 
 
-def test_a_cap_or_a_host_list_that_is_not_applied_is_said(cli):
-    write_files(cli.folder, {"hosts.txt": "a\nb", "imagenet18.yaml.txt": "max-cost: 50"})
-    done = cli("launch", "--dry-run", "--json", "--hosts", "hosts.txt", "--max-cost", 5, "--spot")
-    plan = json.loads(done.stdout)
-    assert (plan["provider"], plan["machines"], plan["hourly_usd"]) == ("ssh", 2, None)
-    assert any("--max-cost is for rented machines" in note for note in plan["notes"])
-    assert "--spot is for --provider aws, not ssh" in done.stderr
+def test_a_cap_that_is_not_read_or_has_no_price_yet_is_said(cli):
+    write_files(cli.folder, {"imagenet18.yaml.txt": "max-cost: 50"})
+    done = cli("launch", "--dry-run", "--instance-type", "x9.big", "--max-cost", 5)
     assert "imagenet18.yaml.txt is not read" in done.stderr
-    done = cli(
-        "launch",
-        "--dry-run",
-        "--provider",
-        "aws",
-        "--hosts",
-        "hosts.txt",
-        "--instance-type",
-        "x9.big",
-        "--max-cost",
-        5,
-    )
-    assert "--hosts is for --provider ssh, not aws" in done.stderr
     assert "--max-cost is not applied" in done.stdout
 
 
@@ -165,8 +142,9 @@ def test_what_cannot_work_rents_nothing(cli, dry_cloud, options, flags, expected
 
 
 def test_a_bad_value_is_found_at_once_on_any_provider_and_a_stored_one_wedges_nothing(cli):
-    assert "--keep cannot be '10'" in cli.error(*local(1, "--keep", 10))
-    assert "--tag cannot be 'x'" in cli(*local(1, "--tag", "x", "--dry-run")).stderr
+    assert "--stall-timeout cannot be '10'" in cli.error(*local(1, "--stall-timeout", 10))
     run = install_released_run(cli, state="running", fetched=False)
-    damage(run, lambda record: record["options"].update(keep="10"))
+    damage(run, lambda record: record["options"].update(keep="10", stall_timeout="10"))
     assert cli.json("stop")["state"] == "lost"
+    assert "--stall-timeout cannot be '10'" in cli.error("resume")
+    assert "there is no folder" in cli.error("resume", "--stall-timeout", "1m")

@@ -9,6 +9,7 @@ from imagenet18.formats.events import encode_event
 from imagenet18.formats.files import replacing
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import Failure, NodeStatus
+from tests.support.release import FIXTURES
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
@@ -36,3 +37,18 @@ def test_an_added_key_does_not_trouble_a_reader():
     report = NodeStatus("failed", 1.0, Failure("boom", 1.0, rank=3))
     extended = json.loads(report.encode()) | {"added": 1}
     assert NodeStatus.decode(json.dumps(extended).encode()) == report
+
+
+def test_version_1_is_read_under_todays_names():
+    stored = json.loads((FIXTURES / "run.json").read_text()) | {"cloud": {"region": "here"}}
+    stored["attempts"][0]["lasting"] = True
+    record = RunRecord.decode(json.dumps(stored).encode(), "run.json")
+    assert (record.handle, record.attempts[0].non_retryable) == ({"region": "here"}, True)
+    assert record.progress["epoch"]["full_imagenet"] is False
+    assert RunRecord.decode(record.encode(), "run.json") == record
+    assert b"lasting" not in record.encode()
+
+    failure = {"message": "boom", "time": 1, "echo": True, "lasting": True}
+    status = {"version": 1, "state": "failed", "time": 1, "failure": failure}
+    read = NodeStatus.decode(json.dumps(status).encode()).failure
+    assert (read.secondary, read.non_retryable) == (True, True)

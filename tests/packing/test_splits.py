@@ -87,12 +87,10 @@ def test_with_only_train_and_test_there_are_two_ways_on(tmp_path):
     assert counts(source, val_on_test=True) == (AB, {"b": 3})
 
 
-def test_a_fraction_is_refused_beside_val_and_passes_over_dev(tmp_path):
+@pytest.mark.parametrize("name", ["val", "dev", "val.X"])
+def test_a_fraction_is_refused_beside_a_validation_set(tmp_path, name):
     with pytest.raises(UsageError, match="a validation set of its own"):
-        counts(dataset(tmp_path / "1", "train", "val"), val_fraction=0.3)
-    source = dataset(tmp_path / "2", "train", "dev")
-    assert counts(source, val_fraction=0.3)[1] == {"a": 1, "b": 1}
-    assert "dev is not read" in recognise(source, ReadOptions(0.3)).warnings[0]
+        counts(dataset(tmp_path, "train", name), val_fraction=0.3)
 
 
 def test_an_archive_for_each_split(tmp_path):

@@ -267,7 +267,7 @@ def test_a_job_waits_in_a_queue_with_its_reason(cli, queue_fleet):
     (cli.home / "hold").unlink()
     assert "counting from 0" in cli("status", "--watch").stderr
     assert (cli.json("status")["state"], cli.json("status")["reason"]) == ("succeeded", None)
-    assert "--lane is for --provider queue" in cli("launch", "--dry-run", "--lane", "x").stderr
+    assert "--lane is for --provider queue" in cli.error("launch", "--dry-run", "--lane", "x")
 
 
 def test_no_code_outside_the_providers_names_one():

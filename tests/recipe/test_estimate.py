@@ -72,10 +72,9 @@ def test_the_parts_add_up_and_other_gpus_are_called_extrapolated(cli):
 
 
 def test_the_comparison_shows_what_doubling_the_v100s_buys(cli):
-    fleets = {
-        (f["instance_type"], f["machines"]): f for f in cli.json("estimate", "--compare")["fleets"]
-    }
-    eight, sixteen = fleets["p3.16xlarge", 8], fleets["p3.16xlarge", 16]
+    found = cli.json("estimate", "--compare")["fleets"]
+    fleets = {(f["instance_type"], f["machines"], f["schedule"]): f for f in found}
+    eight, sixteen = fleets["p3.16xlarge", 8, "8"], fleets["p3.16xlarge", 16, "16"]
     assert 0.85 < sixteen["seconds"] / eight["seconds"] < 1
     assert sixteen["usd"] > 1.7 * eight["usd"]
 

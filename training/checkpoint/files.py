@@ -43,9 +43,6 @@ class BackgroundWriter:
 
 def write_checkpoint(content: dict[str, Any], folder: Path, names: Sequence[str]) -> None:
     """Writes one checkpoint under several names. last.pt is last, so a resume finds them all."""
-    if "optimizer_state" in content and content["optimizer"] == "sgd":
-        states = content["optimizer_state"].items()  # the same tensors, so they are stored once
-        content = content | {"momentum": {name: state["momentum_buffer"] for name, state in states}}
     staged = folder / ".new.pt"
     write_tensors({"format": FORMAT, "version": VERSION, **content}, staged)
     for name in sorted(names, key=lambda name: name == LAST):
@@ -89,11 +86,11 @@ def decode_checkpoint(raw: bytes, origin: str) -> dict[str, Any]:
     check_version(content, VERSION, origin)
     if not is_intact(raw):
         raise UsageError(f"{origin} is damaged: its checksums do not match", f"try {PREVIOUS}")
-    return _with_defaults(content)
+    return upgrade(content)
 
 
-def _with_defaults(content: dict[str, Any]) -> dict[str, Any]:
-    """Fills in the keys that the first release's checkpoints lack."""
+def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """Adds the keys that 845be47's checkpoints lack. It had only SGD, and stored its `momentum`."""
     defaults: dict[str, Any] = {"optimizer": "sgd", "ema": 0.0, "size": None}
     defaults |= {"mean": MEAN, "std": STD}
     if momentum := content.get("momentum"):

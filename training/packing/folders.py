@@ -50,9 +50,6 @@ def loose_images(download: Download, root: str) -> Layout:
             folders = getattr(splits, split) or ([] if any(splits) or tabled else [root])
             return tabled.get(split) or list_classes(tree, folders, warnings)
 
-        if options.val_fraction and not tabled and _has_unusual_name(splits.validation):
-            warnings.append(f"with --val-fraction, {names.some(splits.validation)} is not read")
-            splits = splits._replace(validation=[])
         has = {split: bool(tabled.get(split) or getattr(splits, split)) for split in splits._fields}
         named = [split if has[split] else "" for split in ("validation", "test")]
         val_split = choose_validation(place, named[0], named[1], options)
@@ -91,12 +88,6 @@ def loose_images(download: Download, root: str) -> Layout:
     plain = not (root or tabled or options.val_fraction or options.val_on_test or options.skip_bad)
     layout.in_place = plain and isinstance(tree, Disk)
     return layout
-
-
-def _has_unusual_name(validation: list[str]) -> bool:
-    """True for dev, val.X and the like, which the first release passed over."""
-    parts = {part for path in validation for part in path.lower().split("/")}
-    return bool(parts) and parts.isdisjoint({"val", "validation"})
 
 
 def _check_training_set(train: Listing, place: str) -> None:

@@ -61,10 +61,7 @@ def prepare(
     mark = fingerprint(layout, recipe, val_fraction)
     made_from = {"source": source, "layout": layout.kind, **asdict(recipe), "fingerprint": mark}
     with encoding.workers(layout.tree) as pool, writing_to(destination, profile) as target:
-        marks = [mark]
-        if isinstance(layout.tree, Bucket) and layout.tree.modified <= target.begun():
-            # The first release knew a bucket's files by name and size alone.
-            marks.append(fingerprint(layout, recipe, val_fraction, versions=False))
+        marks = [mark, *_earlier_fingerprints(layout, recipe, val_fraction, target)]
         if finished := _finished_pack(target, marks):
             return summary(finished)
         target.begin(marks)
@@ -131,6 +128,15 @@ def damaged_files(store: Store, manifest: Manifest) -> list[str]:
     sizes = store.sizes()
     with progress("Checking", manifest.size(manifest.files)) as advance:
         return list(filter(None, in_parallel(trouble, manifest.files, width=8)))
+
+
+def _earlier_fingerprints(
+    layout: Layout, recipe: Recipe, val_fraction: float | None, target: Destination
+) -> list[str]:
+    """Returns what 845be47 called the same pack. It knew a bucket's files by name and size."""
+    if isinstance(layout.tree, Bucket) and layout.tree.modified <= target.begun():
+        return [fingerprint(layout, recipe, val_fraction, versions=False)]
+    return []
 
 
 def _finished_pack(target: Destination, marks: list[str]) -> Manifest | None:

@@ -37,6 +37,7 @@ _REPLACES = {"no-requeue": "requeue", "cpus-per-gpu": "cpus-per-task"} | dict.fr
     ("gpus", "gpus-per-node", "gpus-per-task"), "gres"
 )
 _MARGIN_SECONDS = 120  # before a partition's default time limit, which may be short
+_THEIR_TIME = "--sbatch --time"
 _NOT_ONE_JOB = ("array", "wrap", "wait", "test-only", "chdir")
 
 
@@ -118,6 +119,14 @@ class SlurmOptions(SchedulerOptions, LoginOptions):
         **CHANGEABLE,
     )
 
+    def job_time_limits(self) -> dict[str, float]:
+        """Slurm counts whole minutes. `--sbatch=--time=` leaves the limit to the partition."""
+        limits = {name: round(s) // 60 * 60.0 for name, s in super().job_time_limits().items()}
+        theirs = dict(map(parse_flag, self.sbatch))
+        if "time" in theirs:
+            limits[_THEIR_TIME] = seconds_of(theirs["time"]) if theirs["time"] else math.inf
+        return limits
+
     @property
     def uses_pyxis(self) -> bool:
         return any(
@@ -146,11 +155,14 @@ def sbatch_flags(plan: Plan, options: SlurmOptions) -> Flags:
         "cpus-per-task": str(cores_of(options, fleet)),
         **{name: value for name, value in given.items() if value},
     }
-    limit = _merged(ours, options.sbatch).get("time")
+    theirs = options.sbatch
+    if plan.budget and plan.budget.reason != _THEIR_TIME:  # a longer --time yields to --max-hours
+        theirs = tuple(text for text in theirs if parse_flag(text)[0] != "time")
+    limit = _merged(ours, theirs).get("time")
     margin = stop_margin(seconds_of(limit)) if limit else _MARGIN_SECONDS
     # To the batch shell alone: the tasks' children have no handler, and NCCL may catch USR1.
     ours |= {"signal": f"B:USR2@{margin:.0f}", "requeue": None}
-    flags = _merged(ours | {"output": "slurm-%j.out", "open-mode": "append"}, options.sbatch)
+    flags = _merged(ours | {"output": "slurm-%j.out", "open-mode": "append"}, theirs)
     if (nodes := flags.get("nodes")) not in (None, str(fleet.machines)):
         raise UsageError(
             f"--sbatch asks for {nodes} nodes, and the run has {fleet.machines}", "give --machines"
