@@ -1,12 +1,14 @@
 import os
 import runpy
 import signal
+import sys
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
-from tests.rig import sandbox
+from tests.rig import fork_server, sandbox
 from tests.support.aws import launch
 from tests.support.cli import GUARD, MALLOC_TUNING, Cli
 from tests.support.datasets import SMALL_ARCH, TINY_SCHEDULE, make_dataset
@@ -170,6 +172,13 @@ def kubernetes(cli, kubernetes_cluster, request):
     users = [item for item in request.session.items if item.get_closest_marker("xdist_group")]
     if request.node is users[-1]:
         kubernetes_cluster.close()  # or it would idle beside all the tests that follow
+
+
+def pytest_configure(config):
+    if sys.platform == "linux" and not hasattr(config, "workerinput"):  # xdist's share the first's
+        stack = ExitStack()
+        stack.enter_context(fork_server.serving())
+        config.add_cleanup(stack.close)
 
 
 def pytest_addoption(parser):

@@ -36,6 +36,7 @@ def listening(pids):
 
 @pytest.mark.slow
 def test_a_local_run_listens_on_loopback_only_outlasts_a_flood_and_resumes_at_once(cli):
+    cli.env["REAL_LAUNCHER"] = "1"
     cli(*local(1, "--detach"))
     wait_until_counting(cli)
     (address, port), agent = listening(cli.processes())

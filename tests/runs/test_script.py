@@ -14,7 +14,7 @@ from tests.support.wheels import make_wheel
 @pytest.mark.slow
 def test_a_failing_script_is_quoted_and_restarted_only_while_it_makes_progress(cli):
     write_files(cli.folder, {"bad.py": "import os\nraise ValueError(f'no {os.environ[\"KEY\"]}')"})
-    cli.env["KEY"] = "hunter2"
+    cli.env |= {"KEY": "hunter2", "REAL_LAUNCHER": "1"}
     launch = ["launch", "--provider", "local", "--script", "bad.py", "--secret", "KEY"]
     message = (command := cli.spawn(*launch)).communicate()[0]
     assert command.returncode == 1
@@ -60,6 +60,7 @@ time.sleep(999)
 """
     write_files(cli.folder, {"s.py": script})
     cli.env["KEY"] = "hunter2-hunter2"
+    cli.env["REAL_LAUNCHER"] = "1"
     flags = ["--log", "--n", "1", "--", "-m"]  # torch's launcher has flags that start alike
     launch = ["launch", "--provider", "local", "--script", "s.py", "--secret", "KEY", "--detach"]
     cli(*launch, "--", *flags)

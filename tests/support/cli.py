@@ -74,10 +74,11 @@ class Cli:
         return self(*arguments, status=status).stderr
 
     def spawn(self, *arguments):
+        """Starts the command with no fork server, so that its processes are as a user's are."""
         return subprocess.Popen(
             [*self.program, *map(str, arguments)],
             cwd=self.folder,
-            env=self.env,
+            env={name: value for name, value in self.env.items() if name != "FORK_SERVERS"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

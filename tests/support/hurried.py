@@ -1,11 +1,8 @@
 """The command line in a process of its own, forked from a warm one, where waits take no time."""
 
-import multiprocessing
 import os
-import sys
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.warm"])
+from tests.rig.guard.fork_client import Fork
 
 
 class Clock:
@@ -22,24 +19,26 @@ class Clock:
 
 
 class Command:
-    def __init__(self, process, log):
-        self._process, self.pid, self.log = process, process.pid, log
+    def __init__(self, fork, log):
+        self._fork, self.pid, self.log = fork, fork.pid, log
 
     def wait(self):
-        self._process.join(120)
-        print(self.log.read_text())
-        assert self._process.exitcode is not None, "the command hangs"
+        self._fork.socket.settimeout(120)
+        try:
+            status = self._fork.wait()
+        finally:
+            print(self.log.read_text())
         assert "This is a bug" not in self.log.read_text()
-        return self._process.exitcode
+        return status
 
 
 def hurried(cli, *arguments):
-    log = cli.folder / "output.txt"
-    process = _CONTEXT.Process(
-        target=_main, args=(cli.folder, cli.env, list(map(str, arguments)), log)
-    )
-    process.start()
-    return Command(process, log)
+    """Starts a command. Its `pid` is the command's own, so a signal takes effect at once."""
+    log, env = cli.folder / "output.txt", cli.env | {"HURRIED": "1"}
+    with log.open("ab") as output, open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        streams = [nothing.fileno(), output.fileno(), output.fileno()]
+        fork = Fork("cli", "imagenet18", list(map(str, arguments)), cli.folder, env, streams)
+    return Command(fork, log)
 
 
 def run_hurried(cli, *arguments):
@@ -49,21 +48,12 @@ def run_hurried(cli, *arguments):
     return command.wait(), command.log.read_text()
 
 
-def _main(folder, env, arguments, log):
+def take_no_time():
+    """The fork server calls this in a hurried command, and in the watchdog that it starts."""
     import botocore.endpoint
 
     from imagenet18 import polling
-    from imagenet18.cli.app import main
     from imagenet18.providers.aws import boot
-    from imagenet18.runs import watchdog
 
-    os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(env)
-    for descriptor in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     polling.time, botocore.endpoint.time = Clock(), Clock()
-    watchdog.__name__ = "tests.support.hurried_watchdog"  # the module that it starts
     boot._SILENCE_SECONDS = 20  # most tests end on machines that never boot
-    sys.argv = ["imagenet18", *arguments]
-    main()

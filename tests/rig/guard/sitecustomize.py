@@ -2,6 +2,8 @@
 
 Python loads this file at start-up in each process that has its folder on the path. Where
 NO_LOCKS_UNDER names a folder, it also refuses to lock the files there, as Lustre may.
+
+It also spares tests the slowest imports: see `take_a_short_cut`.
 """
 
 import atexit
@@ -41,8 +43,32 @@ def refuse_locks(event, arguments):
             raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
 
+def take_a_short_cut(module, arguments):
+    """Has something quicker do the work of `python -m MODULE`, and then never returns."""
+    if module == "torch.distributed.launch":
+        if "--" in arguments and "REAL_LAUNCHER" not in os.environ:
+            import light_launcher
+
+            light_launcher.hand_over(arguments)
+    elif "FORK_SERVERS" in os.environ and (kind := server_for(module)):
+        import fork_client
+
+        fork_client.hand_over(kind, module, arguments)
+
+
+def server_for(module):
+    if module in ("imagenet18", "imagenet18.runs.watchdog"):
+        return None if os.access("imagenet18", os.F_OK) else "cli"  # not for a changed copy
+    is_rank = "TORCHELASTIC_RUN_ID" in os.environ  # whose process the agent watches and signals
+    if module.startswith(("training", "tests.support.")) and not is_rank:
+        return "torch"
+    return None
+
+
 sys.addaudithook(refuse_strangers)
 if NO_LOCKS_UNDER := os.environ.get("NO_LOCKS_UNDER"):
     sys.addaudithook(refuse_locks)
 gc.set_threshold(50_000)  # these processes spend much of their short lives importing
 atexit.register(gc.freeze)  # skips garbage collection at exit, which is slow after importing torch
+if sys.orig_argv[1:2] == ["-m"]:
+    take_a_short_cut(sys.orig_argv[2], sys.orig_argv[3:])
