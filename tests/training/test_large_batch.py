@@ -15,7 +15,7 @@ from tests.support.cli import ROOT
 from tests.support.engines import adasum, small_model
 from tests.support.trainer import check_exact_resume
 from training.devices import choose_device
-from training.distributed.gradients import adasum_weights
+from training.distributed.adasum import adasum_weights
 
 
 @pytest.fixture(scope="module")
