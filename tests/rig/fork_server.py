@@ -12,6 +12,7 @@ import gc
 import importlib
 import marshal
 import os
+import pkgutil
 import runpy
 import select
 import signal
@@ -48,10 +49,13 @@ def load_cli():
     import botocore.session
     from pydantic import TypeAdapter
 
+    from imagenet18 import providers
     from imagenet18.cli.app import COMMANDS, build_app
 
-    for name in ("providers.aws.provider", "remote.paramiko_client", "views.live"):
-        importlib.import_module(f"imagenet18.{name}")
+    for module in pkgutil.walk_packages(providers.__path__, f"{providers.__name__}."):
+        importlib.import_module(module.name)
+    for name in ("imagenet18.remote.paramiko_client", "imagenet18.views.live"):
+        importlib.import_module(name)
     build_app(set(COMMANDS))
     TypeAdapter(int)  # typer loads pydantic when it reads its first option
     loader = botocore.loaders.create_loader()
