@@ -181,12 +181,6 @@ def pytest_configure(config):
         config.add_cleanup(stack.close)
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--thorough", action="store_true", help="every AWS fault, model and long variant"
-    )
-
-
 @pytest.hookimpl(wrapper=True)  # to mark before xdist reads the marks, and to sort last
 def pytest_collection_modifyitems(items):
     """Gives all Kubernetes tests to one worker, so that one cluster starts.
@@ -202,8 +196,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not item.config.option.thorough:
-        pytest.skip("needs --thorough")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -51,7 +51,6 @@ def test_a_missing_package_is_named_and_then_taken_from_the_wheels(tmp_path, col
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_the_tiny_version_passes_on_a_cpu_and_writes_its_tables(tmp_path, colours):
     with tarfile.open(tmp_path / "photos.tgz", "w:gz") as archive:
         archive.add(colours, "colours")

@@ -77,7 +77,6 @@ def test_a_dry_run_checks_a_resume_file(cli, tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_resume_file_that_is_here_is_checked_and_sent(
     cli, hosts, colours, tiny, published_models
 ):

@@ -132,16 +132,15 @@ def assert_no_secret(cli, fleet, *printed):
         assert SECRET.encode() not in content
 
 
-def each_provider(*more, quick=(), thorough=()):
+def each_provider(*more, quick=()):
     def marks(name):
-        slow = [] if name in quick else [pytest.mark.slow]
-        return slow + [pytest.mark.thorough] * (name in thorough)
+        return [] if name in quick else [pytest.mark.slow]
 
     params = [pytest.param(name, marks=marks(name)) for name in (*PROVIDERS, *more)]
     return pytest.mark.parametrize("fleet", params, indirect=True)
 
 
-@each_provider("queue", quick=["local"], thorough=["queue"])
+@each_provider("queue", quick=["local"])
 def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
     shutil.copytree(CODE, code := cli.folder / "code")
     (code / ".env").write_text(f"TOKEN={SECRET}")
@@ -189,7 +188,7 @@ def test_a_script_is_planned_run_stopped_resumed_and_removed(cli, fleet):
     assert not list(cli.folder.rglob("pwned"))
 
 
-@each_provider(thorough=["ssh", "aws", "kubernetes"])
+@each_provider()
 def test_links_clashing_names_and_a_file_that_became_a_folder_last_through_attempts(cli, fleet):
     script = """
 import os, pathlib, time
@@ -229,7 +228,7 @@ else:
     cli("down")
 
 
-@each_provider(thorough=["ssh", "aws", "slurm", "kubernetes"])
+@each_provider()
 def test_the_example_survives_a_killed_node(cli, fleet):
     cli.env["TOKEN"] = SECRET
     example = ["--code", ROOT / "examples/resumable", "--script", "train.py", "--secret", "TOKEN"]

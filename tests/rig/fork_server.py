@@ -15,6 +15,7 @@ import os
 import pkgutil
 import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -33,7 +34,8 @@ def serving():
     """Runs the servers, for all that this process starts. Each imports when it is first asked."""
     with ExitStack() as stack:
         os.environ[VARIABLE] = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-        for kind in PRELOADS:
+        # A fork cannot use a GPU that its parent has looked at.
+        for kind in ["cli"] if shutil.which("nvidia-smi") else PRELOADS:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             argv = [sys.executable, "-m", __name__, kind]
             server = subprocess.Popen(argv, cwd=ROOT, start_new_session=True, **pipes)
@@ -104,22 +106,34 @@ def fork_for(client):
         if not os.path.samestat(os.fstat(place), Path("/proc/self/ns", name).stat()):
             assert ctypes.CDLL(None).setns(place, 0) == 0
         os.close(place)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     pid = os.fork()
     if pid == 0:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         client.close()
         return marshal.loads(request), streams
     for descriptor in (1, *streams):
         os.close(descriptor)
-    try:
-        ended = os.pidfd_open(pid)
+
+    def report_any_end(*_):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            with suppress(OSError):
+                client.send(str(os.waitstatus_to_exitcode(status)).encode())
+            os._exit(0)
+
+    signal.signal(signal.SIGCHLD, report_any_end)
+    with suppress(OSError):
         client.send(str(pid).encode())
-        while ended not in select.select([ended, client], [], [])[0]:
-            os.kill(pid, ord(client.recv(1) or bytes([signal.SIGKILL])))  # the client has gone
-        client.send(str(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])).encode())
-    except OSError:
-        os.kill(pid, signal.SIGKILL)
-    finally:
-        os._exit(0)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        while True:
+            if select.select([client], [], [], 0.5)[0]:  # a handler may be late for a blocking call
+                number = client.recv(1)
+                if not number:
+                    break
+                os.kill(pid, ord(number))
+    os.kill(pid, signal.SIGKILL)  # the client has gone
+    os._exit(0)
 
 
 def become(module, arguments, folder, env, streams):

@@ -44,7 +44,6 @@ def outcome(kubernetes):
     return kubernetes.kubectl("get", "job/pair", "--output=jsonpath={.status.conditions[0].reason}")
 
 
-@pytest.mark.thorough
 def test_two_pods_reduce_through_a_headless_service(kubernetes):
     assert kubernetes.leftovers() == []
     start_pair(kubernetes, kubernetes.python, "-c", ALL_REDUCE)

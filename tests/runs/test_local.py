@@ -44,7 +44,6 @@ def test_two_nodes_train_and_the_model_comes_home(cli, colours, tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_two_nodes_train_resnet50_in_fp16_on_photographs_while_tail_follows(cli):
     photos = sorted(shared("data/imagenet-200/validation").iterdir())
     for split, chosen in (("train", photos[:16]), ("validation", photos[:5])):

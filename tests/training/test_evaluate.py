@@ -22,11 +22,7 @@ def pretrained(monkeypatch):
     ("row", "options"),
     [
         ("square_224", []),
-        pytest.param(
-            "rect_288_batch_20",
-            ["--size", 288, "--rect", "--batch", 20],
-            marks=pytest.mark.thorough,
-        ),
+        ("rect_288_batch_20", ["--size", 288, "--rect", "--batch", 20]),
     ],
 )
 def test_a_public_model_scores_as_under_torchvision(cli, pretrained, row, options):

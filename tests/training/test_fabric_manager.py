@@ -73,7 +73,6 @@ def test_work_that_uses_no_gpu_does_not_wait(driver, monkeypatch):
     assert callers() == 0
 
 
-@pytest.mark.thorough
 def test_a_rented_script_starts_after_fabric_manager_and_loads_the_efa_plugin(cli, cloud, tmp_path):
     def image(folder):
         gpu_image.compile_driver(folder / "opt/driver", "/tmp/calls", failures=3)

@@ -89,13 +89,11 @@ def test_sharpness_on_three_ranks_equals_one(fleets):
     [
         ("stop-5", "--optimizer kfac --kfac-every 4 --kfac-max-factor 200"),
         ("stop-1", "--reduce adasum --overlap-step --optimizer adamw"),
-        *(
-            pytest.param("stop-1,stop-6,kill-9", flags, marks=pytest.mark.thorough)
-            for flags in (
-                "--optimizer kfac --reduce adasum --fp16 --freeze-epochs 1 --ema 0.9",
-                "--overlap-step --compress bf16 --freeze-epochs 1",
-            )
+        (
+            "stop-1,stop-6,kill-9",
+            "--optimizer kfac --reduce adasum --fp16 --freeze-epochs 1 --ema 0.9",
         ),
+        ("stop-1,stop-6,kill-9", "--overlap-step --compress bf16 --freeze-epochs 1"),
     ],
 )
 def test_three_machines_resume_to_the_same_bits(

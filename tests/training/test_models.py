@@ -40,24 +40,28 @@ def test_the_table_names_every_torchvision_classifier():
     assert listed().keys() >= set(torchvision.models.list_models(torchvision.models))
 
 
-def test_the_table_agrees_with_the_models(pytestconfig):
-    """--thorough tries them all."""
-    for row in map(listed().get, listed() if pytestconfig.option.thorough else SOME):
-        model = meta_model(row.name, blurpool=True)
-        blurred = any(hasattr(module, "blur") for module in model.modules())
-        assert ("blurpool" in row.settings) == blurred
-        assert ("init_bn0" in row.settings) == isinstance(model, torchvision.models.ResNet)
-        for module in model.modules():
-            module._forward_pre_hooks.clear()
-        gmacs, megabytes, parameters = row_figures(model)
-        fix = f"run `python -m benchmarks.arithmetic --write {row.name}`"
-        assert gmacs == pytest.approx(row.gmacs, abs=0.006), fix
-        assert megabytes == pytest.approx(row.megabytes, rel=0.01), fix
-        assert parameters == pytest.approx(row.million_parameters, abs=0.051), fix
-        assert takes(model, row.min_size)
-        if row.min_size != 8 and row.name != "maxvit_t":  # whose stem rounds 223 px up
-            assert not takes(model, row.min_size - 1)
-        assert takes(model, 256) != row.fixed_size
+@pytest.mark.parametrize("name", SOME)
+def test_the_table_agrees_with_the_model(name):
+    """benchmarks/test_models.py tries them all."""
+    check_row(listed()[name])
+
+
+def check_row(row):
+    model = meta_model(row.name, blurpool=True)
+    blurred = any(hasattr(module, "blur") for module in model.modules())
+    assert ("blurpool" in row.settings) == blurred
+    assert ("init_bn0" in row.settings) == isinstance(model, torchvision.models.ResNet)
+    for module in model.modules():
+        module._forward_pre_hooks.clear()
+    gmacs, megabytes, parameters = row_figures(model)
+    fix = f"run `python -m benchmarks.arithmetic --write {row.name}`"
+    assert gmacs == pytest.approx(row.gmacs, abs=0.006), fix
+    assert megabytes == pytest.approx(row.megabytes, rel=0.01), fix
+    assert parameters == pytest.approx(row.million_parameters, abs=0.051), fix
+    assert takes(model, row.min_size)
+    if row.min_size != 8 and row.name != "maxvit_t":  # whose stem rounds 223 px up
+        assert not takes(model, row.min_size - 1)
+    assert takes(model, 256) != row.fixed_size
 
 
 def takes(model, size):
@@ -93,12 +97,7 @@ def test_our_own_models_load_into_timms(arch, create):
 @pytest.mark.parametrize(
     ("arch", "flags", "create"),
     [
-        pytest.param(
-            "convnext_tiny",
-            ["--no-bn-wd"],
-            torchvision.models.convnext_tiny,
-            marks=pytest.mark.thorough,
-        ),
+        ("convnext_tiny", ["--no-bn-wd"], torchvision.models.convnext_tiny),
         (
             "timm:test_convnext",
             ["--optimizer", "muon", "--ema", 0.5],

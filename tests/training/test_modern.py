@@ -58,7 +58,6 @@ def test_blurpool_blurs_the_strided_convolutions_and_keeps_torchvisions_names():
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_compile_happens_once_for_each_training_shape_and_never_for_validation(tmp_path, colours):
     shapes = []
 

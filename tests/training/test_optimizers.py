@@ -147,13 +147,7 @@ def test_ema_copies_a_buffer_that_holds_infinities():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.thorough] * (name != "muon"))
-        for name in sorted(set(OPTIMIZERS) - {"sgd"})
-    ],
-)
+@pytest.mark.parametrize("name", sorted(set(OPTIMIZERS) - {"sgd"}))
 def test_three_ranks_resume_to_the_same_bits_with_everything_on(tmp_path, colours, name):
     """The model has dropout. The loss scale serves the compressed gradients."""
     flags = f"--optimizer {name} --arch squeezenet1_1 --size 17 --ema 0.9 --mixup 0.4 --cutmix 1 "

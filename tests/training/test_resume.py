@@ -13,16 +13,8 @@ from tests.support.trainer import assert_identical, check_exact_resume, train_he
     ("places", "flags"),
     [
         ("stop-1,stop-5,kill-9,tear-3", []),
-        pytest.param(
-            "stop-1,kill-7",
-            ["--fp16", "--compress", "fp16-residual", "--arch", "resnet10t"],
-            marks=pytest.mark.thorough,
-        ),
-        pytest.param(
-            "stop-1,kill-7",
-            ["--freeze-epochs", "1", "--backbone-lr-factor", "0.3", "--pretrained"],
-            marks=pytest.mark.thorough,
-        ),
+        ("stop-1,kill-7", ["--fp16", "--compress", "fp16-residual", "--arch", "resnet10t"]),
+        ("stop-1,kill-7", ["--freeze-epochs", "1", "--backbone-lr-factor", "0.3", "--pretrained"]),
     ],
 )
 def test_three_ranks_resume_to_the_same_bits(tmp_path, colours, published_models, places, flags):

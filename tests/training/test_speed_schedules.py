@@ -122,7 +122,6 @@ def test_a_rank_that_compiles_calls_its_own_gpu_the_first(monkeypatch, visible, 
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_between_machines_a_compiled_backward_also_ends_bucket_by_bucket():
     model, seen = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 600)), []
     groups = [[*layer.parameters()] for layer in reversed(model)]

@@ -114,14 +114,7 @@ def check_tensorboard(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "arch",
-    [
-        "resnet18",
-        "resnet50",
-        *(pytest.param(f"resnet{n}", marks=pytest.mark.thorough) for n in (34, 101)),
-    ],
-)
+@pytest.mark.parametrize("arch", ["resnet18", "resnet34", "resnet50", "resnet101"])
 def test_stock_torchvision_loads_an_export_and_predicts_as_eval_does(tmp_path, colours, arch):
     torch.manual_seed(0)
     protocol = {"size": 32, "short_side": 36, "rect": False, "batch": 128}

@@ -127,16 +127,11 @@ def test_a_policy_without_the_new_calls_loses_only_their_columns(cli, cloud):
     [
         ("GetServiceQuota", "NoSuchResourceException", {"on_demand.quota", "spot.quota"}),
         ("DescribeInstanceTypeOfferings", "UnauthorizedOperation", {"zones"}),
-        *(
-            pytest.param(*case, marks=pytest.mark.thorough)
-            for case in [
-                ("GetProducts", "AccessDeniedException", {"on_demand.usd_per_hour"}),
-                ("DescribeSpotPriceHistory", "InternalError", {"spot.usd_per_hour"}),
-                (NEW_CALLS[0], "CapacityBlockDescribeLimitExceeded", {"blocks"}),
-                (NEW_CALLS[1], "MaxConfigLimitExceeded", {"spot_scores"}),
-                (NEW_CALLS[2], "UnauthorizedOperation", set()),
-            ]
-        ),
+        ("GetProducts", "AccessDeniedException", {"on_demand.usd_per_hour"}),
+        ("DescribeSpotPriceHistory", "InternalError", {"spot.usd_per_hour"}),
+        (NEW_CALLS[0], "CapacityBlockDescribeLimitExceeded", {"blocks"}),
+        (NEW_CALLS[1], "MaxConfigLimitExceeded", {"spot_scores"}),
+        (NEW_CALLS[2], "UnauthorizedOperation", set()),
     ],
 )
 def test_a_failed_look_up_blanks_only_its_own_field(cli, cloud, operation, code, unknown):

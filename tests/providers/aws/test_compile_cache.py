@@ -47,7 +47,6 @@ def test_the_next_fleet_gets_what_a_failed_run_compiled_under_a_narrow_policy(cl
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_another_computers_cache_is_not_run_and_a_refusal_only_warns(cli, cloud, run):
     def refuse(call, perform):
         if "/compiled/" in call.resource:

@@ -56,10 +56,7 @@ def test_the_printed_policy_serves_customer_keys_for_disks_data_and_results(cli,
     assert all(key.arn in found["detail"] for key in kms.keys)
 
 
-@pytest.mark.parametrize(
-    "withheld",
-    ["kms:DescribeKey", pytest.param("s3:GetEncryptionConfiguration", marks=pytest.mark.thorough)],
-)
+@pytest.mark.parametrize("withheld", ["kms:DescribeKey", "s3:GetEncryptionConfiguration"])
 def test_nodes_can_use_a_key_that_the_user_cannot_look_up(cli, dry_cloud, withheld):
     data = bucket_with_key(dry_cloud, "data", dry_cloud.kms.create_key("alias/data").alias)
     withhold(dry_cloud, withheld)

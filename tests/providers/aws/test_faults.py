@@ -1,12 +1,10 @@
 """Every AWS call of a launch fails in turn, in four ways. Nothing is left, and never two fleets.
 
-The machines never boot here, so the calls of the rollback are among those that fail. Without
---thorough, the calls that start and end machines meet all four faults, and each other call one.
+The machines never boot here, so the calls of the rollback are among those that fail.
 """
 
 import json
 import os
-import re
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +19,6 @@ from tests.support.hurried import hurried
 
 ARGUMENTS = launch("demo", "demo", 2)
 FAULTS = ["error", "lost reply", "ctrl-c", "sigkill"]
-DECISIVE = re.compile("ec2:(Run|Terminate)Instances")
 
 
 def interference(fault, target, process):
@@ -44,7 +41,7 @@ def interference(fault, target, process):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig):
+def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault):
     assert hurried(cli, *ARGUMENTS).wait() == 1
     calls = [call for call in dry_cloud.calls if call.caller == USER]
     # Past these repeats, a poll or a save of the record only does the same again.
@@ -55,9 +52,6 @@ def test_a_fault_in_any_call_leaves_nothing(cli, dry_cloud, fault, pytestconfig)
     terminating = targets.index(("ec2:TerminateInstances", 1))
 
     for number, target in enumerate(targets):
-        every = 1 if pytestconfig.option.thorough else len(FAULTS)
-        if (number - FAULTS.index(fault)) % every and not DECISIVE.match(target[0]):
-            continue
         cloud = Cloud(cli.folder / f"cloud-{number}")
         try:
             cloud.ec2.boots = False
@@ -113,7 +107,6 @@ def test_a_quota_stops_the_launch_and_throttling_does_not(
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_the_number_of_ec2_calls_does_not_grow_with_the_fleet(cli, dry_cloud):
     def calls(machines):
         before = len(dry_cloud.calls)

@@ -86,7 +86,7 @@ def test_one_of_two_launches_takes_the_fleet_with_its_data_and_a_new_deadline(cl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("again", ["--on", pytest.param("resume", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("again", ["--on", "resume"])
 def test_a_fleet_whose_set_up_fails_is_kept_for_a_second_try(cli, cloud, again):
     make_wheel(wheels := cli.folder / "wheels", "other")
     packages = ["--pip", "absent", "--wheelhouse", wheels]
@@ -108,7 +108,6 @@ def test_a_fleet_whose_set_up_fails_is_kept_for_a_second_try(cli, cloud, again):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_resume_leaves_the_machines_to_a_launch_that_has_claimed_them(cli, cloud):
     cli(*rented(2, "--keep", "10m", "--max-restarts", 0, "--", "fail"), status=1)
     machines, before = cloud.ec2.alive(), len(cloud.calls)
@@ -129,7 +128,6 @@ def test_a_resume_leaves_the_machines_to_a_launch_that_has_claimed_them(cli, clo
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_launch_leaves_the_machines_to_a_resume_that_began_after_its_checks(cli, cloud):
     cli(*rented(2, "--keep", "10m", "--max-restarts", 0, "--", "fail"), status=1)
     before, resumed = len(cloud.calls), []

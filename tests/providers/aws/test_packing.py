@@ -88,7 +88,6 @@ def test_with_the_command_killed_the_pack_is_made_and_the_machine_ends_itself(
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_bad_data_at_a_signed_url_is_not_retried_and_a_rerun_continues(
     cli, cloud, colours, tmp_path
 ):
@@ -115,7 +114,6 @@ def test_bad_data_at_a_signed_url_is_not_retried_and_a_rerun_continues(
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_detached_run_that_failed_half_way_is_resumed(cli, cloud, colours):
     files = {f"raw/{p.relative_to(colours)}": p.read_bytes() for p in colours.rglob("*.jpg")}
     bucket = make_bucket(cloud, files)

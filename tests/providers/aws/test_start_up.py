@@ -186,7 +186,6 @@ for words, mark in (("; import torch;", "importing"), ("find_spec(module)", "ins
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_node_that_may_not_write_its_results_is_found_before_it_trains(cli, cloud):
     def deny_nodes(call, perform):
         if call.caller != USER and call.operation == "PutObject":

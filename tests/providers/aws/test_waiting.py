@@ -120,8 +120,7 @@ def test_a_wait_that_runs_out_has_cost_nothing(cli, dry_cloud):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_at_any_moment_of_a_wait_leaves_nothing(cli, dry_cloud, number, pytestconfig):
-    """Without --thorough, at the requests for machines and at every eleventh other call."""
+def test_a_signal_at_any_moment_of_a_wait_leaves_nothing(cli, dry_cloud, number):
     capacity_from_request(dry_cloud, 3)
     hurried(cli, *WAITING).wait()
     made = [(call.name, call.occurrence) for call in dry_cloud.calls if call.caller == USER]
@@ -129,10 +128,7 @@ def test_a_signal_at_any_moment_of_a_wait_leaves_nothing(cli, dry_cloud, number,
         made.index((f"ec2:{name}", 1))
         for name in ("CreateSecurityGroup", "DescribeInstanceTopology")
     )
-    every = 1 if pytestconfig.option.thorough else 11
     for index, target in enumerate(made[first : last + 1]):
-        if index % every and not (target[0] == "ec2:RunInstances" and target[1] > 3):
-            continue
         cloud = Cloud(cli.folder / f"cloud-{index}")
         try:
             cloud.ec2.boots = False
@@ -240,7 +236,6 @@ def test_another_computer_sees_a_wait_and_can_stop_it(cli, dry_cloud):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_spot_recovery_waits_for_capacity_and_not_for_termination(cli, cloud):
     ec2 = cloud.ec2
     ec2.termination_seconds = 9999

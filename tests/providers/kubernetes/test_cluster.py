@@ -142,7 +142,6 @@ def test_a_part_of_a_fleet_gives_up_its_gpus_with_nobody_following(cli, kubernet
     assert (status["state"], "did not start within 8 s" in status["error"]) == ("lost", True)
 
 
-@pytest.mark.thorough
 def test_with_results_in_s3_a_run_continues_after_its_time_limit(cli, kubernetes, in_bucket):
     (cli.folder / "set.csv").write_text("1,2")
     options = [*in_bucket, "--volume", "", *(f"--secret={name}" for name in KEYS)]

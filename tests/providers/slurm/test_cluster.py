@@ -92,7 +92,6 @@ def test_from_a_laptop_a_run_outlives_a_preemption_a_time_limit_and_a_lost_node(
 
 
 @pytest.mark.parametrize("slurm", [{"PreemptMode": "CANCEL"}], indirect=True)
-@pytest.mark.thorough
 def test_where_requeueing_is_forbidden_the_job_submits_another_up_to_the_limit(cli, slurm):
     cli.env["NO_LOCKS_UNDER"] = str(cli.folder)
 

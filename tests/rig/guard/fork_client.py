@@ -10,7 +10,17 @@ import zlib
 VARIABLE = "FORK_SERVERS"  # the folder of their sockets
 NAMESPACES = ("ipc", "uts", "net", "pid", "mnt")
 # What Python and the preloaded modules read when they start, so a fork could not follow a change.
-_READ_AT_START = ("PYTHON", "TORCH_", "OMP_", "GLIBC_", "LD_PRELOAD", "LC_", "LANG", "NO_LOCKS_")
+_READ_AT_START = (
+    "PYTHON",
+    "TORCH_",
+    "TRITON_",
+    "OMP_",
+    "GLIBC_",
+    "LD_PRELOAD",
+    "LC_",
+    "LANG",
+    "NO_LOCKS_",
+)
 _RELAYED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 

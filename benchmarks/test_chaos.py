@@ -1,4 +1,4 @@
-"""A sample of benchmarks/chaos.py."""
+"""A sample of benchmarks/chaos.py: `pytest benchmarks/test_chaos.py`."""
 
 import random
 
@@ -9,7 +9,6 @@ from tests.support.datasets import SMALL_ARCH
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_fleet_that_meets_fault_after_fault_ends_with_the_same_weights(tmp_path, sandboxes):
     data = chaos.write_data(tmp_path, SMALL_ARCH)
     expected = chaos.unbroken_weights(tmp_path / "unbroken", data)
