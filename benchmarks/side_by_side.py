@@ -16,9 +16,8 @@ import torch
 from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.settings import combine
 from training.args import make_args
-from training.data.cache import keep_decoded
 from training.data.datasets import open_for_training
-from training.data.sampler import load_batches, plan_epochs
+from training.data.sampler import keep_decoded, load_batches, plan_epochs
 from training.devices import choose_device
 from training.distributed.world import World
 from training.engine.engine import Engine

@@ -14,15 +14,15 @@ LISTS = """
 from training.packing.layout import Layout, Sample
 
 
-def lists(download):
-    if not (found := download.splits(r"{}\\.list")):
+def lists(source):
+    if not (found := source.splits(r"{}\\.list")):
         return None
 
     def samples(split):
-        with download.tree.open(found[split][0]) as file:
+        with source.tree.open(found[split][0]) as file:
             return [Sample(*line.split(), 1) for line in file.read().decode().splitlines()]
 
-    return Layout("lists", download.tree, samples, 1, lambda: download.paths)
+    return Layout("lists", source.tree, samples, 1, lambda: source.paths)
 """
 AT_HOME = """
 from pathlib import Path

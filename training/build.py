@@ -25,8 +25,7 @@ from training.checkpoint.checkpointer import (
     read_checkpoint,
 )
 from training.checkpoint.matching import head_names
-from training.checkpoint.pretrained import load_pretrained
-from training.checkpoint.weights import read_weights
+from training.checkpoint.weights import load_pretrained, read_weights
 from training.data.datasets import open_for_training
 from training.data.source import Dataset
 from training.devices import choose_device

@@ -6,13 +6,13 @@ from torch import nn
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.files import known_fields
+from training.checkpoint.matching import shape_problem
 from training.checkpoint.weights import Weights, load_model
 from training.data.batches import EvalConfig
 from training.data.crops import VALIDATION_MARGIN
-from training.data.wordnet import imagenet_classes
+from training.data.names import imagenet_classes
 from training.devices import choose_device
 from training.devices.base import Device
-from training.tools.check_model import shape_problem
 
 CPU_BATCH = 16  # more is no faster there, and takes gigabytes
 _STANDARD_BATCH = 128

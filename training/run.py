@@ -20,9 +20,8 @@ from imagenet18.recipe.schedule import Epoch
 from imagenet18.recipe.settings import override_notes
 from training.args import TrainArgs, make_args
 from training.checkpoint.files import LAST
-from training.data.cache import keep_decoded
 from training.data.loader import Batch
-from training.data.sampler import EpochPlan, load_batches, plan_epochs
+from training.data.sampler import EpochPlan, keep_decoded, load_batches, plan_epochs
 from training.data.source import Dataset
 from training.distributed.transport import nccl_log, read_transport, slow_transport_warning
 from training.engine.compiling import precompiling

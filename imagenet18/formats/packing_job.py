@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, urlsplit, urlunsplit
+from urllib.parse import urlsplit, urlunsplit
 
 FILE = "job.json"  # beside the script
 ANSWER_FILE = "answer.json"  # among its results: the pack's summary, or a problem and its fix
@@ -28,8 +28,3 @@ def public_url(url: str) -> str:
     """Returns a URL without the parts that may be secret: its query and its login."""
     parts = urlsplit(url)
     return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, "", ""))
-
-
-def escaped_url(url: str) -> str:
-    """Percent-encodes what a request cannot hold, such as spaces, and leaves the rest as it is."""
-    return quote(url, safe="%:/?#[]@!$&'()*+,;=")

@@ -120,7 +120,6 @@ def trainer_workload(
     if needs_timm or (weights and settings.resume and weights.path.suffix == ".safetensors"):
         packages.append("safetensors=safetensors")
     if settings.schedule:
-        packages += ["bs4=beautifulsoup4", "soupsieve=soupsieve"]  # to read the file
         files[_SCHEDULE_FILE] = _schedule_text(training.schedule).encode()
     continuing = settings.auto_resume or (settings.resume or "").startswith(f"{settings.logdir}/")
     return Workload(

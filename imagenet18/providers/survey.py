@@ -86,6 +86,6 @@ def survey(options: Options, fleet: Fleet, data: Data) -> Survey | None:
 @cache  # a launch plans several times, and a large dataset takes a while to list
 def _survey(arguments: str) -> Survey | Error:
     try:
-        return Survey(**call_tool("forecast", **json.loads(arguments)))
+        return Survey(**call_tool("survey", **json.loads(arguments)))
     except Error as error:
         return error

@@ -1,7 +1,7 @@
 """The models that `--arch` names, and what each can honour. Needs no torch.
 
 architectures.txt lists the known ones, so that a wrong setting is refused before anything is
-rented. `training.tools.check_model` tries any other, where torch is installed.
+rented. The `check_model` tool tries any other, where torch is installed.
 """
 
 import re

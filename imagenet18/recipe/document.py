@@ -5,7 +5,6 @@ Every scalar stays text, and `values` gives it a type once its key is known. Tha
 """
 
 import ast
-import logging
 import re
 import warnings
 from pathlib import Path
@@ -59,10 +58,12 @@ def read_text(path: Path) -> str:
 
 def decode_text(raw: bytes) -> str:
     """Decodes by the byte-order mark if there is one, else as UTF-8, else as Windows-1252."""
-    from bs4 import UnicodeDammit
+    try:
+        text = raw.decode()
+    except UnicodeDecodeError:  # never of a file that the launcher wrote, so nodes need no bs4
+        from bs4 import UnicodeDammit
 
-    logging.getLogger("bs4.dammit").disabled = True  # it warns that an empty file is undecodable
-    text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+        text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     return re.sub(r"\r+\n?", "\n", text).translate(_ODD_SPACES)
 
 

@@ -23,9 +23,9 @@ from imagenet18.plan.fleet import Spec
 from imagenet18.plan.options import Options
 from imagenet18.providers import FOR_PACKING, get_provider, load_options
 from imagenet18.runs.run import Run
-from imagenet18.runs.source_url import check_url, download_size
 from imagenet18.store import is_url, s3
 from imagenet18.text import amount, warn
+from imagenet18.web import check_url, download_size
 
 _SCRIPT = "prepare.py"
 _PACKAGES = (

@@ -21,9 +21,8 @@ from tests.rig.hub import MODEL, SMALL_MODEL
 from tests.support.cli import ROOT
 from tests.support.datasets import SMALL_ARCH
 from tests.support.trainer import train_here
-from training.tools.evaluate import evaluate
-from training.tools.export import export
-from training.tools.predict import predict
+from training.tools.models import export
+from training.tools.score import evaluate, predict
 
 
 def documented_loader(folder, model, monkeypatch):

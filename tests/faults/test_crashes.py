@@ -106,7 +106,7 @@ def test_a_small_lack_of_room_is_given_in_small_units(colours, tmp_path, monkeyp
 
 
 def test_a_damaged_best_checkpoint_points_to_the_last(tmp_path):
-    from training.tools.export import export
+    from training.tools.models import export
 
     (tmp_path / "best.pt").write_text("damaged")
     with pytest.raises(UsageError, match="--last"):

@@ -112,7 +112,7 @@ def test_a_report_replaces_only_its_own_files_and_the_named_one(cli):
 
 @pytest.mark.parametrize(("theirs", "named"), [("m.pth", False), ("m.pth.json", True)])
 def test_an_export_replaces_no_file_that_was_not_named(tmp_path, theirs, named):
-    from training.tools.export import export
+    from training.tools.models import export
 
     (tmp_path / theirs).write_text("mine")
     with pytest.raises(UsageError, match="not part of an export"):

@@ -10,8 +10,8 @@ from imagenet18.errors import UsageError
 from tests.support.layouts import JPEG, counts, images_in, tar, write
 from training.packing.layout import ReadOptions
 from training.packing.recognise import recognise
-from training.packing.scoring import open_for_scoring
 from training.tools.prepare import prepare
+from training.tools.score import open_for_scoring
 
 
 def parquet(path, image="image", **columns):

@@ -13,8 +13,8 @@ from tests.support.layouts import JPEG, counts, images_in, tar, write
 from training.data.datasets import open_for_training
 from training.packing.layout import ReadOptions
 from training.packing.recognise import recognise
-from training.packing.scoring import open_for_scoring
 from training.tools.prepare import prepare
+from training.tools.score import open_for_scoring
 
 EPOCHS = resolve(load_schedule("demo"), 1)
 AB = {"a": 3, "b": 3}

@@ -7,7 +7,7 @@ from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import shared
-from training.data.wordnet import imagenet_classes
+from training.data.names import imagenet_classes
 
 # Figures of the original scripts, cybertronai/imagenet18.
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -4,7 +4,7 @@ import pytest
 
 from imagenet18.errors import UsageError
 from tests.support.datasets import shared
-from training.tools.evaluate import output_of_each_class
+from training.tools.score import output_of_each_class
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ from tests.rig import hub
 from tests.support.cli import read_events
 from tests.support.engines import batch, small_model, take_step
 from tests.support.trainer import assert_identical, train_here, weights
-from training.checkpoint.pretrained import load_pretrained
+from training.checkpoint.weights import load_pretrained
 from training.devices import choose_device
 from training.distributed.world import World
 from training.engine.engine import Engine
 from training.models import build_model
-from training.tools.evaluate import evaluate
+from training.tools.score import evaluate
 
 HEAD = ("11.weight", "11.bias")
 

@@ -12,7 +12,7 @@ from tests.support.datasets import make_dataset, picture
 from training.data import pictures
 from training.data.datasets import open_for_training
 from training.packing.layout import ReadOptions
-from training.packing.scoring import open_for_scoring
+from training.tools.score import open_for_scoring
 
 EPOCHS = resolve(load_schedule("1"), 8)
 

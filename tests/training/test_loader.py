@@ -20,9 +20,9 @@ from tests.support.datasets import COLOURS, picture, shared
 from tests.support.trainer import assert_identical, train_here, weights
 from training.data import crops, pictures, tiles
 from training.data.batches import train_specs
-from training.data.cache import keep_decoded
 from training.data.datasets import open_for_training, open_parts
 from training.data.loader import load
+from training.data.sampler import keep_decoded
 from training.devices import choose_device
 from training.distributed.world import World
 from training.tools.prepare import prepare

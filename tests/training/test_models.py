@@ -19,9 +19,8 @@ from imagenet18.runs.planning import Planner
 from tests.support.cli import ROOT, Cli, read_events
 from tests.support.trainer import assert_identical, train_here, weights
 from training.models import build_model
-from training.tools.check_model import check_model
-from training.tools.evaluate import evaluate
-from training.tools.export import export
+from training.tools.models import check_model, export
+from training.tools.score import evaluate
 
 PHASES = "[{ep: 0, sz: 32, bs: 9}, {ep: [0, 1], lr: 0.0001}]"
 SOME = (

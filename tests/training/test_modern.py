@@ -10,8 +10,8 @@ from tests.support.cli import read_events
 from tests.support.trainer import train_here, weights
 from training.devices import choose_device
 from training.models import build_model
-from training.tools.evaluate import evaluate
-from training.tools.export import export
+from training.tools.models import export
+from training.tools.score import evaluate
 from training.validation import validate
 
 MODERN = """

@@ -12,8 +12,8 @@ from imagenet18.recipe.settings import TrainConfig
 from tests.support.cli import ROOT, read_events
 from tests.support.datasets import COLOURS, make_dataset, picture
 from tests.support.trainer import assert_identical, torchrun, train_here, weights
+from training.data.names import imagenet_classes
 from training.data.source import Dataset
-from training.data.wordnet import imagenet_classes
 from training.devices import choose_device
 from training.distributed.world import World
 from training.engine.engine import Engine

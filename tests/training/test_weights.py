@@ -21,8 +21,8 @@ from tests.rig import hub
 from tests.support.trainer import assert_identical, train_here, weights
 from training.checkpoint.matching import identify, outline
 from training.checkpoint.weights import load_model, read_weights
-from training.tools.evaluate import evaluate
-from training.tools.export import export
+from training.tools.models import export
+from training.tools.score import evaluate
 
 STATE = torchvision.models.shufflenet_v2_x0_5(num_classes=3).state_dict()  # the smallest file
 

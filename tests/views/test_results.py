@@ -30,8 +30,8 @@ from tests.support.cli import Cli
 from tests.support.datasets import TINY_SCHEDULE, make_dataset
 from training.checkpoint.files import write_checkpoint
 from training.models import build_model
-from training.tools.evaluate import evaluate
-from training.tools.export import export
+from training.tools.models import export
+from training.tools.score import evaluate
 
 NAME = "<img src=x onerror=alert(1)> [bold]"
 

@@ -12,7 +12,7 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.job import BEFORE_DECAY, RESUME_FILES
 from training.checkpoint import files
-from training.checkpoint.unpickle import load_tensors
+from training.checkpoint.files import load_tensors
 from training.checkpoint.weights import match_saved, settings_beside
 from training.data.batches import EvalConfig
 from training.data.names import respelled

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users, listed
+from imagenet18.recipe.schedule import MIN_BATCH
 from training.data.names import some
 from training.models import create_model
 
@@ -145,3 +146,18 @@ def _outputs(
         if shape != list(shapes[name]):
             return None
     return counts.pop() if len(counts) == 1 else None
+
+
+@torch.no_grad()
+def shape_problem(model: nn.Module, height: int, width: int) -> str:
+    """Returns why the model cannot take images of this shape, or "" if it can."""
+    images = next(model.parameters()).new_zeros(MIN_BATCH, 3, height, width)
+    try:
+        logits = model(images)
+    except NotImplementedError:  # an operator with no meta kernel says nothing of sizes
+        return ""
+    except (RuntimeError, AssertionError, ValueError) as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    if not isinstance(logits, torch.Tensor):
+        raise UsageError("the model returns more than logits", "choose another model")
+    return ""

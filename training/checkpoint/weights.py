@@ -1,11 +1,13 @@
 """Reads a model's weights, with all that is known about them, from a file or from the Hub."""
 
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from imagenet18.errors import UsageError
@@ -15,17 +17,27 @@ from imagenet18.paths import is_model_name
 from imagenet18.recipe.architectures import is_users
 from imagenet18.text import warn
 from training.checkpoint import files, hub
-from training.checkpoint.matching import Match, identify, match, outline, with_renamed_head
+from training.checkpoint.matching import (
+    Match,
+    head_names,
+    identify,
+    match,
+    outline,
+    shape_problem,
+    with_renamed_head,
+)
 from training.data.names import some
 from training.devices.base import MEAN, STD
+from training.distributed.world import World
 from training.models import build_model
-from training.tools.check_model import shape_problem
 
 EXPORT_FORMAT, EXPORT_VERSION = "imagenet18-export", 1
 _USUAL_SIZE = 224
 # The image sizes of the models that torchvision publishes with transform_input. That rescales
 # the input to -1..1, and a state dict does not show it.
 _TRANSFORM_INPUT_SIZES = {"googlenet": 224, "inception_v3": 299}
+
+_HEAD_STD = 0.01
 
 
 @dataclass(frozen=True)
@@ -191,3 +203,25 @@ def _locate(source: str) -> Path:
             return path / name
     held = some(each.name for each in path.iterdir()) or "nothing"
     raise UsageError(f"{path} has no checkpoint of a known name; it holds {held}", "name the file")
+
+
+def as_checkpoint(weights: Weights) -> dict[str, Any]:
+    """Returns the weights as a checkpoint that needs no other file, and has no optimiser."""
+    named = {key: getattr(weights, key) for key in ("arch", "blurpool", "mean", "std")}
+    content = {"model": weights.tensors, "classes": weights.classes, "input_size": weights.size}
+    return {"format": files.FORMAT, "version": files.VERSION, **named, **content}
+
+
+def load_pretrained(
+    model: nn.Module, source: str, arch: str, classes: list[str], world: World
+) -> None:
+    """Loads the weights that rank 0 reads. Their head is kept only if it has these classes."""
+    sent = io.BytesIO()
+    if world.rank == 0:
+        torch.save(as_checkpoint(read_weights(source, arch, needs_head=False)), sent)
+    saved = files.decode_checkpoint(world.broadcast(sent.getvalue()), source)
+    tensors, own = saved["model"], model.state_dict()
+    if saved["classes"] != classes:
+        for name in head_names(arch):
+            tensors[name] = own[name].normal_(std=_HEAD_STD * (own[name].ndim > 1))
+    load_weights(model, tensors, source, arch)

@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 from imagenet18.formats.pack import resolution_of
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES
 from training.data import pictures, tiles
-from training.data.resize import harmless_ratio, resize
 from training.data.source import Crops, Dataset, Images, Integers, Part, Pixels, Split
+from training.data.tiles import harmless_ratio, resize
 
 # Each looks the same in a mirror, since training flips them.
 _SHAPES = (

@@ -7,8 +7,11 @@ they were asked for, and none depends on which worker drew it. There is no torch
 import gc
 import math
 import multiprocessing
+import os
+import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
@@ -22,7 +25,6 @@ import numpy as np
 
 from imagenet18.errors import Error
 from imagenet18.pdeathsig import die_with_parent
-from training.data import shared_memory
 from training.data.batches import BatchSpec
 from training.data.source import Images, Integers, Part, Pixels
 
@@ -30,6 +32,8 @@ Batch = tuple[Any, Pixels, Integers]  # its spec, NHWC pixels, labels
 
 _AHEAD = 2  # batches for each worker
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+SHARED_FOLDER = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
 
 
 def load(
@@ -68,7 +72,7 @@ class WorkerPool:
         self._workers: deque[tuple[BaseProcess, Connection]] = deque()
         self.pending: deque[tuple[BatchSpec, int, BaseProcess, Connection]] = deque()
         self._head = 0
-        path = shared_memory.reserve(capacity)
+        path = reserve_shared(capacity)
         try:
             self._ring = _map(path)
             context: Any = multiprocessing.get_context(_START_METHOD)
@@ -119,7 +123,7 @@ def _wait_for_worker(process: BaseProcess, pipe: Connection) -> None:
     except (EOFError, OSError):
         process.join()
         if process.exitcode == -signal.SIGBUS:
-            raise shared_memory.exhausted("a loader met a bus error") from None
+            raise out_of_shared_memory("a loader met a bus error") from None
         raise RuntimeError(f"a loader process died, with status {process.exitcode}") from None
     if trouble:
         raise trouble
@@ -158,3 +162,41 @@ def _view(ring: Pixels, spec: BatchSpec, offset: int) -> Pixels:
 
 def _map(path: Path) -> Pixels:
     return np.asarray(np.memmap(path, np.uint8, "r+"))
+
+
+def out_of_shared_memory(detail: str) -> Error:
+    return Error(
+        f"{SHARED_FOLDER} is out of room: {detail}",
+        "enlarge it (in Docker, --shm-size=16g or --ipc=host), or lower --workers, "
+        "or pass --cache off",
+    )
+
+
+def reserve_shared(size: int) -> Path:
+    """Creates a file and allocates its pages now. A later shortage would be a SIGBUS."""
+    descriptor, name = tempfile.mkstemp(prefix="imagenet18-", dir=SHARED_FOLDER)
+    try:
+        os.ftruncate(descriptor, size)
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        Path(name).unlink()
+        free = shutil.disk_usage(SHARED_FOLDER).free
+        raise out_of_shared_memory(
+            f"a rank's batches need {size >> 20} MiB, and {free >> 20} are free"
+        ) from error
+    finally:
+        os.close(descriptor)
+    return Path(name)
+
+
+def shared_room() -> int:
+    """Returns the bytes that fit in /dev/shm without evicting anything from memory."""
+    limits = [shutil.disk_usage(SHARED_FOLDER).free]
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        limits.append(1024 * next(int(line.split()[1]) for line in lines if "MemAvailable" in line))
+    for container in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", container).read_text()))
+    return min(limits)

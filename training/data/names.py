@@ -1,8 +1,10 @@
-"""Tells images from system files by their names, and orders classes."""
+"""Tells images from system files by their names, and names and orders classes."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|p[pg]m)$", re.IGNORECASE)
 _UNREADABLE_IMAGE = re.compile(r"\.(hei[cf]|avif|jxl|jp2|dcm|cr[23]|nef|dng)$", re.IGNORECASE)
@@ -49,3 +51,14 @@ def some(names: Iterable[str], most: int = 5) -> str:
     listed = sorted(names)
     more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
+
+
+def is_imagenet(english_names: list[str]) -> bool:
+    return len(english_names) == 1000 and str(english_names[0]).startswith("tench")
+
+
+@cache
+def imagenet_classes() -> list[str]:
+    """Returns ImageNet-1k's WordNet ids, in the order of their standard labels."""
+    lines = Path(__file__).with_name("wordnet.txt").read_text().splitlines()
+    return [f"n{int(n):08d}" for line in lines if not line.startswith("#") for n in line.split()]

@@ -16,8 +16,8 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
 from training.data import pictures, tiles
-from training.data.resize import harmless_ratio, resize
 from training.data.source import Crops, Dataset, Images, Integers, Part, Pixels
+from training.data.tiles import harmless_ratio, resize
 
 # How a record holds its image: as a tiled JPEG, as bare RGB, or as the file that it came as.
 TILED, RAW, ORIGINAL = range(3)

@@ -1,25 +1,27 @@
-"""Plans one rank's batches to the end of the run, and starts the loader on them."""
+"""Plans one rank's batches to the end of the run, and starts the loader and its cache on them."""
 
 import math
+import os
+import sys
+from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from imagenet18.recipe.schedule import DataPhase, Epoch, validated_epochs
 from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
-from training.data import shared_memory
-from training.data.batches import (
-    BatchSpec,
-    EvalConfig,
-    EvalSpec,
-    eval_specs,
-    train_specs,
-)
+from imagenet18.text import amount
+from training.data import loader
+from training.data.batches import BatchSpec, EvalConfig, EvalSpec, eval_specs, train_specs
 from training.data.loader import Batch, batch_bytes, load, most_workers
+from training.data.packed import PackedImages
 from training.data.source import Dataset, Part
 from training.distributed.world import World
 from training.validation import all_sizes
 
 _MOST_WORKERS = 23  # a p5 has 24 vCPUs for each GPU
+
+_SHARE_OF_ROOM = 0.6  # the rest is for the pack's own pages, the batches and the model
+_LEAST_USES = 2
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _default_workers(world: World, batch_size: int) -> int:
     if not world.device.is_gpu:
         return 1
     spare_cores = world.device.cores // world.local_size - 1
-    fitting = most_workers(batch_size, shared_memory.room() // world.local_size // 2)
+    fitting = most_workers(batch_size, loader.shared_room() // world.local_size // 2)
     return max(1, min(spare_cores, fitting, _MOST_WORKERS))
 
 
@@ -99,3 +101,42 @@ def _my_validation(
         largest = min(largest, 2 * config.micro_batch)
     mine = eval_specs(part, count, sizes, eval_config, largest)[world.rank :: world.size]
     return mine[:SHORT_EPOCH_BATCHES] if config.short_epoch else mine
+
+
+def keep_decoded(dataset: Dataset, epochs: tuple[Epoch, ...], wish: str, world: World) -> list[str]:
+    """Sets up the cache, and returns notes on it. A batch's pixels are the same either way."""
+    uses = Counter(dataset.parts["train", epoch.data.trndir] for epoch in epochs if dataset.packed)
+    if wish == "off" or not uses or sys.platform != "linux":
+        return []
+    leader = world.local_rank == 0
+    room = loader.shared_room() * _SHARE_OF_ROOM
+    notes = []
+    for number, (images, count) in enumerate(uses.items()):
+        if not isinstance(images, PackedImages) or not images.needs_decoding:
+            continue
+        # The ranks of a node share a launcher, and so its process id.
+        owner = os.getppid() if world.size > 1 else os.getpid()
+        path = loader.SHARED_FOLDER / f"imagenet18-{owner}-{number}"
+        size = images.decoded_bytes
+        # With a global shuffle, a node meets only its share of the images in each epoch.
+        pays = wish == "on" or count >= _LEAST_USES * world.machines
+        if leader:
+            path.unlink(missing_ok=True)
+            if pays and size <= room:
+                room -= size
+                path.touch(mode=0o600, exist_ok=False)
+                os.truncate(path, size)
+        world.barrier()
+        if kept := path.exists():
+            images.keep_decoded_in(path)
+        world.barrier()
+        if leader:
+            path.unlink(missing_ok=True)
+        why = "there is no room for" if pays else "too few epochs would reuse"
+        pixels = f"{amount(size)} of pixels"
+        if kept:
+            verdict = f"stay decoded in memory: {pixels}"
+        else:
+            verdict = f"are decoded each time: {why} {pixels}"
+        notes.append(f"The images of {images.name} {verdict}")
+    return notes

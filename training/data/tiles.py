@@ -1,4 +1,4 @@
-"""JPEGs from which any rectangle can be decoded alone.
+"""Makes a training crop quickly: from JPEGs of which any rectangle can be decoded alone.
 
 A random crop covers under half of its image, on average. With a restart marker after every
 16 x 16 tile, each tile's bytes stand on their own, so the tiles under a crop can be spliced into
@@ -7,9 +7,11 @@ each tile's length.
 """
 
 import io
+import math
 import struct
 from functools import cache
 
+import cv2
 import numpy as np
 import simplejpeg
 from PIL import Image
@@ -22,6 +24,12 @@ _END_OF_IMAGE = 0xD9
 _FIRST_RESTART = 0xD0
 # Each marker with the length that it has for three channels.
 _START_OF_FRAME, _START_OF_SCAN = b"\xff\xc0\x00\x11", b"\xff\xda\x00\x0c"
+
+cv2.setNumThreads(0)  # the loader's processes already fill the cores
+
+_STEPS = 16  # ratios are rounded to one part in so many, so that their kernels can be cached
+# By shrink ratio, the multiple of the missing variance that gives photographs Pillow's edge energy.
+_SMOOTH_GAINS = {1.1: 1.55, 1.2: 1.5, 1.4: 1.25, 1.6: 1.15, 2.0: 1.0, 2.3: 1.09}
 
 
 def encode(picture: Image.Image) -> bytes:
@@ -91,3 +99,41 @@ def _count(length: int) -> int:
 def _restarts(bits: int) -> Pixels:
     """Numbers the restart markers, which must count from 0 to 7 and wrap around."""
     return (_FIRST_RESTART + np.arange(1 << bits) % 8).astype(np.uint8)
+
+
+def harmless_ratio(resolution: str) -> float:
+    """Returns how far an image may shrink unblurred. One packed small is smooth already."""
+    return 1.7 if resolution.isdecimal() and int(resolution) <= 192 else 1.25
+
+
+def resize(crop: Pixels, out: Pixels, flip: bool, harmless: float, smooth: bool) -> None:
+    """Resizes bilinearly, close to Pillow's result and at OpenCV's speed.
+
+    Pillow widens its filter when it shrinks an image. OpenCV does not, and so aliases. Blurring
+    first, by the width that is missing, makes up most of the difference. A `smooth` resize always
+    blurs, and slightly more, so that its crops are as sharp as validation's, which Pillow resizes.
+    """
+    height, width = out.shape[:2]
+    across, down = crop.shape[1] / width, crop.shape[0] / height
+    blurred = crop
+    if max(across, down) > (1 if smooth else harmless):
+        (columns, sideways) = _blur(int(across * _STEPS), smooth)
+        (rows, upright) = _blur(int(down * _STEPS), smooth)
+        blurred = cv2.GaussianBlur(crop, (columns, rows), sideways, None, upright)  # type: ignore[assignment]
+    cv2.resize(blurred, (width, height), out, interpolation=cv2.INTER_LINEAR)
+    if flip:
+        cv2.flip(out, 1, out)
+
+
+@cache
+def _blur(steps: int, smooth: bool) -> tuple[int, float]:
+    """Returns the taps and the sigma. A triangle `ratio` wide has a variance of ratio^2 / 6."""
+    ratio = (steps + 0.5) / _STEPS
+    variance = (ratio**2 - 1) / 6
+    if smooth:
+        variance *= float(np.interp(ratio, list(_SMOOTH_GAINS), list(_SMOOTH_GAINS.values())))
+    if variance < 0.015:
+        return 1, 1.0
+    if variance < 0.6:  # the sigma whose three taps have that variance
+        return 3, math.sqrt(-0.5 / math.log(variance / 2 / (1 - variance)))
+    return 2 * math.ceil(2 * math.sqrt(variance)) + 1, math.sqrt(variance)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from imagenet18.errors import UsageError
 from training.data import names
-from training.data.splits import DECORATED, parse_split_name
+from training.data.classes import DECORATED, parse_split_name
 
 _USUAL = re.compile(r"(label|class|category|target)(s|es)?(name|id|index|idx)?|cls|classification")
 _SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "datasets", "partition", "usage", "phase")
@@ -60,7 +60,8 @@ def split_of(value: str, heading: str) -> str | None:
     if meanings := _FLAGS.get(fold(heading)):
         truth = _TRUTHS.get(value.lower())
         return None if truth is None else meanings[not truth]
-    return name.split if (name := parse_split_name(value)) else None
+    name = parse_split_name(value)
+    return name.split if name else None
 
 
 def find_split_column(headings: list[str], values: Values) -> int | None:

@@ -29,7 +29,7 @@ _ORIENTATION = 0x0112
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PackOptions:
     resolutions: list[str]
     max_side: int | None = None
     apply_exif: bool = False
@@ -63,7 +63,7 @@ def workers(tree: Tree) -> Iterator[ProcessPoolExecutor]:
 
 
 def encode_all(
-    pool: ProcessPoolExecutor, samples: Iterable[Sample], split: str, recipe: Recipe
+    pool: ProcessPoolExecutor, samples: Iterable[Sample], split: str, recipe: PackOptions
 ) -> Iterator[Encoded]:
     """Yields the encoded images in order, reading only a little ahead."""
     loaded = (
@@ -78,7 +78,7 @@ def encode_all(
         yield from pending.popleft().result()
 
 
-def encode(raw: bytes, name: str, split: str, recipe: Recipe) -> list[Record]:
+def encode(raw: bytes, name: str, split: str, recipe: PackOptions) -> list[Record]:
     with pictures.opened(io.BytesIO(raw), name) as opened:
         turn = recipe.apply_exif and opened.getexif().get(_ORIENTATION, 1) != 1
         picture = pictures.to_rgb(ImageOps.exif_transpose(opened) if turn else opened)
@@ -106,7 +106,7 @@ def _size_at(size: tuple[int, int], resolution: str, max_side: int | None) -> tu
 
 
 def _encode_task(
-    task: list[tuple[Sample, bytes | None]], split: str, recipe: Recipe
+    task: list[tuple[Sample, bytes | None]], split: str, recipe: PackOptions
 ) -> list[Encoded]:
     done = []
     for sample, raw in task:

@@ -11,32 +11,34 @@ from imagenet18.errors import UsageError
 from training.data import names
 from training.data.classes import (
     Listing,
+    Splits,
     check_classes,
     check_several,
     collecting_warnings,
+    find_splits,
     list_classes,
+    no_validation_set,
     order_warnings,
+    warn_of_joined_and_unread,
 )
-from training.data.splits import Splits, find_splits, no_validation_set, warn_of_joined_and_unread
 from training.data.trees import Disk, Tree, join
 from training.packing import labels
 from training.packing.archives import Archives
-from training.packing.download import Download, choose_validation
-from training.packing.layout import Layout, ReadOptions, Sample
+from training.packing.layout import Layout, ReadOptions, Sample, Source, choose_validation
 from training.packing.tables import read_solution
 
 _SOLUTION = r"loc_val_solution\.csv"
 
 
-def loose_images(download: Download, root: str) -> Layout:
-    tree, options, place = download.tree, download.options, download.tree.where(root)
+def loose_images(source: Source, root: str) -> Layout:
+    tree, options, place = source.tree, source.options, source.tree.where(root)
     with collecting_warnings() as warnings:
         splits = find_splits(tree, root)
-        solutions = download.matching(_SOLUTION)[:1]
+        solutions = source.matching(_SOLUTION)[:1]
         if solutions and _is_kaggles(tree, splits, options):
             kind, tabled = "Kaggle's tree", _by_solution(tree, splits.validation[0], solutions[0])
         else:
-            solutions, tables = [], _find_tables(download, root, splits)
+            solutions, tables = [], _find_tables(source, root, splits)
             tabled = labels.label_images(tree, root, splits, tables, options, warnings)
             kind = "class folders"
             if tables:
@@ -73,7 +75,7 @@ def loose_images(download: Download, root: str) -> Layout:
         warnings += order_warnings(train)
     if not tabled:
         places = [root, *splits.train, *splits.validation]
-        warnings += labels.unread_table_warnings(tree, download.paths, places, [train, validation])
+        warnings += labels.unread_table_warnings(tree, source.paths, places, [train, validation])
     listings = {"train": train, "validation": validation}
 
     def files() -> Iterator[str]:
@@ -99,10 +101,10 @@ def _check_training_set(train: Listing, place: str) -> None:
     check_several(train, place)
 
 
-def _find_tables(download: Download, root: str, splits: Splits) -> list[labels.Table]:
+def _find_tables(source: Source, root: str, splits: Splits) -> list[labels.Table]:
     """Returns the tables that are given, and the known ones for images in no class folders."""
-    tree, options = download.tree, download.options
-    given = labels.given_tables(tree, download.paths, options, splits)
+    tree, options = source.tree, source.options
+    given = labels.given_tables(tree, source.paths, options, splits)
     if any(not table.split for table in given):
         return given
     wanted = ["train", "test" if options.val_on_test else "validation"]

@@ -11,8 +11,14 @@ from imagenet18.errors import UsageError
 from imagenet18.recipe.document import decode_text
 from imagenet18.text import amount, plural
 from training.data import names
-from training.data.classes import Listing, list_images
-from training.data.splits import SPLIT_NAMES, SplitName, Splits, parse_split_name
+from training.data.classes import (
+    SPLIT_NAMES,
+    Listing,
+    SplitName,
+    Splits,
+    list_images,
+    parse_split_name,
+)
 from training.data.trees import Disk, Tree, join
 from training.packing.archives import READ_ERRORS, Archives
 from training.packing.layout import ReadOptions

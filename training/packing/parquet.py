@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from imagenet18.errors import UsageError
 from imagenet18.text import warn
 from training.data import names
+from training.data.names import imagenet_classes, is_imagenet
 from training.data.trees import Tree
-from training.data.wordnet import imagenet_classes, is_imagenet
 from training.packing.columns import choose_label_column, is_usual_heading
-from training.packing.download import SHARD_STEM, Download
-from training.packing.layout import Layout, Sample
+from training.packing.layout import SHARD_STEM, Layout, Sample, Source
 from training.packing.tars import WORDNET_ID
 
 _PATTERNS = SHARD_STEM + r"\.parquet", r"[^/]*\.parquet"
@@ -31,12 +30,12 @@ class _Shard(NamedTuple):
     nested: list[str]  # columns of lists or records, if the classes may be in one of them
 
 
-def parquet_shards(download: Download) -> Layout | None:
-    if not (splits := download.splits(*_PATTERNS)):
+def parquet_shards(source: Source) -> Layout | None:
+    if not (splits := source.splits(*_PATTERNS)):
         return None
-    tree, files = download.tree, [*splits["train"], *splits["validation"]]
-    first = download.shards(*_PATTERNS)["train"][:1]  # it orders the classes, in scoring too
-    column = download.options.label_column
+    tree, files = source.tree, [*splits["train"], *splits["validation"]]
+    first = source.shards(*_PATTERNS)["train"][:1]  # it orders the classes, in scoring too
+    column = source.options.label_column
     shards = {path: _describe(tree, path, column) for path in dict.fromkeys(first + files)}
     # Splits that were saved apart number their classes apart. The training set's order stands.
     lists = list(dict.fromkeys(tuple(shard.classes) for shard in shards.values() if shard.classes))
@@ -50,8 +49,8 @@ def parquet_shards(download: Download) -> Layout | None:
             shard, unlabelled = shards[path], []
             for name, label, image in _rows(tree, path, shard):
                 if label is None:
-                    if not download.options.skip_bad:
-                        raise _no_label(name, tree.where(path), download.options.scoring)
+                    if not source.options.skip_bad:
+                        raise _no_label(name, tree.where(path), source.options.scoring)
                     unlabelled.append(name)
                     continue
                 if renumbered and shard.classes:
@@ -66,14 +65,14 @@ def parquet_shards(download: Download) -> Layout | None:
     rows = sum(shard.rows for shard in shards.values())
     layout = Layout("Parquet shards", tree, samples, rows, lambda: files)
     layout.train_images = sum(shards[path].rows for path in splits["train"])
-    if shards[files[0]].has_splits and download.options.val_fraction:
+    if shards[files[0]].has_splits and source.options.val_fraction:
         layout.warnings.append(f"the column split of {files[0]} is ignored: all its rows are used")
     if nested := shards[files[0]].nested:
         layout.warnings.append(
             f"the classes are taken from the column {shards[files[0]].label} of {files[0]}, "
             f"as these hold several values in each row: {names.some(nested)}"
         )
-    known = _wordnet_ids(download) or (imagenet_classes() if is_imagenet(listed) else listed)
+    known = _wordnet_ids(source) or (imagenet_classes() if is_imagenet(listed) else listed)
     layout.class_names |= {str(label): name for label, name in enumerate(known)}
     if renumbered or shards[files[0]].label != "label":
         layout.version = json.dumps([shards[files[0]].label, listed])
@@ -107,7 +106,8 @@ def _describe(tree: Tree, path: str, wanted: str | None) -> _Shard:
         )
     others = [c.name for c in schema if c.name not in images and not types.is_nested(c.type)]
     wanted = wanted or ("label" if "label" in others else None)
-    if len(declared := [name for name in others if name in classes]) == 1:
+    declared = [name for name in others if name in classes]
+    if len(declared) == 1:
         wanted = wanted or declared[0]
     certain = wanted or any(map(is_usual_heading, others))
     nested = [] if certain else [name for name in schema.names if name not in (*images, *others)]
@@ -136,9 +136,9 @@ def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, byte
             yield name, None if missing else label, image["bytes"] or b""
 
 
-def _wordnet_ids(download: Download) -> list[str]:
-    for path in download.matching(r"classes\.py")[:1]:  # read as text, never run
-        with download.tree.open(path) as file:
+def _wordnet_ids(source: Source) -> list[str]:
+    for path in source.matching(r"classes\.py")[:1]:  # read as text, never run
+        with source.tree.open(path) as file:
             return list(dict.fromkeys(WORDNET_ID.findall(file.read().decode(errors="replace"))))
     return []
 

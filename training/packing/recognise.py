@@ -12,20 +12,19 @@ from pkgutil import resolve_name
 from imagenet18.errors import UsageError
 from imagenet18.store import is_url
 from training.data import names
-from training.data.splits import ARCHIVE, find_splits, parse_split_name
+from training.data.classes import ARCHIVE, find_splits, parse_split_name
 from training.data.trees import Bucket, Disk, Tree, has_images, join
 from training.packing.archives import Archives
-from training.packing.download import Download, several_datasets
 from training.packing.folders import loose_images
 from training.packing.labels import is_known_table
-from training.packing.layout import Layout, ReadOptions, Sample
+from training.packing.layout import Layout, ReadOptions, Sample, Source, several_datasets
 
 _DEPTH = 4  # Kaggle's ILSVRC/Data/CLS-LOC, and a folder around it
 _CROWDED = 20  # a folder with more folders than this holds classes, so it is not searched
 
 
 # Layouts that their files' names reveal, in the order in which they are tried. Each is a
-# MODULE:FUNCTION here, which takes a Download and returns a Layout, or None if it is another's.
+# MODULE:FUNCTION here, which takes a Source and returns a Layout, or None if it is another's.
 LAYOUTS = (
     "tars:official",
     "parquet:parquet_shards",
@@ -44,44 +43,44 @@ def recognise(source: str, options: ReadOptions, profile: str | None = None) -> 
     beside += [
         path for each in unpacked for _, paths in _landmarks(tree, each, 0) for path in paths
     ]
-    if layout := _from_shards(Download(source, tree, beside, options, [], name)):
+    if layout := _from_shards(Source(source, tree, beside, options, [], name)):
         return layout
     if not ARCHIVE.search(name):
         raise UsageError(f"{source} has no training set beside it", "give the folder of all splits")
     return _recognise_tree(source, Archives(tree, name, {"": name}), options)
 
 
-def _recognise_tree(source: str, tree: Tree, options: ReadOptions) -> Layout:
+def _recognise_tree(given: str, tree: Tree, options: ReadOptions) -> Layout:
     places, files = zip(*_landmarks(tree, "", 0), strict=True)
     paths = [path for group in files for path in group]
-    download = Download(source, tree, paths, options, [], has_images=has_images(tree, ""))
+    source = Source(given, tree, paths, options, [], has_images=has_images(tree, ""))
     roots = (place for place in places if _has_training_images(tree, place))
     if (root := next(roots, None)) is not None:
         if root and (rivals := [other for other in roots if not other.startswith(f"{root}/")]):
             raise several_datasets(tree, [root, *rivals])
-        return loose_images(download, root)
+        return loose_images(source, root)
     with_images = list(islice(_folders_with_images(tree, ""), 5))
-    if layout := _from_shards(download):
+    if layout := _from_shards(source):
         if with_images:
             unread = names.some(with_images)
             layout.warnings.append(f"{layout.kind} are read, and not the images in: {unread}")
         return layout
-    kaggles = download.matching(r"imagenet-object-localization-challenge\.zip")[:1]
+    kaggles = source.matching(r"imagenet-object-localization-challenge\.zip")[:1]
     archives = [path for path in paths if ARCHIVE.search(path)]
     # An image beside the archives of splits is a preview, but beside others it may be the data.
     of_splits = all(parse_split_name(posixpath.basename(path)) for path in archives)
-    loose = with_images if of_splits else download.has_images
+    loose = with_images if of_splits else source.has_images
     if (kaggles or (archives and not loose)) and not isinstance(tree, Archives):
-        return _recognise_tree(source, _mount(tree, kaggles or archives), options)
-    return loose_images(download, _unwrapped(tree, ""))
+        return _recognise_tree(given, _mount(tree, kaggles or archives), options)
+    return loose_images(source, _unwrapped(tree, ""))
 
 
-def _from_shards(download: Download) -> Layout | None:
+def _from_shards(source: Source) -> Layout | None:
     for name in LAYOUTS:
-        layout: Layout | None = resolve_name(f"training.packing.{name}")(download)
+        layout: Layout | None = resolve_name(f"training.packing.{name}")(source)
         if layout:
-            layout.warnings += download.warnings
-            fraction = download.options.val_fraction
+            layout.warnings += source.warnings
+            fraction = source.options.val_fraction
             return _hold_out(layout, fraction) if fraction else layout
     return None
 

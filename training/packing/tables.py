@@ -176,7 +176,8 @@ def _split(text: str, delimiter: str, origin: str) -> Iterator[_Line]:
     number = 1  # where the row begins, since a quoted cell may go on
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
+            cells = [cell.strip() for cell in cells]
+            if any(cells):
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:

@@ -14,12 +14,11 @@ from typing import IO, NamedTuple
 from imagenet18.errors import UsageError
 from imagenet18.text import warn
 from training.data import names
-from training.data.splits import parse_split_name
+from training.data.classes import parse_split_name
+from training.data.names import imagenet_classes
 from training.data.trees import Tree
-from training.data.wordnet import imagenet_classes
 from training.packing.archives import TAR_ERRORS, naming_damage, open_member, tar_members
-from training.packing.download import SHARD_STEM, Download
-from training.packing.layout import Layout, Sample
+from training.packing.layout import SHARD_STEM, Layout, Sample, Source
 
 WORDNET_ID = re.compile(r"(?<![a-z\d])n\d{8}(?!\d)")
 _LABEL_FIELDS = ("cls", "cls2", "class", "index")  # WebDataset decodes these as integers
@@ -35,14 +34,14 @@ class _Member(NamedTuple):
         return Sample(f"{archive}/{self.name}", key, self.size, partial(_read, self.open))
 
 
-def official(download: Download) -> Layout | None:
-    if not (archives := download.splits(r"ILSVRC2012_img_{}\.tar")):
+def official(source: Source) -> Layout | None:
+    if not (archives := source.splits(r"ILSVRC2012_img_{}\.tar")):
         return None
-    devkits = download.matching(r"ILSVRC2012_devkit_t12\.tar(\.gz)?")
-    if not (devkits := devkits + download.matching(r"data/meta\.mat")):
+    devkits = source.matching(r"ILSVRC2012_devkit_t12\.tar(\.gz)?")
+    if not (devkits := devkits + source.matching(r"data/meta\.mat")):
         fix = "put ILSVRC2012_devkit_t12.tar.gz beside them"
         raise UsageError("the validation archive has no labels without the devkit", fix)
-    tree, devkit = download.tree, devkits[0]
+    tree, devkit = source.tree, devkits[0]
     train, validation = ("".join(archives[split][:1]) for split in ("train", "validation"))
     labels = _devkit_labels(tree, devkit)
 
@@ -70,12 +69,12 @@ def official(download: Download) -> Layout | None:
     )
 
 
-def webdataset(download: Download) -> Layout | None:
+def webdataset(source: Source) -> Layout | None:
     extension = r"\.(tar|tar\.gz|tgz)"
     pattern, unsplit = SHARD_STEM + extension, r"[^/]*" + extension
     # Archives of class folders have the same names, and no file of a label beside each image.
     with_image, with_label = set[str](), set[str]()
-    for member in _first_members(download, pattern, unsplit):
+    for member in _first_members(source, pattern, unsplit):
         key, field = _key_and_field(member.name)
         if names.has_image_extension(f".{field}"):
             with_image.add(key)
@@ -85,14 +84,15 @@ def webdataset(download: Download) -> Layout | None:
             with_label.add(key)
     if with_image.isdisjoint(with_label):
         return None
-    if not (shards := download.splits(pattern, unsplit)):
+    if not (shards := source.splits(pattern, unsplit)):
         return None
-    tree, warn_once = download.tree, cache(warn)
+    tree, warn_once = source.tree, cache(warn)
 
     def samples(split: str) -> Iterator[Sample]:
         for shard in shards[split]:
             for key, fields in _records(tree, shard):
-                labelled = _labelled(fields, place := f"{key} in {tree.where(shard)}")
+                place = f"{key} in {tree.where(shard)}"
+                labelled = _labelled(fields, place)
                 if not labelled and not fields.keys().isdisjoint(_LABEL_FIELDS):
                     warn_once(f"Warning: {place} has no image, only: {names.some(fields)}")
                 for field, label in labelled.items():
@@ -108,15 +108,15 @@ def webdataset(download: Download) -> Layout | None:
     return layout
 
 
-def suffixed(download: Download) -> Layout | None:
+def suffixed(source: Source) -> Layout | None:
     """Reads tars where a name ends in its class: ILSVRC2012_val_00033334_n02106550.JPEG."""
     pattern = r"{}_images(_\d+)?\.tar\.gz"
-    first = _first_members(download, pattern)
+    first = _first_members(source, pattern)
     if not any(WORDNET_ID.search(posixpath.basename(member.name)) for member in first):
         return None
-    if not (archives := download.splits(pattern)):
+    if not (archives := source.splits(pattern)):
         return None
-    tree = download.tree
+    tree = source.tree
 
     def samples(split: str) -> Iterator[Sample]:
         for archive in archives[split]:
@@ -130,9 +130,9 @@ def suffixed(download: Download) -> Layout | None:
     return _layout("Hugging Face's archives", tree, samples, files)
 
 
-def _first_members(download: Download, pattern: str, unsplit: str = "") -> Iterator[_Member]:
-    shards = [shard for group in download.shards(pattern, unsplit).values() for shard in group]
-    members = _members(download.tree, shards[0]) if shards else iter([])
+def _first_members(source: Source, pattern: str, unsplit: str = "") -> Iterator[_Member]:
+    shards = [shard for group in source.shards(pattern, unsplit).values() for shard in group]
+    members = _members(source.tree, shards[0]) if shards else iter([])
     return islice(members, _PROBED_MEMBERS)
 
 
@@ -146,7 +146,8 @@ def _is_webdataset_json(member: _Member) -> bool:
 
 def _json_label(content: bytes) -> str | None:
     with suppress(KeyError, ValueError, TypeError):
-        if isinstance(label := json.loads(content)["label"], int | str):
+        label = json.loads(content)["label"]
+        if isinstance(label, int | str):
             return str(label)
     return None
 

@@ -15,17 +15,34 @@ from imagenet18.errors import Error
 from imagenet18.pdeathsig import die_with_parent
 from training.extras import importing, needing
 
-_NEED_NO_TORCH = ("forecast", "prepare", "link_or_pack", "check", "bench_loader")
+# Each tool's module, and the extra that it needs.
+_TOOLS = {
+    "survey": ("prepare", "data"),
+    "prepare": ("prepare", "data"),
+    "link_or_pack": ("prepare", "data"),
+    "check": ("check", "data"),
+    "bench_loader": ("bench_loader", "data"),
+    "check_node": ("check_node", "train"),
+    "check_model": ("models", "train"),
+    "check_weights": ("models", "train"),
+    "merge_settings": ("models", "train"),
+    "export": ("models", "train"),
+    "evaluate": ("score", "train"),
+    "predict": ("score", "train"),
+    "precompile": ("precompile", "train"),
+    "time_steps": ("time_steps", "train"),
+}
 
 
 def main(tool: str) -> int:
     die_with_parent()
     arguments = json.loads(sys.argv[2]) if sys.argv[2:] else json.load(sys.stdin)
     answers, sys.stdout = sys.stdout, sys.stderr  # a library's chatter must not spoil the answer
+    name, extra = _TOOLS[tool]
     try:
-        with needing("data" if tool in _NEED_NO_TORCH else "train"):
+        with needing(extra):
             with importing():
-                module = importlib.import_module(f"training.tools.{tool}")
+                module = importlib.import_module(f"training.tools.{name}")
             answer = getattr(module, tool)(**arguments)
             if isinstance(answer, Iterator):
                 for item in answer:

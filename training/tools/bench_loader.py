@@ -12,7 +12,7 @@ from typing import Any
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.schedule import Epoch, phase_starts, resolve
 from imagenet18.recipe.settings import TrainConfig
-from training.data import shared_memory
+from training.data import loader
 from training.data.batches import BatchSpec, train_specs
 from training.data.datasets import open_for_training
 from training.data.loader import load
@@ -43,7 +43,7 @@ def bench_loader(data: str, schedule: str, workers: int, seconds: float) -> dict
 
 
 def keep_decoded(images: PackedImages) -> None:
-    path = shared_memory.reserve(1)
+    path = loader.reserve_shared(1)
     os.truncate(path, images.decoded_bytes)  # sparse: only what is touched takes room
     images.keep_decoded_in(path)
     path.unlink()

@@ -1,23 +1,33 @@
-"""Verifies a dataset: a pack by its checksums, and anything else by decoding every image."""
+"""Verifies a dataset, by a pack's checksums or by decoding every image, and draws its crops."""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image, ImageDraw
+
 from imagenet18.errors import UsageError
 from imagenet18.formats import pack
+from imagenet18.formats.files import replacing
 from imagenet18.formats.pack import Manifest
 from imagenet18.progress import progress
 from imagenet18.store import is_url, open_store
 from imagenet18.text import warn
-from training.data import names
+from training.data import crops, names
+from training.data.classes import find_splits
+from training.data.datasets import open_parts
 from training.data.packed import read_manifest
-from training.data.sheet import draw_sheet
-from training.data.splits import find_splits
+from training.data.source import Images, Integers, Pixels, Split
 from training.data.trees import Disk
 from training.packing import encoding
 from training.packing.layout import ReadOptions
 from training.packing.recognise import recognise
 from training.tools.prepare import class_names, damage_error, damaged_files, summary
+
+_CELL, _CAPTION = 128, 16  # pixels
+_COLUMNS, _ROWS = 8, 3  # of each split
+_CELLS = _COLUMNS * _ROWS
+_HALVES: dict[Split, str] = {"train": "train", "validation": "val"}
 
 
 def check(
@@ -70,7 +80,9 @@ def _check_source(
     counts = dict.fromkeys(pack.SPLITS, 0)
     with encoding.workers(layout.tree) as pool, progress("Decoding", layout.weight) as advance:
         for split in pack.SPLITS:
-            decoded = encoding.encode_all(pool, layout.samples(split), split, encoding.Recipe([]))
+            decoded = encoding.encode_all(
+                pool, layout.samples(split), split, encoding.PackOptions([])
+            )
             for sample, _, damage in decoded:
                 advance(sample.weight)
                 if damage:
@@ -86,3 +98,32 @@ def _check_source(
         "val_images": counts["validation"],
         "skipped": [line.rpartition(": ")[0] for line in damaged],
     }
+
+
+def draw_sheet(path: str, output: Path) -> None:
+    """Draws labelled crops, made as the loader makes them, for a person to look over."""
+    dataset = open_parts(path, {(split, "") for split in _HALVES})
+    sheet = Image.new("RGB", (_COLUMNS * _CELL, 2 * _ROWS * (_CELL + _CAPTION)), "white")
+    pen = ImageDraw.Draw(sheet)
+    for half, (split, short_name) in enumerate(_HALVES.items()):
+        images = dataset.parts[split, ""]
+        indices = np.unique(np.linspace(0, len(images.labels) - 1, _CELLS).astype(np.int64))
+        labelled = zip(images.labels[indices].tolist(), _crops(images, indices, split), strict=True)
+        for cell, (label, crop) in enumerate(labelled, half * _CELLS):
+            x, y = cell % _COLUMNS * _CELL, cell // _COLUMNS * (_CELL + _CAPTION)
+            sheet.paste(Image.fromarray(crop), (x, y))
+            caption = f"{short_name} {label}: {dataset.classes[label]}"
+            pen.text((x + 2, y + _CELL + 2), caption[:24], fill="black")
+    with replacing(output) as tmp:
+        sheet.save(tmp, "JPEG" if output.suffix.lower() in (".jpg", ".jpeg") else "PNG")
+
+
+def _crops(images: Images, indices: Integers, split: Split) -> Pixels:
+    sizes = images.sizes(indices)
+    if split == "train":
+        chosen = crops.training_crops(sizes, crops.draws(0, 0, indices), 0.25, flip=True)
+    else:
+        chosen = crops.centre_crops(sizes, int(_CELL * crops.VALIDATION_MARGIN), _CELL, _CELL)
+    pixels = np.empty((len(indices), _CELL, _CELL, 3), np.uint8)
+    images.render(indices, chosen, pixels)
+    return pixels

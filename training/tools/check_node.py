@@ -35,12 +35,8 @@ def check_node(
     _package_folder("torchvision", is_ours)
     args = parse_args(argv, world)
     resume = None if args.flags.get("auto_resume") else args.flags.get("resume")
-    if (
-        resume
-        and resume != INITIAL_WEIGHTS
-        and node == 0
-        and not Path(resume).expanduser().is_file()
-    ):
+    reads_it_here = resume not in (None, "", INITIAL_WEIGHTS) and node == 0
+    if reads_it_here and not Path(str(resume)).expanduser().is_file():
         raise UsageError(f"there is no file {resume} to resume from", "give its path on node 0")
     groups_source = (distributed / "distributed_c10d.py").read_bytes()
     if args.flags.get("striped") and b"sort_ranks" not in groups_source:
@@ -55,7 +51,7 @@ def check_node(
     if is_users(args.arch):
         os.environ.update(json.load(sys.stdin))
     if args.arch not in listed():
-        from training.tools.check_model import check_model
+        from training.tools.models import check_model
 
         check_model(args.arch, [asdict(phase) for phase in args.schedule.data])
     if has_data:

@@ -1,9 +1,11 @@
-"""Packs a dataset."""
+"""Packs a dataset, or first finds out whether it needs packing and how large it would be."""
 
 import hashlib
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -13,7 +15,7 @@ import numpy as np
 
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import pack
-from imagenet18.formats.files import NewerFormatError
+from imagenet18.formats.files import NewerFormatError, replacing
 from imagenet18.formats.pack import Manifest
 from imagenet18.parallel import in_parallel
 from imagenet18.progress import progress
@@ -22,13 +24,14 @@ from imagenet18.store.base import Store
 from imagenet18.text import amount, warn
 from training.data import names
 from training.data.classes import check_classes, check_several
+from training.data.packed import read_manifest
+from training.data.pictures import DamagedImageError
 from training.data.trees import Bucket
 from training.packing import encoding
-from training.packing.encoding import Encoded, Recipe
+from training.packing.encoding import Encoded, PackOptions, encode
 from training.packing.layout import Layout, ReadOptions
 from training.packing.recognise import recognise
 from training.packing.writer import Destination, Volume, writing_to
-from training.tools.forecast import expected_size, fingerprint
 
 SHARD_IMAGES = 16_384  # about 1 GB at full size
 _SPLITS = ("validation", "train")  # the small one first, since its labels are likelier to be wrong
@@ -36,6 +39,8 @@ _MOST_NAMED = 100
 _BLOCK = 16 << 20
 
 Volumes = dict[str, list[Volume]]
+
+_TRIAL_IMAGES = 24
 
 
 def prepare(
@@ -57,7 +62,7 @@ def prepare(
     layout, val_fraction = recognise(source, options, profile), options.val_fraction
     for warning in [] if warned else layout.warnings:
         warn(f"Warning: {warning}")
-    recipe = Recipe(resolutions, max_side, apply_exif)
+    recipe = PackOptions(resolutions, max_side, apply_exif)
     mark = fingerprint(layout, recipe, val_fraction)
     made_from = {"source": source, "layout": layout.kind, **asdict(recipe), "fingerprint": mark}
     with encoding.workers(layout.tree) as pool, writing_to(destination, profile) as target:
@@ -120,7 +125,8 @@ def damaged_files(store: Store, manifest: Manifest) -> list[str]:
             return f"{name}: missing"
         digest = hashlib.sha256()
         for offset in range(0, sizes[name], _BLOCK):
-            digest.update(block := store.read(name, offset, _BLOCK))
+            block = store.read(name, offset, _BLOCK)
+            digest.update(block)
             advance(len(block))
         sound = digest.hexdigest() == manifest.files[name]["sha256"]
         return None if sound else f"{name}: wrong checksum"
@@ -131,7 +137,7 @@ def damaged_files(store: Store, manifest: Manifest) -> list[str]:
 
 
 def _earlier_fingerprints(
-    layout: Layout, recipe: Recipe, val_fraction: float | None, target: Destination
+    layout: Layout, recipe: PackOptions, val_fraction: float | None, target: Destination
 ) -> list[str]:
     """Returns what 845be47 called the same pack. It knew a bucket's files by name and size."""
     if isinstance(layout.tree, Bucket) and layout.tree.modified <= target.begun():
@@ -163,7 +169,7 @@ def _finished_pack(target: Destination, marks: list[str]) -> Manifest | None:
 
 
 def _write_volumes(
-    target: Destination, layout: Layout, recipe: Recipe, pool: ProcessPoolExecutor, each: int
+    target: Destination, layout: Layout, recipe: PackOptions, pool: ProcessPoolExecutor, each: int
 ) -> Volumes:
     """Writes volumes of `each` images, continuing after those already stored."""
     volumes = {split: target.stored_volumes(split) for split in _SPLITS}
@@ -191,13 +197,14 @@ def _counted(images: Iterable[Encoded], advance: Callable[[float], None]) -> Ite
 
 
 def _check_room(
-    target: Destination, layout: Layout, recipe: Recipe, done: float, shard_images: int
+    target: Destination, layout: Layout, recipe: PackOptions, done: float, shard_images: int
 ) -> None:
     images, size = expected_size(layout, recipe)
     needed = size * (1 - done / layout.weight)
     if target.remote:  # one volume is being made while the one before is uploaded
         needed = min(needed, 2 * size * shard_images / max(images, 1))
-    if needed * 1.1 > (free := target.free_bytes()):
+    free = target.free_bytes()
+    if needed * 1.1 > free:
         where = "the temporary folder" if target.remote else target.place
         raise UsageError(
             f"about {amount(needed * 1.1)} are needed in {where}, which has {amount(free)} free",
@@ -236,3 +243,94 @@ def _write_indexes(
     return Manifest(
         identity, list(classes.values()), counts, resolutions, files, skipped, made_from
     )
+
+
+def survey(
+    source: str, resolutions: list[str], max_side: int | None, copied: bool, **reading: Any
+) -> dict[str, Any]:
+    """Recognises a dataset, and estimates its pack's size from a few of its images.
+
+    Unless the data must be `copied` to the nodes, class folders need no pack.
+    """
+    options = ReadOptions(**reading)
+    read_manifest(Path(source))  # raises for an unfinished pack
+    layout = recognise(source, options)
+    found: dict[str, Any] = {
+        "kind": layout.kind,
+        "warnings": layout.warnings,
+        "train_images": layout.train_images,
+        "val_images": layout.val_images,
+        "classes": layout.classes,
+    }
+    if layout.in_place and not copied:
+        return found
+    recipe = PackOptions(resolutions, max_side)
+    images, size = expected_size(layout, recipe)
+    return found | {
+        "images": images,
+        "train_images": layout.train_images or images,
+        "bytes": size,
+        "fingerprint": fingerprint(layout, recipe, options.val_fraction),
+    }
+
+
+def expected_size(layout: Layout, recipe: PackOptions) -> tuple[int, int]:
+    """Estimates the number of images and bytes."""
+    count = 0
+    weight = 0.0
+    size = 0
+    for sample in islice(layout.samples("train"), _TRIAL_IMAGES):
+        with suppress(DamagedImageError, OSError):
+            records = encode(sample.content(layout.tree), sample.name, "train", recipe)
+            size += sum(len(record.data) for record in records)
+            count, weight = count + 1, weight + sample.weight
+    scale = layout.weight / (weight or 1)
+    return round(count * scale), round(size * scale)
+
+
+def fingerprint(
+    layout: Layout, recipe: PackOptions, val_fraction: float | None, versions: bool = True
+) -> str:
+    """Returns a hash of the options and of each file's name, size, and date or version."""
+    digest = hashlib.sha256(json.dumps([pack.VERSION, asdict(recipe), val_fraction]).encode())
+    digest.update(layout.version.encode())
+    for path in layout.files():
+        size, version = layout.tree.stamp(path)
+        digest.update(ascii((path, (size, version if versions else 0))).encode())
+    return digest.hexdigest()
+
+
+def link_or_pack(source: str, link: str, packs: str, **recipe: Any) -> dict[str, Any]:
+    """Links to the data if it can be read in place, and otherwise to a pack of it in `packs`."""
+    path, links = Path(source).expanduser(), Path(link).parent.resolve()
+    if (links / Path(link).name).exists():  # an earlier attempt has done it
+        return {}
+    links.mkdir(parents=True, exist_ok=True)
+    if Path(f"{path}-sz").is_dir() and not recipe.keys() & vars(ReadOptions()).keys():
+        _link(f"{link}-sz", f"{path}-sz")
+    elif not path.exists():
+        raise UsageError(f"there is no {path} on this node", "give a path that all nodes share")
+    elif not (path / pack.FILE).is_file():
+        found = survey(str(path), copied=False, **recipe)
+        if mark := found.get("fingerprint"):
+            path = _pack(path, Path(packs, mark[:16]).resolve(), links / "unfinished", recipe)
+    _link(link, str(path))
+    return {}
+
+
+def _pack(source: Path, destination: Path, draft: Path, recipe: dict[str, Any]) -> Path:
+    """Packs in the run's own folder first, since no lock could keep two jobs apart."""
+    if not destination.exists():
+        prepare(str(source), str(draft), **recipe)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            draft.rename(destination)
+        if not destination.exists():
+            return draft
+        shutil.rmtree(draft, ignore_errors=True)  # another job was first
+    return destination
+
+
+def _link(link: str, target: str) -> None:
+    with replacing(Path(link)) as tmp:
+        tmp.symlink_to(target)

@@ -1,21 +1,28 @@
 """prepare.py SOURCE DEST: the script that `data prepare --on-aws` runs on its machine."""
 
 import gzip
+import hashlib
 import json
 import os
+import posixpath
 import shutil
 import signal
 import sys
+import tarfile
 import tempfile
+import time
+import zipfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+from imagenet18 import web
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import packing_job
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.packing_job import URL_VARIABLE, PackingJob, is_web_url
-from imagenet18.text import warn
-from training.packing.http_download import download
+from imagenet18.formats.packing_job import URL_VARIABLE, PackingJob, is_web_url, public_url
+from imagenet18.text import amount, warn
+from training.data.classes import ARCHIVE
 from training.tools.prepare import prepare
 
 
@@ -42,7 +49,8 @@ def main(source: str, destination: str) -> int:
 
 def _pack(source: str, destination: str, job: PackingJob) -> dict[str, Any]:
     scratch = Path(job.scratch)
-    shutil.rmtree(temporary := scratch / "tmp", ignore_errors=True)
+    temporary = scratch / "tmp"
+    shutil.rmtree(temporary, ignore_errors=True)
     temporary.mkdir(parents=True)
     tempfile.tempdir = str(temporary)  # shards are made there, and /tmp may be in memory
     here = {given: _unpack_table(given, copy, temporary) for given, copy in job.tables.items()}
@@ -68,3 +76,37 @@ def _unpack_table(given: str, copy: str, folder: Path) -> str:
 
 if __name__ == "__main__":
     sys.exit(main(*sys.argv[1:]))
+
+
+def download(url: str, folder: Path) -> Path:
+    """Returns the file, alone in a folder under `folder`. An earlier call's work is kept."""
+    done = folder / "done"
+    done.mkdir(parents=True, exist_ok=True)
+    if path := next(done.iterdir(), None):
+        return path
+    partial = folder / "partial"
+    web.download(url, partial)
+    with partial.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    warn(f"Downloaded {amount(partial.stat().st_size)}, with SHA-256 {digest}")
+    # A pack knows its source by size and date. With a date made from the content, another
+    # machine's download continues a half-made pack, and a changed file does not.
+    os.utime(partial, ns=(time.time_ns(), int(digest[:15], 16)))
+    return partial.rename(done / _name(url, partial))
+
+
+def _name(url: str, path: Path) -> str:
+    """Returns the URL's last part, with an extension by the file's content if it has none."""
+    name = posixpath.basename(unquote(urlsplit(url).path)).lstrip(".") or "download"
+    if ARCHIVE.search(name) or name.lower().endswith(".parquet"):
+        return name
+    if tarfile.is_tarfile(path):  # compressed or not
+        return f"{name}.tar"
+    if zipfile.is_zipfile(path):
+        return f"{name}.zip"
+    with path.open("rb") as file:
+        if file.read(4) == b"PAR1":
+            return f"{name}.parquet"
+    raise UsageError(
+        f"{public_url(url)} is not a dataset", "give the direct link to a zip, tar or Parquet file"
+    )

@@ -4,18 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 
+from imagenet18 import web
 from imagenet18.errors import Error, UsageError
 from tests.support.web import SIGNATURE, serving
-from training.packing import http_download
-from training.packing.http_download import download
+from training.tools.prepare_script import download
 
 CONTENT = bytes(range(256)) * 400
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    clock = SimpleNamespace(sleep=lambda _: None, time_ns=http_download.time.time_ns)
-    monkeypatch.setattr(http_download, "time", clock)
+    monkeypatch.setattr(web, "time", SimpleNamespace(sleep=lambda _: None, monotonic=lambda: 0))
 
 
 def test_a_broken_download_goes_on_from_where_it_was(tmp_path, capsys):
@@ -63,3 +62,16 @@ def test_a_url_with_no_extension_is_named_by_its_content(tmp_path, colours, kind
         server.content = b"Please sign in"
         with pytest.raises(UsageError, match="is not a dataset"):
             download(server.url, tmp_path / "other")
+
+
+def test_a_file_that_was_whole_when_the_machine_died_is_not_doubled(tmp_path):
+    (tmp_path / "partial").write_bytes(CONTENT)
+    with serving(CONTENT) as server:
+        server.faults = [416]
+        assert download(server.url, tmp_path).read_bytes() == CONTENT
+
+
+def test_a_full_disk_is_final(tmp_path):
+    (tmp_path / "partial").symlink_to("/dev/full")
+    with serving(CONTENT) as server, pytest.raises(UsageError, match="the disk is full"):
+        download(server.url, tmp_path)
