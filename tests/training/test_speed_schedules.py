@@ -93,7 +93,7 @@ def test_each_shape_is_tried_while_the_data_arrives_and_training_is_the_same(tmp
 def test_a_p5s_cores_all_load_as_far_as_shared_memory_allows(monkeypatch, room, workers):
     device = ReplayingDevice()
     device.is_gpu, device.cores = True, 192
-    monkeypatch.setattr(sampler, "shared_room", lambda: room)
+    monkeypatch.setattr(sampler.loader, "shared_room", lambda: room)
     assert sampler._default_workers(World(device, 0, 8, 8), 256 * 224**2 * 3) == workers
 
 
