@@ -14,7 +14,7 @@ import torch
 from imagenet18.errors import UsageError
 from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import REPLICA_FOLDER
-from imagenet18.recipe.pretrained import with_weights
+from imagenet18.recipe.catalog import with_weights
 from imagenet18.recipe.rings import STRIPING_ENV
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine
 from training.args import GPU_INDEX_VARIABLE, TrainArgs, make_args

@@ -11,10 +11,9 @@ from typing import Any
 
 import typer
 
+from imagenet18 import documents
+from imagenet18.documents import Reader, Table, Value, boolean, read_table, text
 from imagenet18.errors import UsageError
-from imagenet18.recipe import document
-from imagenet18.recipe.document import Table, Value
-from imagenet18.recipe.values import Reader, boolean, read_table, text
 from imagenet18.text import warn
 
 FILE = "imagenet18.yaml"
@@ -53,7 +52,7 @@ def load_defaults(root: typer.Context) -> dict[str, Any]:
             warn(f"Warning: {path} is not read. A config is named {FILE}.")
     defaults: dict[str, Any] = {}
     for path in files():
-        if table := document.parse(document.read_text(path), str(path)):
+        if table := documents.parse(documents.read_text(path), str(path)):
             if not isinstance(table, Table):
                 raise UsageError(f"{path} is not a list of options", "write `option: value` a line")
             _apply(table, root, str(path), defaults)

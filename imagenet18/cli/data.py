@@ -1,3 +1,5 @@
+"""`data`: packs and verifies datasets."""
+
 from typing import Annotated, Any
 
 import typer

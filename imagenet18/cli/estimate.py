@@ -1,3 +1,5 @@
+"""`estimate`: a launch's time and price, or the fleets to choose from."""
+
 import math
 import shlex
 from dataclasses import replace
@@ -9,10 +11,8 @@ from imagenet18.cli.options import Json, with_options
 from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.comparison import Candidate
 from imagenet18.plan.fleet import DataSize, UnsuitableHardwareError
-from imagenet18.plan.forecast import Forecast
-from imagenet18.plan.history import hardware_key
+from imagenet18.plan.forecast import Forecast, hardware_key
 from imagenet18.plan.options import Options, Scope
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
@@ -26,7 +26,7 @@ from imagenet18.runs.preflight import with_warnings
 from imagenet18.runs.timing import time_steps
 from imagenet18.runs.workload_checks import data_warnings
 from imagenet18.text import warn
-from imagenet18.views.comparison import comparison_document, print_comparison
+from imagenet18.views.comparison import Candidate, comparison_document, print_comparison
 from imagenet18.views.estimate import estimate_document, print_estimate
 
 _COMPARED_SIZES = (1, 4, 8, 16)
@@ -57,7 +57,8 @@ def estimate(
         raise UsageError("--all is a part of the comparison", "add --compare")
     provider, planner, size = get_provider(options), Planner(options), size_in_store(options)
     if not compare:
-        if len(names := list(provider.choices())) > 1:
+        names = list(provider.choices())
+        if len(names) > 1:
             warn(f"This is for {names[0]}, the first type. --compare shows the others too.")
         prices = provider.quote() if isinstance(provider, Cloud) else None
         plan = planner.plan(provider, prices, size)

@@ -32,7 +32,8 @@ def launch(
         return show_dry_run(options, requests, json)
     from imagenet18.cli.terminal import launch_run, raise_unless_well, show_outcome
 
-    show_outcome(run := launch_run(options, yes, detach), json)
+    run = launch_run(options, yes, detach)
+    show_outcome(run, json)
     return raise_unless_well(run)
 
 

@@ -11,6 +11,7 @@ from typer import Argument, Context, Option
 
 from imagenet18 import json_output
 from imagenet18.cli.help import describe_value
+from imagenet18.documents import read_value
 from imagenet18.errors import UsageError
 from imagenet18.paths import absolute, runs_folder
 from imagenet18.plan.options import (
@@ -32,7 +33,6 @@ from imagenet18.providers import (
     provider_class,
 )
 from imagenet18.recipe.architectures import read_arch
-from imagenet18.recipe.values import read_value
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.run import Run
 from imagenet18.text import warn

@@ -1,3 +1,5 @@
+"""`resume`: continues a run."""
+
 from typing import Annotated
 
 from typer import Option

@@ -1,4 +1,9 @@
-from typing import Annotated
+"""`schedule` and `rings`: the commands that show the recipe."""
+
+import textwrap
+from collections import Counter
+from itertools import pairwise
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -8,7 +13,15 @@ from imagenet18.json_output import print_json
 from imagenet18.recipe.architectures import check_sizes
 from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
 from imagenet18.recipe.epochs import apply_config
-from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
+from imagenet18.recipe.rings import (
+    MAX_GPUS_PER_MACHINE,
+    MAX_MACHINES,
+    NVLINKS,
+    gpu_orders,
+    links,
+    machine_orders,
+    rings,
+)
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, stretch
 from imagenet18.recipe.settings import TrainConfig, combine, override
 from imagenet18.text import plural, say, say_wrapped, warn
@@ -103,3 +116,59 @@ def check(schedule: Name, json: Json = False) -> None:
     else:
         phases = plural(len(loaded.data), "data phase")
         say(f"{loaded.name} is valid: {plural(loaded.epochs, 'epoch')}, {phases}.")
+
+
+def draw_rings(
+    machines: Annotated[int, Option(min=1, max=MAX_MACHINES, help="The number of machines.")] = 16,
+    gpus_per_machine: Annotated[
+        int, Option(min=1, max=MAX_GPUS_PER_MACHINE, help="The GPUs in each machine.")
+    ] = 8,
+    json: Json = False,
+) -> None:
+    """Draw the recipe's ring orders.
+
+    \b
+    Example: imagenet18 rings --machines 4
+    """
+    document = rings_document(machines, gpus_per_machine)
+    if json:
+        print_json(document)
+    else:
+        print_rings(document)
+
+
+def rings_document(machines: int, gpus: int) -> dict[str, Any]:
+    orders = machine_orders(machines)
+    inside = gpu_orders(gpus)[: len(orders)]
+    uses = Counter(hop for order in orders for hop in links(order))
+    return {
+        "rings": rings(machines, gpus),
+        "machine_orders": orders,
+        "gpu_orders": inside,
+        "links": len(uses),
+        "shared_links": sum(count > 1 for count in uses.values()),
+        "hops_off_nvlink": [
+            [hop for hop in pairwise(order) if hop not in NVLINKS] for order in inside
+        ],
+    }
+
+
+def print_rings(document: dict[str, Any]) -> None:
+    if not document["rings"]:
+        say("One machine has no rings to order: NCCL finds its own way among the GPUs.")
+        return
+    each = zip(
+        document["machine_orders"], document["gpu_orders"], document["hops_off_nvlink"], strict=True
+    )
+    for number, (machines, gpus, off) in enumerate(each, 1):
+        around = " → ".join(map(str, [*machines, machines[0]]))
+        label = f"Ring {number}  machines  "
+        say(textwrap.fill(around, 80, initial_indent=label, subsequent_indent=" " * len(label)))
+        hops = "".join(f" {'⇢' if hop in off else '→'} {hop[1]}" for hop in pairwise(gpus))
+        say(f"        GPUs      {gpus[0]}{hops}\n")
+    say(
+        f"They use {document['links']} one-way links between machines, "
+        f"and share {document['shared_links']} of them."
+    )
+    if count := sum(map(len, document["hops_off_nvlink"])):
+        say(f"⇢ marks the {count} hops that leave NVLink on a p3.16xlarge.")

@@ -53,7 +53,8 @@ class Terminal:
 def launch_run(options: Options, yes: bool, detach: bool) -> Run:
     provider, plan = clear_for_launch(options, Planner(options), Terminal(yes))
     remove_leftovers(options)
-    run_on_screen(run := new_run(provider, plan), plan, detach)
+    run = new_run(provider, plan)
+    run_on_screen(run, plan, detach)
     return run
 
 
@@ -98,7 +99,8 @@ def show_outcome(run: Run, json: bool, with_cause: bool = False) -> None:
 
 def raise_unless_well(run: Run) -> None:
     """Raises unless the run has succeeded or is still going."""
-    if run.record.final and (state := run.record.state) != State.SUCCEEDED:
+    state = run.record.state
+    if run.record.final and state != State.SUCCEEDED:
         verb = state if state == State.FAILED else f"was {state}"
         cause = f": {run.record.error}" if run.record.error else ""
         raise Error(f"{run.name} {verb}{cause}\nIts logs: {command('logs --all', run.name)}")

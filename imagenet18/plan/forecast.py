@@ -1,13 +1,16 @@
-"""Estimates a run's time and price, from the command to teardown."""
+"""Predicts a run's time and price, from earlier runs, and says what stands behind its accuracy."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
-from imagenet18.plan.evidence import IMAGENET, could_be_imagenet, departure
+from imagenet18.formats.record import RunRecord, Speed
+from imagenet18.formats.stages import TimedStage
+from imagenet18.formats.states import State
 from imagenet18.plan.fleet import DataSize, Fleet, Hardware
-from imagenet18.plan.history import Measured
 from imagenet18.plan.training import Training
-from imagenet18.recipe.catalog import is_for_imagenet
+from imagenet18.recipe.catalog import PUBLISHED, Evidence, is_for_imagenet, tuned_settings
 from imagenet18.recipe.estimate import UNKNOWN_GPU, Basis, Scenario, epoch_of_the_target, estimate
 from imagenet18.recipe.schedule import (
     IMAGENET_TRAIN_IMAGES,
@@ -15,9 +18,26 @@ from imagenet18.recipe.schedule import (
     Epoch,
     validated_epochs,
 )
-from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES
+from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig, flag_of
 
+IMAGENET = DataSize(IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES, 1000)
 GENERATED_SIZES = {"demo": DataSize(2560, 500, 10), "synthetic": IMAGENET}
+
+_USUAL_START_UP_SECONDS = 10
+_LONGEST_SET_UP_SECONDS = 30  # more is an upload or an install, which the next run finds cached
+# The settings that change what is learned, and not only how fast.
+_RECIPE = """
+    arch pretrained optimizer reduce epochs start_epoch short_epoch lr batch_size size
+    init_bn0 blurpool momentum nesterov weight_decay no_bn_wd clip_grad ema
+    no_crop no_flip mixup cutmix label_smoothing
+"""
+
+
+class Measured(NamedTuple):
+    """What earlier runs measured, with one kind of hardware and one model."""
+
+    speeds: tuple[Speed, ...] = ()  # the newest first, so that they win ties
+    start_up_seconds: float = _USUAL_START_UP_SECONDS  # all of a run's time outside its epochs
 
 
 @dataclass(frozen=True)
@@ -126,3 +146,61 @@ def _stops_at_its_target(training: Training) -> bool:
     if settings.arch != "resnet50" and not is_for_imagenet(schedule.name):
         return False
     return (settings.target_top5 or 0) <= (schedule.target_top5 or -1)
+
+
+def hardware_key(fleet: Fleet, settings: TrainConfig) -> str:
+    """Returns a key that runs of the same speed share."""
+    key = f"{fleet.key} {settings.device} {settings.arch} {settings.precision}"
+    return f"{key} kfac" if settings.optimizer == "kfac" else key
+
+
+def read_history(records: Iterable[RunRecord]) -> dict[str, Measured]:
+    """Returns the measurements by `hardware_key`. The records go oldest first."""
+    history: dict[str, Measured] = {}
+    for record in (record for record in records if record.speeds):
+        earlier = history.get(record.hardware, Measured())
+        history[record.hardware] = Measured(
+            (*record.speeds, *earlier.speeds), _start_up(record) or earlier.start_up_seconds
+        )
+    return history
+
+
+def _start_up(record: RunRecord) -> float | None:
+    stages, hours = record.attempts[0].stages, record.progress.get("epoch", {}).get("hours")
+    if record.attempt > 1 or record.state != State.SUCCEEDED or not hours:
+        return None
+    # A checkpoint from --resume brings its own hours along.
+    if (idle := stages.get(TimedStage.WORKERS, 0) - 3600 * hours) <= 0:
+        return None
+    return float(idle + min(stages.get(TimedStage.SET_UP, 0), _LONGEST_SET_UP_SECONDS))
+
+
+def evidence(fleet: Fleet, training: Training, data: str) -> Evidence:
+    """Says what stands behind the schedule's accuracy, and where this launch departs from it."""
+    schedule = training.schedule
+    if not (published := PUBLISHED.get(schedule.name)):
+        return Evidence("untested", "no published result stands behind this schedule")
+    if change := departure(fleet, training, data):
+        return Evidence("untested", f"the published result does not cover {change}")
+    if published.kind == "record" and fleet.world != schedule.tuned_world:
+        text = f"the record was set on {schedule.tuned_world} GPUs, not {fleet.world}"
+        return Evidence("reconstructed", text)
+    return published
+
+
+def departure(fleet: Fleet, training: Training, data: str) -> str | None:
+    """Names the first thing by which a run is not its schedule, as written, on ImageNet."""
+    if not could_be_imagenet(fleet, data):
+        return "data other than ImageNet"
+    tuned = tuned_settings(training.schedule)
+    for name in _RECIPE.split():
+        if getattr(training.settings, name) != tuned.get(name, getattr(TrainConfig, name)):
+            return f"a change of {flag_of(name)}"
+    return None
+
+
+def could_be_imagenet(fleet: Fleet, data: str) -> bool:
+    """Allows for a few damaged files having been left out."""
+    size = fleet.data_size or IMAGENET
+    share = size.train_images / IMAGENET_TRAIN_IMAGES
+    return data != "synthetic" and 0.99 <= share <= 1 and size.classes in (None, IMAGENET.classes)

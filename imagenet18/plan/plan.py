@@ -7,18 +7,22 @@ from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.job import COMPILE_CACHE_VARIABLE
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
-from imagenet18.plan.evidence import evidence
 from imagenet18.plan.fleet import Fleet
-from imagenet18.plan.forecast import Forecast, forecast, possible_extensions
-from imagenet18.plan.history import Measured, hardware_key
+from imagenet18.plan.forecast import (
+    Forecast,
+    Measured,
+    evidence,
+    forecast,
+    hardware_key,
+    possible_extensions,
+)
 from imagenet18.plan.options import Options
 from imagenet18.plan.script import script_notes
 from imagenet18.plan.script_options import parse_env
-from imagenet18.plan.suitability import schedule_warnings
-from imagenet18.plan.training import Training
+from imagenet18.plan.training import Training, schedule_warnings
 from imagenet18.plan.workload import Workload
+from imagenet18.recipe.catalog import PUBLISHED, Evidence
 from imagenet18.recipe.flags import parse_flags
-from imagenet18.recipe.record_runs import PUBLISHED, Evidence
 from imagenet18.recipe.schedule import Epoch
 from imagenet18.store import is_url
 from imagenet18.text import duration, plural
@@ -124,7 +128,8 @@ def make_plan(
     if options.rings == "recipe" and fleet.machines > 1 and fleet.on_gpu:
         striped = "; --rings striped works on any" if training else ""
         notes.append(f"Only NCCL 2.4 and older read NCCL_RINGS{striped}.")
-    if is_url(store := _compile_store(options, fleet, workload) or ""):  # a bucket is billed
+    store = _compile_store(options, fleet, workload) or ""
+    if is_url(store):  # a bucket is billed
         notes.append(f"Up to 1 GiB of compiled kernels stays in {store}, for later runs.")
     if training and not options.data and fleet.default_data:
         notes.append(f"No --data was given, so this trains on the {fleet.default_data} data.")

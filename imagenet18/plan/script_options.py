@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from imagenet18.documents import read_text
 from imagenet18.errors import UsageError
-from imagenet18.recipe.document import read_text
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _RESERVED = re.compile(

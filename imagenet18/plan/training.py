@@ -25,11 +25,17 @@ from imagenet18.plan.workload import (
     place_data,
 )
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
-from imagenet18.recipe.epochs import SMALL_BATCH, apply_config
+from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
+from imagenet18.recipe.epochs import SMALL_BATCH, apply_config, few_steps_warning
 from imagenet18.recipe.flags import to_flags
-from imagenet18.recipe.pretrained import check_frozen
-from imagenet18.recipe.schedule import Epoch, Schedule, phase_starts
-from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine, override_notes
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch, Schedule, phase_starts
+from imagenet18.recipe.settings import (
+    SMALLEST_CPU_BF16_SIZE,
+    TrainConfig,
+    check_frozen,
+    combine,
+    override_notes,
+)
 from imagenet18.text import plural
 
 _SCHEDULE_FILE = "schedule.json"
@@ -38,6 +44,8 @@ _PIXELS_IN_16_GB = 224 * 224**2  # the 2018 recipe's largest pass of ResNet-50
 _CPU_MAX_FACTOR = 1200  # rows; that of a 3 x 3 convolution of 128 channels has 1,152
 _PACKAGES = "yaml=pyyaml numpy=numpy PIL=pillow simplejpeg=simplejpeg cv2=opencv-python-headless"
 _RESULTS = (*inherited_names(0)[1:], "final.pt", "phase-*px.pt", REPLICA_FOLDER)
+
+_FINE_TUNE = "`-- --pretrained timm/resnet18.a1_in1k`"
 
 
 @dataclass(frozen=True)
@@ -177,7 +185,8 @@ def _scaling_notes(
 def _batch_notes(schedule: Schedule, settings: TrainConfig, epochs: tuple[Epoch, ...]) -> list[str]:
     notes, world = [], epochs[0].world
     as_tuned = not (settings.batch_size or settings.min_steps)
-    if as_tuned and (tuned := schedule.tuned_world) and tuned != world:
+    tuned = schedule.tuned_world
+    if as_tuned and tuned and tuned != world:
         ranks = plural(tuned, "rank")
         notes.append(f"The schedule was tuned for {ranks}; its global batch is kept on {world}.")
     notes += [
@@ -260,7 +269,8 @@ def _check_device(fleet: Fleet, settings: TrainConfig, epochs: tuple[Epoch, ...]
     if settings.precision == "bf16" and not fleet.on_gpu and size < SMALLEST_CPU_BF16_SIZE:
         problem = f"on a CPU, torch's bf16 gradients are wrong for images of {size} px"
         raise UsageError(problem, "use more than 16 px, or another --precision")
-    if not (fleet.on_gpu and (hardware := fleet.hardware) and hardware.gpu in ("V100", "T4")):
+    hardware = fleet.hardware
+    if not (fleet.on_gpu and hardware and hardware.gpu in ("V100", "T4")):
         return []
     if settings.precision == "bf16":
         raise UnsuitableHardwareError(
@@ -271,3 +281,30 @@ def _check_device(fleet: Fleet, settings: TrainConfig, epochs: tuple[Epoch, ...]
     if largest.batch / largest.passes > fits and settings.arch in ("resnet50", "resnet101"):
         return [f"At {largest.data.size} px, a 16 GB GPU may need `-- --micro-batch {fits}`."]
     return []
+
+
+def schedule_warnings(training: Training, images: int | None) -> list[str]:
+    """Warns of a schedule that does not suit the size of the dataset."""
+    settings, name = training.settings, training.schedule.name
+    if not images or settings.bench or settings.evaluate:
+        return []
+    fewest, most = QUICK_IMAGES
+    if is_for_imagenet(name) and images <= most:
+        batch = max(epoch.global_batch for epoch in training.epochs)
+        instead = (
+            "Leave out --schedule, which then is `finetune`."
+            if settings.pretrained
+            else f"Train from scratch with `--schedule {QUICK}`, or fine-tune with {_FINE_TUNE}."
+        )
+        return [
+            f"Schedule {name} does not suit {images:,} images: it is a recipe for ImageNet's "
+            f"{IMAGENET_TRAIN_IMAGES:,}, in batches of up to {batch:,}. {instead}"
+        ]
+    warnings = []
+    if name == QUICK and not (fewest <= images <= most or settings.pretrained):
+        instead = f"Fine-tuning will do better: {_FINE_TUNE}." if images < fewest else ""
+        warnings.append(
+            f"Schedule {QUICK} was made for {fewest:,} to {most:,} images, and this data has "
+            f"{images:,}. {instead}".rstrip()
+        )
+    return [*warnings, *filter(None, [few_steps_warning(images, training.epochs)])]

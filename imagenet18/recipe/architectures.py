@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 
 from imagenet18 import bundle
+from imagenet18.documents import Value
 from imagenet18.errors import UsageError
-from imagenet18.recipe.document import Value
 from imagenet18.recipe.schedule import DataPhase
 
 TIMM_PREFIX = "timm:"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import Field, fields
 from typing import Any, NoReturn
 
+from imagenet18.documents import read_value
 from imagenet18.errors import UsageError, suggest
 from imagenet18.recipe.settings import TrainConfig, flag_of
-from imagenet18.recipe.values import read_value
 
 # The original trainer's flags that have nothing left to do here.
 _IGNORED_SWITCHES = ("--distributed", "--skip-auto-shutdown")

@@ -4,13 +4,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from imagenet18.errors import UsageError
-from imagenet18.recipe import document
-from imagenet18.recipe.document import Table, Value
-from imagenet18.recipe.schedule import MIN_BATCH, DataPhase, LrPhase, Schedule
-from imagenet18.recipe.settings import MAX_BATCH, MAX_EPOCHS, SCHEDULE_READERS
-from imagenet18.recipe.values import (
+from imagenet18 import documents
+from imagenet18.documents import (
     Reader,
+    Table,
+    Value,
     boolean,
     integer,
     number,
@@ -19,6 +17,9 @@ from imagenet18.recipe.values import (
     read_table,
     text,
 )
+from imagenet18.errors import UsageError
+from imagenet18.recipe.schedule import MIN_BATCH, DataPhase, LrPhase, Schedule
+from imagenet18.recipe.settings import MAX_BATCH, MAX_EPOCHS, SCHEDULE_READERS
 
 _PHASE_READERS: dict[str, Reader[Any]] = {
     "ep": one_or_pair(integer(0, MAX_EPOCHS)),
@@ -60,7 +61,7 @@ class _Entry:
 
 def parse_schedule(source: str, origin: str) -> Schedule:
     """`origin` names the schedule in errors: a path, a built-in name or a flag."""
-    top = _top_level(document.parse(source, origin), origin)
+    top = _top_level(documents.parse(source, origin), origin)
     entries = [_entry(item, index, origin) for index, item in enumerate(top["phases"], 1)]
     lr_entries = [entry for entry in entries if "lr" in entry.keys]
     data_entries = [entry for entry in entries if "bs" in entry.keys]

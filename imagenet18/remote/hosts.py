@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from imagenet18.documents import read_text
 from imagenet18.errors import UsageError
-from imagenet18.recipe.document import read_text
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
 
 _HOST = re.compile(

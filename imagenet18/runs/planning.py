@@ -14,7 +14,7 @@ from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
 from imagenet18.plan.fleet import DataSize, Fleet, Spec
-from imagenet18.plan.history import Measured, read_history
+from imagenet18.plan.forecast import Measured, read_history
 from imagenet18.plan.options import Options, check_option, flag
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
@@ -24,10 +24,9 @@ from imagenet18.plan.workload import Code, InitialWeights, Workload
 from imagenet18.providers import RENTING, get_provider
 from imagenet18.providers.base import Provider
 from imagenet18.providers.survey import local_size
-from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
+from imagenet18.recipe.catalog import default_schedule, schedule_from_flags, with_weights
 from imagenet18.recipe.flags import flag_names, parse_flags
 from imagenet18.recipe.parser import parse_schedule
-from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.schedule import Schedule
 from imagenet18.recipe.settings import FIXED_ON_RESUME
 from imagenet18.runs import registry

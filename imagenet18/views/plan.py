@@ -59,7 +59,8 @@ def print_summary(plan: Plan) -> None:
         say()
     if plan.fallbacks:
         _print_choices(plan)
-    for note in (notes := _of_every_choice(plan, lambda each: each.notes)):
+    notes = _of_every_choice(plan, lambda each: each.notes)
+    for note in notes:
         say_wrapped(note, "Note: ")
     if notes:
         say()

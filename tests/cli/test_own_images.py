@@ -15,8 +15,8 @@ import torch
 import torchvision
 from PIL import Image
 
+from imagenet18.cli.models import as_text
 from imagenet18.errors import Error
-from imagenet18.views.predictions import as_text
 from tests.rig.hub import MODEL, SMALL_MODEL
 from tests.support.cli import ROOT
 from tests.support.datasets import SMALL_ARCH

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from imagenet18.documents import decode_text
 from imagenet18.errors import UsageError
-from imagenet18.recipe.document import decode_text
 from tests.support import layouts
 from tests.support.cli import wait_for
 from tests.support.datasets import make_dataset, picture

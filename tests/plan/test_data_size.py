@@ -9,8 +9,7 @@ import pytest
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.plan.fleet import DataSize
-from imagenet18.plan.forecast import GENERATED_SIZES, forecast
-from imagenet18.plan.history import hardware_key, read_history
+from imagenet18.plan.forecast import GENERATED_SIZES, forecast, hardware_key, read_history
 from imagenet18.providers import get_provider, load_options
 from imagenet18.providers.remote_data import size_on_node
 from imagenet18.remote.connection import LocalConnection

@@ -3,12 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from imagenet18.plan.evidence import evidence
 from imagenet18.plan.fleet import DataSize
+from imagenet18.plan.forecast import evidence
 from imagenet18.providers import get_provider, load_options
-from imagenet18.recipe.catalog import builtin_names
+from imagenet18.recipe.catalog import PUBLISHED, builtin_names
 from imagenet18.recipe.parser import parse_schedule
-from imagenet18.recipe.record_runs import PUBLISHED
 from imagenet18.runs.planning import Planner
 from tests.support.cli import ROOT
 

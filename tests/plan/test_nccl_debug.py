@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from imagenet18.views.bench import network_document, print_network
+from imagenet18.cli.bench import network_document, print_network
 from tests.support.script import SCRIPT
 from training.distributed import transport
 

@@ -6,9 +6,8 @@ import pytest
 
 from benchmarks.fit_estimate import RECORDS, fit, read_runs, seconds_to_target
 from imagenet18.formats.record import Speed
-from imagenet18.recipe.catalog import load_schedule
+from imagenet18.recipe.catalog import load_schedule, record_top5
 from imagenet18.recipe.estimate import GRAPHED, V100_COSTS, Scenario, estimate, seconds_left
-from imagenet18.recipe.record_runs import record_top5
 from imagenet18.recipe.schedule import resolve
 from tests.support.datasets import shared
 

@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagenet18.recipe.catalog import builtin_names, load_schedule
+from imagenet18.recipe.catalog import builtin_names, load_schedule, with_weights
 from imagenet18.recipe.epochs import apply_config
 from imagenet18.recipe.flags import parse_flags, to_flags
-from imagenet18.recipe.pretrained import with_weights
 from imagenet18.recipe.settings import TrainConfig, override
 
 

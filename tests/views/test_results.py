@@ -24,8 +24,8 @@ from imagenet18.formats.event_types import Validated, read_events, select
 from imagenet18.formats.record import RunRecord
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.text import clean
-from imagenet18.views.board import Board
 from imagenet18.views.history import unfinished_epoch, without_repeats
+from imagenet18.views.live import Board
 from tests.support.cli import Cli
 from tests.support.datasets import TINY_SCHEDULE, make_dataset
 from training.checkpoint.files import write_checkpoint

@@ -17,8 +17,7 @@ from torch import Tensor, nn, optim
 from torch.nn.functional import pad
 from torch.utils.hooks import RemovableHandle
 
-from imagenet18.recipe.conflicts import KFAC_UPDATES_PER_REFRESH
-from imagenet18.recipe.settings import TrainConfig
+from imagenet18.recipe.settings import KFAC_UPDATES_PER_REFRESH, TrainConfig
 from imagenet18.text import plural
 from training.distributed.world import World
 from training.optimizers import assign_owners, parameter_groups, sgd

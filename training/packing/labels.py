@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from imagenet18.documents import decode_text
 from imagenet18.errors import UsageError
-from imagenet18.recipe.document import decode_text
 from imagenet18.text import amount, plural
 from training.data import names
 from training.data.classes import (

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from imagenet18.documents import read_text
 from imagenet18.errors import UsageError
-from imagenet18.recipe.document import read_text
 
 CONTAINER = "agent"
 _FIX = "write a pod's `spec:` and `metadata:`, or just the spec's own keys"
