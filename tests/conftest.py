@@ -26,6 +26,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 runpy.run_path(str(GUARD / "sitecustomize.py"))
 
 
+def cannot_run(reason):
+    """Skips a test whose part of the rig is missing, except in CI, which must leave none out."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 @pytest.fixture(autouse=True)
 def only_loopback(tmp_path_factory, monkeypatch):
     log = tmp_path_factory.mktemp("guard") / "strangers"
@@ -84,7 +89,7 @@ def tiny(tmp_path):
 @pytest.fixture
 def sandboxes():
     if reason := sandbox.why_not():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        cannot_run(reason)
 
 
 @pytest.fixture
@@ -138,7 +143,7 @@ def slurm(cli, request, tmp_path_factory):
     from tests.rig import slurm
 
     if reason := slurm.why_not():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        cannot_run(reason)
     # Not in the test's own folder, whose path is too long for the sockets that jobs make.
     cluster = slurm.Slurm(tmp_path_factory.mktemp("slurm"), **getattr(request, "param", {}))
     cli.program = (*cluster.enter, *cli.program)
@@ -152,7 +157,7 @@ def kubernetes_cluster(tmp_path_factory):
     from tests.rig import kubernetes
 
     if reason := kubernetes.why_not():
-        pytest.skip(reason)  # in CI too, since few machines still have cgroup v1
+        cannot_run(reason)
     cluster = kubernetes.Kubernetes(tmp_path_factory.mktemp("kubernetes"))
     cluster.close = cache(cluster.close)  # only once
     yield cluster

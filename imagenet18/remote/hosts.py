@@ -41,7 +41,8 @@ def read_hosts(path: str) -> list[Host]:
     hosts: list[Host] = []
     first_line: dict[tuple[str, int], int] = {}
     for number, line in enumerate(read_text(Path(path).expanduser()).split("\n"), 1):
-        if not (words := re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split()):
+        words = re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split()
+        if not words:
             continue
         place = f"{path}, line {number}"
         host = parse_host(words[0].strip("\"'"), place, _slots(words[1:], place))

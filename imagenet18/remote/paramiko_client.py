@@ -254,7 +254,8 @@ class BufferedChannel:
         self._channel, self._unread = channel, io.BytesIO()
 
     def recv(self, size: int) -> bytes:
-        if data := self._unread.read(size):
+        data = self._unread.read(size)
+        if data:
             return data
         self._unread = io.BytesIO(self._channel.recv(_WINDOW))
         return self._unread.read(size)

@@ -23,9 +23,18 @@ def listed(cli, *options):
     return [each["run"] for each in cli.json("ls", *options)["runs"]]
 
 
-@pytest.mark.slow
-def test_runs_are_found_by_name_and_removed_by_state_and_age(cli):
+@pytest.fixture
+def finished(cli):
     cli(*local(1, "--name", "op", "--", "once"))
+
+
+@pytest.fixture
+def with_failures(cli, finished):
+    copy_run(cli, "op-1", "old-1", state="failed", created=time.time() - 8 * DAY)
+    copy_run(cli, "op-1", "new-1", state="failed", created=time.time() - DAY)
+
+
+def test_each_command_finds_a_run_by_its_name(cli, finished):
     assert cli.json("status", "op")["run"] == "op-1"
     (cli.folder / "op").mkdir()  # the dataset's folder must not hide the run
     assert cli.json("report", "op")["runs"] == ["op-1"]
@@ -33,8 +42,8 @@ def test_runs_are_found_by_name_and_removed_by_state_and_age(cli):
     assert cli.json("fetch", "op")["dir"] == str(cli.home / "runs/op-1")
     assert "counting from 0" in cli.json("logs", "op", "-n", 1)["lines"][0]["text"]
 
-    copy_run(cli, "op-1", "old-1", state="failed", created=time.time() - 8 * DAY)
-    copy_run(cli, "op-1", "new-1", state="failed", created=time.time() - DAY)
+
+def test_runs_are_listed_by_state_and_age(cli, with_failures):
     assert cli.json("status", "op")["run"] == "op-1"
     assert "choose among: old-1, new-1, op-1" in cli.error("down", "op")
     assert listed(cli, "--state", "failed") == ["old-1", "new-1"]
@@ -43,6 +52,8 @@ def test_runs_are_found_by_name_and_removed_by_state_and_age(cli):
     assert "did you mean 'failed'" in cli.error("ls", "--state", "faild")
     assert "such as 90s" in cli.error("down", "--older-than", "7")
 
+
+def test_a_runs_size_counts_a_linked_file_once(cli, with_failures):
     before = cli.json("ls")["runs"][0]["bytes"]
     (big := cli.home / "runs/old-1/last.pt").write_bytes(bytes(3_000_000))
     big.with_name("best.pt").hardlink_to(big)
@@ -50,20 +61,27 @@ def test_runs_are_found_by_name_and_removed_by_state_and_age(cli):
     assert "8 d" in (row := cli("ls").stdout.splitlines()[1])
     assert f"{(before + 3e6) / 1e6:.1f} MB" in row
 
+
+def test_runs_are_removed_by_state_and_age(cli, with_failures):
     old_failures = ["down", "--state", "failed", "--older-than", "7d", "--purge"]
     assert "add --yes" in cli.error(*old_failures)
     assert cli.json(*old_failures, "-y")["runs"] == [{"run": "old-1", "down": True, "purged": True}]
     assert "no run named 'nope'" in cli.error("down", "new-1", "nope", "--purge", "-y")
     assert listed(cli) == ["new-1", "op-1"]
 
+
+def test_a_name_means_its_live_run_and_a_filter_counts_only_as_a_flag(cli, finished):
+    copy_run(cli, "op-1", "new-1", state="failed", created=time.time() - DAY)
     cli(*local(1, "--name", "op", "--detach"))
     assert cli.json("stop", "op")["run"] == "op-1.2"
     assert "op-1 is succeeded, and does not" in cli("down", "op-1", "--state", "live").stderr
     (cli.folder / "imagenet18.yaml").write_text("down: {state: lost}\nolder-than: 9d")
-    assert "counts only as a flag" in cli("down", "new-1", "op-1", "--purge", "-y").stderr
+    assert "can only be a flag" in cli("down", "new-1", "op-1", "--purge", "-y").stderr
     (cli.folder / "imagenet18.yaml").unlink()
     assert listed(cli) == ["op-1.2"]
 
+
+def test_a_run_that_only_seems_live_is_not_what_its_name_means(cli, finished):
     cli(*local(1, "--name", "op", "--detach", "--", "once"))  # its record stays at `running`
     wait_for(lambda: not cli.processes())
     assert "choose among" in cli.error("down", "op", "--purge", "-y")

@@ -76,6 +76,7 @@ class Cloud:
         self.interfere = lambda call, perform: (
             perform()
         )  # may raise Refusal, or return None to hang up
+        self._policies_of, self._iam_changes = cache(self._read_policies), 0
         self.caller_address = "203.0.113.7"
         self.spot_notices, self.notices_read = set(), set()  # instance ids
         self._clients, self._closed, self._lock = {}, threading.Event(), threading.Lock()
@@ -138,12 +139,8 @@ class Cloud:
         """
         documents = [self.policy]
         if caller != USER:
-            role = self.role_of(self.ec2.instances[caller].request["IamInstanceProfile"]["Name"])
-            read = self.moto("iam").get_role_policy
-            documents = [
-                read(RoleName=role, PolicyName=n)["PolicyDocument"]
-                for n in self._policy_names(role)
-            ]
+            profile = self.ec2.instances[caller].request["IamInstanceProfile"]["Name"]
+            documents = self._policies_of(profile, self._iam_changes)
         statements = [statement for document in documents for statement in document["Statement"]]
         return all(
             {s["Effect"] for s in statements if _covers(s, action, resource, context)} == {"Allow"}
@@ -181,6 +178,14 @@ class Cloud:
         secret = {"AWS_SECRET_ACCESS_KEY": f"secret-of-{key}", "AWS_DEFAULT_REGION": REGIONS[0]}
         return {"AWS_ENDPOINT_URL": self.url, "AWS_ACCESS_KEY_ID": key, **secret}
 
+    def _read_policies(self, profile, _iam_changes):
+        """Cached until IAM changes, since each request of a node would cost three more."""
+        role, read = self.role_of(profile), self.moto("iam").get_role_policy
+        return [
+            read(RoleName=role, PolicyName=name)["PolicyDocument"]
+            for name in self._policy_names(role)
+        ]
+
     def _policy_names(self, role):
         return self.moto("iam").list_role_policies(RoleName=role)["PolicyNames"]
 
@@ -203,6 +208,9 @@ class Cloud:
         scope = re.search(
             r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)", request.headers.get("Authorization", "")
         )
+        if scope and scope[1] == RIG and scope[3] == "iam":
+            request.get_data()  # which keeps it for moto
+            return self._ask_moto(request, "iam", _action(request)[0])(environ, start_response)
         if scope and scope[1] == RIG:
             return MOTO(environ, start_response)
         response = (
@@ -269,13 +277,19 @@ class Cloud:
             except ClientError as error:
                 raise Refusal(error.response["Error"]["Code"]) from error
             return Response(EC2Serializer(model).serialize(result)["body"])
-        environ = request.environ | {"wsgi.input": io.BytesIO(request.get_data())}
-        response = Response.from_app(MOTO, environ, buffered=True)
-        response.headers.remove("Date")  # the server adds its own
+        response = self._ask_moto(request, call.service, call.operation)
         if call.caller != USER and call.operation == "GetObject" and response.status_code == 404:
             raise Refusal(
                 "AccessDenied", status=403
             )  # as S3 may tell a role that lists only a prefix
+        return response
+
+    def _ask_moto(self, request, service, operation):
+        environ = request.environ | {"wsgi.input": io.BytesIO(request.get_data())}
+        response = Response.from_app(MOTO, environ, buffered=True)
+        response.headers.remove("Date")  # the server adds its own
+        if service == "iam" and not operation.startswith(("Get", "List")):
+            self._iam_changes += 1
         return response
 
     def _answer_in_json(self, call, region, request):

@@ -31,6 +31,7 @@ def train_here(*argv, stop_at_poll=None, device="cpu", is_waiting=bool):
 def torchrun(ranks, *argv, module="training"):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
     rendezvous = ["--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    rendezvous.append("--rdzv_id=forked")  # from the server that has torch imported
     done = subprocess.run(
         [*launcher, *rendezvous, "-m", module, *map(str, argv)],
         cwd=ROOT,

@@ -91,7 +91,8 @@ def test_sharpness_on_three_ranks_equals_one(fleets):
         ("stop-1", "--reduce adasum --overlap-step --optimizer adamw"),
         (
             "stop-1,stop-6,kill-9",
-            "--optimizer kfac --reduce adasum --fp16 --freeze-epochs 1 --ema 0.9",
+            "--optimizer kfac --kfac-max-factor 200 --reduce adasum --fp16 --freeze-epochs 1 "
+            "--ema 0.9",
         ),
         ("stop-1,stop-6,kill-9", "--overlap-step --compress bf16 --freeze-epochs 1"),
     ],

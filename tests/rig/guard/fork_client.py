@@ -11,15 +11,8 @@ VARIABLE = "FORK_SERVERS"  # the folder of their sockets
 NAMESPACES = ("ipc", "uts", "net", "pid", "mnt")
 # What Python and the preloaded modules read when they start, so a fork could not follow a change.
 _READ_AT_START = (
-    "PYTHON",
-    "TORCH_",
-    "TRITON_",
-    "OMP_",
-    "GLIBC_",
-    "LD_PRELOAD",
-    "LC_",
-    "LANG",
-    "NO_LOCKS_",
+    *("PYTHON", "GLIBC_", "LD_PRELOAD", "LC_", "LANG", "NO_LOCKS_"),
+    *("OMP_", "TORCH_LOGS", "TORCH_COMPILE", "TORCHDYNAMO_", "TRITON_"),
 )
 _RELAYED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 

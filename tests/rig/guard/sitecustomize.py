@@ -50,17 +50,20 @@ def take_a_short_cut(module, arguments):
             import light_launcher
 
             light_launcher.hand_over(arguments)
-    elif "FORK_SERVERS" in os.environ and (kind := server_for(module)):
+    elif "FORK_SERVERS" in os.environ and (kind := server_for(module, arguments)):
         import fork_client
 
         fork_client.hand_over(kind, module, arguments)
 
 
-def server_for(module):
+def server_for(module, arguments):
     if module in ("imagenet18", "imagenet18.runs.watchdog"):
         return None if os.access("imagenet18", os.F_OK) else "cli"  # not for a changed copy
-    is_rank = "TORCHELASTIC_RUN_ID" in os.environ  # whose process the agent watches and signals
-    if module.startswith(("training", "tests.support.")) and not is_rank:
+    if "--rdzv_id=forked" in arguments:
+        return "torch"
+    # An agent watches and signals its ranks, so they must be the processes that they seem.
+    is_watched = os.environ.get("TORCHELASTIC_RUN_ID", "forked") != "forked"
+    if module.startswith(("training", "tests.support.")) and not is_watched:
         return "torch"
     return None
 
@@ -70,5 +73,6 @@ if NO_LOCKS_UNDER := os.environ.get("NO_LOCKS_UNDER"):
     sys.addaudithook(refuse_locks)
 gc.set_threshold(50_000)  # these processes spend much of their short lives importing
 atexit.register(gc.freeze)  # skips garbage collection at exit, which is slow after importing torch
-if sys.orig_argv[1:2] == ["-m"]:
-    take_a_short_cut(sys.orig_argv[2], sys.orig_argv[3:])
+words = sys.orig_argv[2:] if sys.orig_argv[1:2] == ["-u"] else sys.orig_argv[1:]
+if len(words) > 1 and words[0] == "-m":
+    take_a_short_cut(words[1], words[2:])
