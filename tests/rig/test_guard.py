@@ -22,3 +22,10 @@ def test_the_python_on_a_host_loads_the_guard(hosts):
     ssh = openssh_command(Endpoint(host.address, host.port, LOGIN, key, known_hosts))
     command = [*ssh, shlex.join([PYTHON, "-c", PRINT_PATH])]
     assert subprocess.check_output(command, text=True).strip() == str(GUARD / "sitecustomize.py")
+
+
+def test_the_guard_knows_where_ssh_would_connect(tmp_path):
+    (tmp_path / "config").write_text("Host gpu\n HostName 127.0.0.9\n")
+    ask = "import sitecustomize, sys; print(sitecustomize.destination_of(sys.argv[1:]))"
+    ssh = ["ssh", "-N", "-F", tmp_path / "config", "gpu"]
+    assert subprocess.check_output([sys.executable, "-c", ask, *ssh]) == b"127.0.0.9\n"

@@ -23,11 +23,21 @@ def is_local(host):
     return address.is_loopback or address.is_unspecified
 
 
+def destination_of(ssh):
+    import subprocess
+
+    words = [word for word in ssh[1:] if word != "-N"]
+    settings = subprocess.run(["ssh", "-G", *words], capture_output=True, text=True).stdout
+    return settings.partition("\nhostname ")[2].partition("\n")[0]
+
+
 def refuse_strangers(event, arguments):
     if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
         host = arguments[1][0]
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = arguments[0]
+    elif event == "subprocess.Popen" and arguments[0] == "ssh" and "-N" in arguments[1]:
+        host = destination_of(arguments[1])  # a control master, which all sessions go through
     else:
         return
     if not is_local(host) and (log := os.environ.get("NETWORK_GUARD_LOG")):
