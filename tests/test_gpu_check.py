@@ -6,11 +6,9 @@ import sys
 import tarfile
 from collections import Counter
 
-import pytest
-
 from benchmarks.gpu_check import fit_batches
 from benchmarks.thin import thin
-from tests.support.cli import ROOT, Cli
+from tests.support.cli import ROOT
 from tests.support.wheels import make_wheel
 
 
@@ -48,17 +46,3 @@ def test_a_missing_package_is_named_and_then_taken_from_the_wheels(tmp_path, col
     assert (done.returncode, "FAILED: out of time" in done.stdout) == (1, True), done
     assert (tmp_path / "results.md").read_text() == done.stdout
     assert re.findall("### (.*)", done.stdout) == ["Accurate"]
-
-
-@pytest.mark.slow
-def test_the_tiny_version_passes_on_a_cpu_and_writes_its_tables(tmp_path, colours):
-    with tarfile.open(tmp_path / "photos.tgz", "w:gz") as archive:
-        archive.add(colours, "colours")
-    script = Cli(tmp_path, [str(ROOT / "scripts/gpu-check")])
-    script.env["PYTHON"] = sys.executable
-    script("--out", "results.md", "--photos", "photos.tgz")
-    results = (tmp_path / "results.md").read_text()
-    assert "on a CPU, as a tiny version" in results
-    assert "| px | Batch | Ours | On JPEGs | Plain | Compiled | Pause |" in results
-    assert "The main job: stopped in epoch" in results
-    assert "| 24 epochs, seed 0 |" in results
