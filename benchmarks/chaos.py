@@ -2,8 +2,9 @@
 
     python -m benchmarks.chaos [FAULTS] [SEED]
 
-Where a command gives up with a clear error, or is the thing that was killed, the script does what
-`status` tells a user to do: it resumes.
+The runs take turns: the trainer and a script that saves in its working folder, each followed and
+detached. Where a command gives up with a clear error, or is the thing that was killed, this does
+what `status` tells a user to do: it resumes.
 """
 
 import json
@@ -31,20 +32,49 @@ phases:
   - {ep: 2, sz: 16, bs: 4, rect_val: true}
   - {ep: [0, 3], lr: [0.001, 0.01]}
 """
+# Its "weights" are a hash of every step, which rank 0 saves beside itself and all ranks read.
+SCRIPT = """
+import hashlib, json, os, pathlib, signal, time
+import torch, torch.distributed as dist
+
+signals, saved = [], pathlib.Path("state.json")
+signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+dist.init_process_group("gloo")
+step, digest = json.loads(saved.read_text()) if saved.exists() else (0, "")
+stopping = torch.zeros(1)
+while step < 1200 and not stopping:
+    share = torch.tensor([int(digest[:6] or "0", 16) + step * dist.get_rank()])
+    dist.all_reduce(share)
+    step, digest = step + 1, hashlib.sha256(f"{digest} {share}".encode()).hexdigest()
+    dist.all_reduce(stopping.fill_(len(signals)))
+    time.sleep(0.05 * ("PACED" in os.environ))
+    if dist.get_rank() == 0 and step % 20 == 0:
+        saved.with_suffix(".tmp").write_text(json.dumps([step, digest]))
+        saved.with_suffix(".tmp").replace(saved)
+        print(f"saved in attempt {os.environ['IMAGENET18_ATTEMPT']}")
+if dist.get_rank() == 0 and not stopping:
+    torch.save({"model": {"digest": torch.tensor(list(digest.encode()))}}, "final.pt")
+"""
+KINDS = ("trainer", "detached script", "detached trainer", "script")
 
 
 class Scene:
     """One run on a fleet of two, and the things that can be done to it."""
 
-    def __init__(self, folder, data, chance):
+    def __init__(self, folder, data, chance, kind):
         self.chance, self.cli = chance, Cli(folder)
+        self.is_script = "script" in kind
+        self.detach = ["--detach"] if "detached" in kind else []
         self.cloud = Cloud(folder / "cloud", show=[data])
         self.cloud.ec2.disk_bytes = 1500 << 20
         self.cloud.sign_in(self.cli)
         options = ["--spot", "--max-restarts", 2, "--stall-timeout", "8s"]
-        self.command = self.cli.spawn(
-            *launch(f"node:{data}", data.with_name("s.yaml"), 2, *options)
-        )
+        arguments = launch(f"node:{data}", data.with_name("s.yaml"), 2, *options, *self.detach)
+        if self.is_script:
+            fleet = ["--instance-type", "g4dn.xlarge", "--machines", 2, "--max-cost", 5, "--yes"]
+            script = ["--script", data.with_name("hashing.py"), "--env", "PACED=1"]
+            arguments = ["launch", *fleet, *options[:3], *script, *self.detach]
+        self.command = self.cli.spawn(*arguments)
         self.attempts_hit = 0
 
     def rank_killed(self):
@@ -102,10 +132,12 @@ class Scene:
         """In an attempt that no fault has ended yet."""
         with suppress(OSError, StopIteration, IndexError, AttributeError):
             record = self._record()
-            if record["state"] == "running" and len(record["attempts"]) > self.attempts_hit:
-                steps = read_events(
-                    self._node(0).sandbox.inside(record["nodes"][0]["results"]), "step"
-                )
+            attempt = len(record["attempts"])
+            if record["state"] == "running" and attempt > self.attempts_hit:
+                results = self._node(0).sandbox.inside(record["nodes"][0]["results"])
+                if self.is_script:
+                    return f"saved in attempt {attempt}\n" in (results / "node-0.log").read_text()
+                steps = read_events(results, "step")
                 return sum(step["time"] > record["attempts"][-1]["started"] for step in steps) >= 2
         return False
 
@@ -120,7 +152,7 @@ class Scene:
             assert "Traceback" not in output and "This is a bug" not in output, output
         state = self.cli.json("status")["state"]
         if state in ("failed", "lost", "stopped"):
-            self.command = self.cli.spawn("resume", "--yes")
+            self.command = self.cli.spawn("resume", "--yes", *self.detach)
         return state == "succeeded"
 
     def inject(self, fault):
@@ -136,7 +168,8 @@ class Scene:
     def conclude(self):
         wait_for(self.tend, 600, pause=0.5)
         self.cloud.interfere = lambda call, perform: perform()
-        final = weights(Path(self.cli("fetch").stdout.strip(), "final.pt"))
+        self.cli("fetch")
+        final = weights(Path(self.cli.json("status")["results"], "final.pt"))
         wait_for(lambda: not self.cloud.ec2.alive(), 60)
         self.cli("down")
         assert (self.cloud.leftovers(), self.cli.processes(), self.cloud.denied) == ([], [], [])
@@ -157,7 +190,7 @@ class Scene:
 
 
 def _signal_ranks(node, number):
-    for pid in node.sandbox.processes("-u -m training"):
+    for pid in node.sandbox.processes("-u -m training") + node.sandbox.processes("-u hashing.py"):
         with suppress(ProcessLookupError):
             os.kill(pid, number)
 
@@ -167,24 +200,27 @@ FAULTS = (
     *("rank_killed", "rank_frozen", "node_0_killed", "node_1_killed", "spot_notice"),
     *("disk_full", "checkpoint_damaged", *HARMLESS),
 )
+# A script has no stall timeout, and no checkpoint to fall back on.
+TRAINERS_ONLY = ("rank_frozen", "checkpoint_damaged")
 
 
 def write_data(folder, arch):
     (folder / "s.yaml").write_text(SCHEDULE.replace("ARCH", arch))
+    (folder / "hashing.py").write_text(SCRIPT)
     return make_dataset(folder / "data", train=360)
 
 
-def unbroken_weights(folder, data):
-    fleet = ["--provider", "local", "--machines", 2]
-    status = Cli(folder).json(
-        "launch", *fleet, "--data", data, "--schedule", data.with_name("s.yaml")
-    )
-    return weights(Path(status["dir"], "final.pt"))
+def unbroken_weights(folder, data, kind):
+    workload = ["--data", data, "--schedule", data.with_name("s.yaml")]
+    if "script" in kind:
+        workload = ["--script", data.with_name("hashing.py")]
+    status = Cli(folder).json("launch", "--provider", "local", "--machines", 2, *workload)
+    return weights(Path(status["results"], "final.pt"))
 
 
-def play(folder, data, faults, chance, expected):
+def play(folder, data, faults, chance, expected, kind):
     """Returns the faults that were injected."""
-    scene = Scene(folder, data, chance)
+    scene = Scene(folder, data, chance, kind)
     try:
         injected = [fault for fault in faults if scene.inject(fault)]
         assert_identical(expected, scene.conclude())
@@ -200,17 +236,18 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NETWORK_GUARD_LOG"] = f"{scratch}/strangers"
         dataset = write_data(Path(scratch), "resnet18")
-        reference, runs = unbroken_weights(Path(scratch, "unbroken"), dataset), 0
+        references, runs = {}, 0
         while done.total() < wanted:
+            kind = KINDS[(seed + runs) % len(KINDS)]
             runs += 1
-            survived = play(
-                Path(scratch, f"run-{runs}"),
-                dataset,
-                dice.sample(FAULTS, len(FAULTS)),
-                dice,
-                reference,
-            )
+            workload = kind.split()[-1]
+            if workload not in references:
+                references[workload] = unbroken_weights(Path(scratch, workload), dataset, kind)
+            usable = [f for f in FAULTS if workload == "trainer" or f not in TRAINERS_ONLY]
+            faults = dice.sample(usable, min(len(usable), wanted - done.total()))
+            folder = Path(scratch, f"run-{runs}")
+            survived = play(folder, dataset, faults, dice, references[workload], kind)
             done.update(survived)
-            print(f"run {runs} has the right weights, after: {', '.join(survived)}", flush=True)
+            print(f"run {runs}, {kind}, is right after: {', '.join(survived)}", flush=True)
         assert not Path(scratch, "strangers").exists()
     print(f"{done.total()} faults in {runs} runs, {time.monotonic() - began:.0f} s: {dict(done)}")

@@ -22,8 +22,8 @@ from benchmarks.common import ROOT, imagenet18
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import Node
 from imagenet18.parallel import in_parallel
+from imagenet18.plan.commands import job_of
 from imagenet18.providers import get_provider, load_options
-from imagenet18.providers.base import Job
 from imagenet18.providers.deploy import Deployment
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.start import new_run
@@ -80,7 +80,7 @@ def ours(options):
     run.record = replace(run.record, nodes=nodes, attempts=[Attempt(0, HOSTS)])
     connect = partial(provider.connect, run)
     began = time.monotonic()
-    Deployment(Job(plan, "", None, False, {}), run, connect, provider.add_hooks).upload_code()
+    Deployment(plan, job_of(plan, ""), run, connect, nodes).send_agent()
     in_parallel(lambda node: connect(node).run(["sh", "-c", START]), nodes)
     seconds = time.monotonic() - began
     for node in nodes:

@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE / "_bundle" if (PACKAGE / "_bundle").is_dir() else PACKAGE.parent
 FOLDERS = (PACKAGE, ROOT / "training", ROOT / "schedules", ROOT / "setup_scripts")
 _SHIPPED = {".py", ".sh", ".txt", ".yaml"}
+_NOT_FOR_NODES = ("_bundle", "cli", "plan", "providers", "remote", "runs", "views")  # in PACKAGE
 
 
 def module_names(package: str) -> list[str]:
@@ -27,7 +28,8 @@ def archive() -> bytes:
         for folder in FOLDERS:
             for path in sorted(folder.rglob("*")):
                 name = path.relative_to(folder.parent)
-                if path.suffix in _SHIPPED and "_bundle" not in name.parts:
+                is_for_nodes = folder != PACKAGE or name.parts[1] not in _NOT_FOR_NODES
+                if path.suffix in _SHIPPED and is_for_nodes:
                     content = path.read_bytes()
                     member = tarfile.TarInfo(name.as_posix())
                     member.size = len(content)

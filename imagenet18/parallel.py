@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -48,3 +49,17 @@ def in_parallel(action: Callable[[T], R], items: Iterable[T], width: int = 64) -
 def concurrently(*actions: Callable[[], object]) -> None:
     """Runs several functions at once, and raises as `in_parallel` does."""
     in_parallel(lambda action: action(), actions)
+
+
+def in_background(action: Callable[[], R]) -> Future[R]:
+    """Runs a function in a daemon thread."""
+    future: Future[R] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(action())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
+    return future

@@ -1,11 +1,12 @@
-"""The agent under a scheduler: python -m imagenet18.agent.batch RANK HOST ADDRESS PORT
+"""Starts the agent under a scheduler: python -m imagenet18.agent.batch RANK HOST ADDRESS PORT
 
-It reads a BatchJob from standard input, and stays in the foreground. Node 0 numbers each attempt
-and publishes it among the results, with its ADDRESS and a free port from PORT up. When an attempt
-has ended on all nodes, each decides alike: to try again in place after a crash, to ask the
-scheduler for a restart, or to end.
+It reads a job from standard input, and does what a launcher does elsewhere. It fills a folder on
+the node's own disk, and learns from the results how the job's earlier attempts ended. Node 0
+publishes its ADDRESS and a free port from PORT up there, for the others to join. The exit status
+tells the scheduler whether to start the job again.
 """
 
+import json
 import os
 import secrets
 import signal
@@ -17,136 +18,163 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from imagenet18.agent import outputs
-from imagenet18.agent.batch_node import fill_folder
-from imagenet18.agent.node import set_up, take_over
-from imagenet18.agent.peers import SILENCE_SECONDS, Peers
-from imagenet18.agent.steps import SetupSteps, Step
+from imagenet18 import bundle
+from imagenet18.agent import peers, prepare, results
 from imagenet18.agent.supervisor import Supervisor, did_not_start
 from imagenet18.errors import Error, UnreachableError
-from imagenet18.formats.attempts import Attempt, final_statuses, should_restart, with_outcome
-from imagenet18.formats.batch import (
-    FAILURE_STATUS,
-    INCOMPLETE_STATUS,
-    RESTART_STATUS,
-    AttemptLog,
-    BatchJob,
+from imagenet18.formats import job as names
+from imagenet18.formats.attempts import (
+    Attempt,
+    attempts_of_job,
+    final_statuses,
+    should_restart,
+    with_outcome,
 )
-from imagenet18.formats.job import MASTER_PLACEHOLDER, NodeJob
+from imagenet18.formats.job import FAILURE_STATUS, INCOMPLETE_STATUS, RESTART_STATUS, Job
 from imagenet18.formats.states import NodeStatus, State
+from imagenet18.parallel import in_background
 from imagenet18.store import open_store
-from imagenet18.store.statuses import read_attempt_log, read_statuses
+from imagenet18.store.base import Store
+from imagenet18.store.results import read_statuses
 
 _PAUSE_SECONDS = 0.5
-_DISCONNECTED_SECONDS = 5  # of silence, from a node whose connection has closed too
-
-
-class BatchAgent:
-    def __init__(self, batch: BatchJob, rank: int, host: str, address: str, port: int) -> None:
-        self._batch, self._rank, self._host, self._master = batch, rank, host, (address, port)
-        job = batch.job
-        self._first = job.first_attempt
-        self._store = open_store(job.upload_to or job.results, region=job.region)
-        self._deadline = time.time() + batch.time_limit if batch.time_limit else None
-
-    def run(self, steps: list[Step]) -> NoReturn:
-        """Runs attempts in this allocation, until the job must end or be requeued."""
-        setup = None
-        while True:
-            job, listener, attempts = self._join() if self._rank else self._begin()
-            setup = setup or SetupSteps(steps, job.secrets.values())
-            supervisor = Supervisor(job, peers := Peers(job, listener), setup)
-            supervisor.run()
-            if not (statuses := self._await_outcomes(job, lost=peers.heard.get("lost"))):
-                self._exit_if_signalled(supervisor)
-                continue
-            attempts[-1] = with_outcome(attempts[-1], statuses)
-            self._exit_if_over(attempts)
-            if attempts[-1].state != State.FAILED:
-                raise _Exit(RESTART_STATUS, f"To be restarted: {attempts[-1].error}")
-            self._exit_if_signalled(supervisor)
-
-    def _begin(self) -> tuple[NodeJob, socket.socket | None, list[Attempt]]:
-        """Records how the last attempt ended, and publishes the next."""
-        if attempts := (log := read_attempt_log(self._store, self._first)).attempts:
-            statuses = self._statuses(self._last_attempt(log))
-            attempts[-1] = with_outcome(attempts[-1], final_statuses(statuses, time.time()))
-        self._exit_if_over(attempts)
-        started = attempts[-1].ended if attempts else None  # its time in the queue counts
-        machines = self._batch.job.machines
-        attempts.append(Attempt(started or time.time(), machines, restart=len(attempts)))
-        job = self._job(len(attempts), secrets.token_hex(16), *self._master)
-        if job.script and job.shares_results:
-            outputs.scan_all(job)
-        job, listener = set_up(replace(job, join_seconds=self._batch.start_seconds))
-        log = AttemptLog(attempts, job.master_addr, job.master_port, job.token)
-        self._store.write(AttemptLog.file_name(self._first), log.encode())
-        take_over(job)
-        return job, listener, attempts
-
-    def _join(self) -> tuple[NodeJob, None, list[Attempt]]:
-        """Waits for an attempt that this node has had no part in, and whose node 0 is alive."""
-        give_up, earlier = time.monotonic() + self._batch.start_seconds, None
-        while time.monotonic() < give_up:
-            self._exit_if_over([])
-            log = read_attempt_log(self._store, self._first)
-            statuses = self._statuses(self._last_attempt(log))
-            if log.attempts and (master := statuses[0]):
-                if master.final and not any(each and not each.final for each in statuses):
-                    last = with_outcome(log.attempts[-1], final_statuses(statuses, time.time()))
-                    self._exit_if_over([*log.attempts[:-1], last])
-                alive = earlier and earlier.attempt == master.attempt and earlier != master
-                if alive and not master.final and not statuses[self._rank]:
-                    job, _ = set_up(self._job(len(log.attempts), log.token, log.address, log.port))
-                    take_over(job)
-                    return job, None, log.attempts
-                earlier = master
-            time.sleep(_PAUSE_SECONDS)
-        raise _Exit(INCOMPLETE_STATUS, did_not_start("node 0", self._batch.start_seconds).message)
-
-    def _job(self, count: int, token: str, address: str, port: int) -> NodeJob:
-        job = self._batch.node_job(self._rank, self._first + count - 1)
-        address = address if job.master_addr == MASTER_PLACEHOLDER else job.master_addr
-        job = replace(job, token=token, host=self._host, deadline=self._deadline)
-        return job.with_master(address, port)
-
-    def _await_outcomes(self, job: NodeJob, lost: int | None) -> list[NodeStatus] | None:
-        """Waits until every node has ended or is silent. None means that node 0 has restarted."""
-        last, moved = None, time.monotonic()
-        while True:
-            statuses = self._statuses(job.attempt)
-            if self._last_attempt(read_attempt_log(self._store, self._first)) > job.attempt:
-                return None
-            live = {node: each for node, each in enumerate(statuses) if each and not each.final}
-            if live != last:
-                last, moved = live, time.monotonic()
-            patience = _DISCONNECTED_SECONDS if live.keys() == {lost} else SILENCE_SECONDS
-            if not live or time.monotonic() - moved > patience:
-                return final_statuses(statuses, time.time())
-            time.sleep(_PAUSE_SECONDS)
-
-    def _last_attempt(self, log: AttemptLog) -> int:
-        return self._first + len(log.attempts) - 1
-
-    def _statuses(self, attempt: int) -> list[NodeStatus | None]:
-        return read_statuses(self._store, self._batch.job.machines, attempt)
-
-    def _exit_if_over(self, attempts: list[Attempt]) -> None:
-        if self._store.has(self._batch.job.stop_file):
-            raise _Exit(0, "The run was stopped")
-        if attempts and not should_restart(attempts, self._batch.max_restarts):
-            last = attempts[-1]
-            outcome = f"The run {last.state}" + (f": {last.error}" if last.error else "")
-            raise _Exit(0 if last.state == State.SUCCEEDED else FAILURE_STATUS, outcome)
-
-    def _exit_if_signalled(self, supervisor: Supervisor) -> None:
-        signal.signal(signal.SIGTERM, _on_sigterm)
-        if supervisor.signalled.is_set():
-            _on_sigterm()
+_UPLOADS = (names.CODE_FILE, names.INITIAL_WEIGHTS, names.PACKAGES_LINK, names.PIP_LINK)
 
 
 class _Exit(BaseException):
     """Ends the agent with a status, and a line for the scheduler's own log."""
+
+
+def run(job: Job, origin: Path) -> NoReturn:
+    """`origin` is the folder that the scheduler started this process in."""
+    job = _fill_folder(_for_this_node(job, origin), origin)
+    store = open_store(job.upload_to or job.results, region=job.region)
+    job, listener, earlier = _join(job, store) if job.node else _lead(job, store)
+    results.download_inherited(job)
+    agent = Supervisor(job, listener, earlier)
+    agent.preparation = in_background(lambda: _prepare(job))
+    agent.run()
+    _exit_if_over(job, store, agent.attempts)
+    raise _Exit(RESTART_STATUS, f"To be restarted: {agent.attempts[-1].error}")
+
+
+def _for_this_node(job: Job, origin: Path) -> Job:
+    values = {name: os.environ.get(name, "") for name in job.secret_names}
+    if unset := [name for name, value in values.items() if not value]:
+        raise Error(f"--secret {unset[0]} did not reach the job", "let it export its variables")
+    job = replace(prepare.with_inherited_path(job), secrets=values, workdir="installed")
+    signing_key = os.environ.pop(names.SIGNING_KEY_VARIABLE, "")  # the workers do not need it
+    if job.compile_cache:
+        job = replace(job, compile_cache=replace(job.compile_cache, secret=signing_key))
+    if job.shared_folder:
+        shared = origin / job.shared_folder
+        job = replace(job, shared_folder=str(shared), pack={} if job.node else job.pack)
+        if job.data:  # node 0 downloads for all
+            data = replace(job.data, source=None) if job.node else job.data
+            link, cache = str(shared / names.DATA_LINK), str(shared / data.cache)
+            job = replace(job, data=replace(data, link=link, cache=cache))
+    return job
+
+
+def _fill_folder(job: Job, origin: Path) -> Job:
+    """Links what was uploaded. Returns the job, less what the launcher has installed."""
+    _set_environment(job)
+    Path(job.workdir).mkdir()
+    for folder in bundle.FOLDERS:
+        Path(folder.name).symlink_to(folder)
+    shared = Path(job.shared_folder or "")
+    for name in _UPLOADS:
+        places = [folder / name for folder in (origin, shared) if (folder / name).exists()]
+        if places:
+            Path(name).symlink_to(places[0])
+    for name in (job.results, names.CACHE_LINK):
+        (shared / name).mkdir(parents=True, exist_ok=True)
+    if Path(names.PACKAGES_LINK).exists():
+        job = replace(job, packages=[])
+    else:
+        prepare.install_packages(job, prepare.store_packages(job))  # at once, to reach the store
+    prepare.unpack(job, shared)
+    if job.shared_folder:
+        code = [names.CODE_FOLDER] if job.has_code else []
+        for name in (job.results, names.CACHE_LINK, names.DATA_LINK, *code):
+            Path(name).symlink_to(shared / name)
+    return replace(job, pip=[]) if Path(names.PIP_LINK).exists() else job
+
+
+def _set_environment(job: Job) -> None:
+    """Gives the agent's own commands our packages, and `--env` for proxies and endpoints."""
+    paths = [str(Path(link).absolute()) for link in (names.PIP_LINK, names.PACKAGES_LINK)]
+    sys.path.append(paths[-1])
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    os.environ.update(job.env | {"PYTHONPATH": os.pathsep.join([*paths, *inherited])})
+    cores = int(os.environ.get(names.CORES_VARIABLE) or len(os.sched_getaffinity(0)))
+    threads = 1 if job.on_gpu else max(1, cores // job.processes)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+
+
+def _prepare(job: Job) -> None:
+    try:
+        prepare.prepare(job)
+        prepare.check(job)
+        prepare.make_data_readable(job)
+    except Error:
+        time.sleep(1)  # if the scheduler's SIGTERM ended the step, the agent acts on that first
+        raise
+
+
+def _lead(job: Job, store: Store) -> tuple[Job, socket.socket, list[Attempt]]:
+    """Begins the job's next attempt, and publishes where."""
+    earlier = _ended_attempts(job, read_statuses(store, job.machines))
+    _exit_if_over(job, store, earlier)
+    job, listener = peers.listen(replace(job, token=secrets.token_hex(16)))
+    rendezvous = [job.master_addr, job.master_port, job.token]
+    store.write(_rendezvous_name(job), json.dumps(rendezvous).encode())
+    return job, listener, earlier
+
+
+def _join(job: Job, store: Store) -> tuple[Job, None, list[Attempt]]:
+    """Waits for an attempt that this node has had no part in, and whose node 0 is alive."""
+    seconds, before = job.start_seconds or 0, None
+    give_up = time.monotonic() + seconds
+    while time.monotonic() < give_up:
+        statuses = _of_last_attempt(job, read_statuses(store, job.machines))
+        leader, is_live = statuses[0], any(each and not each.final for each in statuses)
+        _exit_if_over(job, store, _ended_attempts(job, statuses) if leader and not is_live else [])
+        has_moved = leader and before and leader.attempt == before.attempt and leader != before
+        if leader and has_moved and not leader.final and not statuses[job.node]:
+            address, port, token = json.loads(store.read(_rendezvous_name(job)))
+            job = replace(job, master_addr=address, master_port=port, token=token)
+            return job, None, attempts_of_job(statuses, job.first_attempt)[:-1]
+        before = leader
+        time.sleep(_PAUSE_SECONDS)
+    raise _Exit(INCOMPLETE_STATUS, did_not_start("node 0", seconds).message)
+
+
+def _of_last_attempt(job: Job, statuses: list[NodeStatus | None]) -> list[NodeStatus | None]:
+    last = max([job.first_attempt, *(each.attempt for each in statuses if each)])
+    return [each if each and each.attempt == last else None for each in statuses]
+
+
+def _ended_attempts(job: Job, statuses: list[NodeStatus | None]) -> list[Attempt]:
+    """Returns the job's attempts so far. A node that did not end the last one was lost."""
+    attempts = attempts_of_job(statuses, job.first_attempt)
+    if attempts:
+        outcomes = final_statuses(_of_last_attempt(job, statuses), time.time())
+        attempts[-1] = with_outcome(attempts[-1], outcomes)
+    return attempts
+
+
+def _exit_if_over(job: Job, store: Store, attempts: list[Attempt]) -> None:
+    if store.has(job.stop_file):
+        raise _Exit(0, "The run was stopped")
+    if attempts and not should_restart(attempts, job.max_restarts):
+        last = attempts[-1]
+        outcome = f"The run {last.state}" + (f": {last.error}" if last.error else "")
+        raise _Exit(0 if last.state == State.SUCCEEDED else FAILURE_STATUS, outcome)
+
+
+def _rendezvous_name(job: Job) -> str:
+    return f".rendezvous-{job.first_attempt}.json"
 
 
 def _on_sigterm(*_: object) -> NoReturn:
@@ -160,10 +188,11 @@ def main(rank: str, host: str, address: str, port: str) -> NoReturn:
             signal.signal(signal.SIGTERM, _on_sigterm)
             # A pod's start-up code blocks SIGTERM until there is a handler.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            batch = BatchJob.decode(sys.stdin.buffer.read())
+            job = Job.decode(sys.stdin.buffer.read())
+            if job.master_addr == names.MASTER_PLACEHOLDER:
+                job = replace(job, master_addr=address)
             os.chdir(folder)
-            batch, steps = fill_folder(batch, origin, int(rank))
-            BatchAgent(batch, int(rank), host, address, int(port)).run(steps)
+            run(replace(job, node=int(rank), host=host, master_port=int(port)), origin)
         except _Exit as ending:
             status, message = ending.args
         except (Error, OSError) as error:

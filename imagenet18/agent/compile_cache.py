@@ -50,9 +50,6 @@ class CompileCache:
         """Whether the workers may start."""
         return self._restored.is_set() or time.monotonic() > self._give_up
 
-    def problem(self) -> None:
-        """Reports none, since a run needs no cache."""
-
     def finish(self) -> None:
         """Allows a moment to save what is still unsaved, once the workers have ended."""
         self._closed.set()

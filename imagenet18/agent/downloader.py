@@ -6,6 +6,7 @@ A cache's folder is named by its content, so no run can change the data under an
 """
 
 import hashlib
+import json
 import multiprocessing
 import shutil
 import subprocess
@@ -18,13 +19,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from imagenet18.agent.workers import kill_group
+from imagenet18.agent.processes import kill_group, kill_holder
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import locks, pack
 from imagenet18.formats.files import atomic_write, replacing
-from imagenet18.formats.job import DATA_LINK, DataSpec, NodeJob
+from imagenet18.formats.job import DATA_LINK, DataSpec, Job
 from imagenet18.pdeathsig import die_with_parent
 from imagenet18.store import list_data, open_store
+from imagenet18.store.folder import FolderStore
+from imagenet18.store.mirror import DataFile, copy_pack, pack_files
 from imagenet18.text import amount
 
 PREFETCH_LOCK = Path("prefetch.lock")
@@ -38,9 +41,9 @@ _QUIET_SECONDS = 120
 class DataDownloader:
     """Starts the download, if the data has a source, and watches the data arrive."""
 
-    def __init__(self, data: DataSpec, attempt: int) -> None:
+    def __init__(self, data: DataSpec, first_attempt: int) -> None:
         self._folder = Path(DATA_LINK, data.name)
-        self._ready_file = _ready_file(attempt)
+        self._ready_file = _ready_file(first_attempt)
         self._process = None
         if data.source:
             _heartbeat()
@@ -71,7 +74,8 @@ class DataDownloader:
         if not self._process or not self._process.stdout:
             return None
         if self._process.poll():
-            return self._process.stdout.read().decode().strip() or "the data could not be copied"
+            said = self._process.stdout.read()
+            return str(Error(**json.loads(said))) if said else "the data could not be copied"
         # The stall timeout is off during a download, so the download needs its own.
         if self.busy and (quiet := time.time() - _HEARTBEAT_FILE.stat().st_mtime) > _HUNG_SECONDS:
             return f"the download of the data has not moved for {quiet:.0f} s"
@@ -93,12 +97,11 @@ class _File(NamedTuple):
 
 
 def cancel_prefetch() -> None:
-    while process := locks.holder(PREFETCH_LOCK):
-        kill_group(process)
+    while kill_holder(PREFETCH_LOCK):
         time.sleep(0.01)
 
 
-def finish_download(job: NodeJob) -> None:
+def finish_download(job: Job) -> None:
     """Waits for any prefetch, then downloads what is missing, and raises if that fails."""
     die_with_parent()
     while locks.holder(PREFETCH_LOCK):
@@ -106,8 +109,8 @@ def finish_download(job: NodeJob) -> None:
     download(job)
 
 
-def download(job: NodeJob) -> None:
-    ready, done = _ready_file(job.attempt), Path(f"data-done-{job.attempt}")
+def download(job: Job) -> None:
+    ready, done = _ready_file(job.first_attempt), Path(f"data-done-{job.first_attempt}")
     if not (job.data and (source := job.data.source)) or done.exists():
         return
     began = time.monotonic()
@@ -125,30 +128,31 @@ def _ready_file(attempt: int) -> Path:
     return Path(f"data-ready-{attempt}")
 
 
-def _download(job: NodeJob, data: DataSpec, source: str, mark_ready: Callable[[], None]) -> None:
+def _download(job: Job, data: DataSpec, source: str, mark_ready: Callable[[], None]) -> None:
     store = open_store(source, region=job.region)
     raw = store.read(pack.FILE) if data.variants and store.has(pack.FILE) else b""
     if not (manifest := pack.Manifest.decode(raw, source)):
         _download_files(job, data, source)
         return
     folder = _link_cache(data, manifest.id) / data.name
-    first, later = (
-        [
-            _File(source, n, folder / n, manifest.size([n]), manifest.files[n]["sha256"])
-            for n in part
-        ]
-        for part in manifest.transfer_order(data.variants or [])
-    )
-    atomic_write(marker := folder / f"{pack.ARRIVING}{job.run_id}-{job.node}", b"")
-    atomic_write(folder / pack.FILE, raw)
-    _check_room(first + later)
-    _copy_all(first, job.region)
-    mark_ready()
-    _copy_all(later, job.region)
-    marker.unlink()
+
+    def located(files: list[DataFile]) -> list[_File]:
+        return [_File(source, name, folder / name, size, sha256) for name, size, sha256 in files]
+
+    first, later = manifest.transfer_order(data.variants or [])
+    _check_room(located(pack_files(manifest, first + later)))
+    owner, variants = f"{job.run_id}-{job.node}", data.variants or []
+    for _ in copy_pack(
+        manifest,
+        FolderStore(folder),
+        variants,
+        owner,
+        lambda files: _copy_all(located(files), job.region),
+    ):
+        mark_ready()
 
 
-def _download_files(job: NodeJob, data: DataSpec, source: str) -> None:
+def _download_files(job: Job, data: DataSpec, source: str) -> None:
     """Downloads loose files. They have no order of need, so the workers wait for them all."""
     digest, files = hashlib.sha256(), []
     for url, file, suffix in list_data(source, data.variants, region=job.region):

@@ -28,8 +28,7 @@ def prepare(env: Mapping[str, str], folder: Path) -> dict[str, str]:
     if not any(link.resolve().name == "efa" for link in _RDMA_DEVICES.glob("*/device/driver")):
         return {}
     paths = [env.get("LD_LIBRARY_PATH", "")]
-    theirs = [folder / path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
-    if runtime := _find_cuda_runtime([*theirs, *map(Path, sys.path)]):
+    if runtime := _find_cuda_runtime(env, folder):
         with replacing(_LINK_FOLDER / "libcudart.so") as tmp:
             tmp.symlink_to(runtime.resolve())
         paths.insert(0, str(_LINK_FOLDER.absolute()))
@@ -44,10 +43,23 @@ def prepare(env: Mapping[str, str], folder: Path) -> dict[str, str]:
     return {name: value for name, value in variables.items() if value}
 
 
-def _find_cuda_runtime(python_path: list[Path]) -> Path | None:
-    """Returns the libcudart that torch loads, without importing torch."""
-    spec = PathFinder.find_spec("torch", list(map(str, python_path)))
-    if not (spec and spec.origin and (major := _cuda_major(torch := Path(spec.origin).parent))):
+def find_torch(env: Mapping[str, str], folder: Path) -> Path | None:
+    """Returns the folder of the workers' torch, without importing it."""
+    PathFinder.invalidate_caches()  # `--pip` may just have installed it
+    spec = PathFinder.find_spec("torch", list(map(str, _python_path(env, folder))))
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _python_path(env: Mapping[str, str], folder: Path) -> list[Path]:
+    theirs = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    return [Path(os.path.normpath(folder / path)) for path in theirs] + list(map(Path, sys.path))
+
+
+def _find_cuda_runtime(env: Mapping[str, str], folder: Path) -> Path | None:
+    """Returns the libcudart that torch loads."""
+    torch, python_path = find_torch(env, folder), _python_path(env, folder)
+    major = torch and _cuda_major(torch)
+    if not (torch and major):
         return None
     folders = [
         torch / "lib",

@@ -1,29 +1,29 @@
 """Installs `--pip` requirements for a node, without changing its Python's own packages.
 
-It runs in the node's folder, reads its arguments as JSON, and links ./pip to the result. pip
-first resolves the requirements against what is installed, so that the node's torch is not fetched
-again. The rest goes to a folder of the workdir that is named by the packages' own hashes.
+It runs in the node's folder, and links ./pip to the result. pip first resolves the requirements
+against what is installed, so that the node's torch is not fetched again.
+The rest goes to a folder of the workdir that is named by the packages' own hashes.
 """
 
 import hashlib
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from imagenet18.agent.redaction import redact
+from imagenet18.agent.processes import run_step
 from imagenet18.formats.files import replacing
-from imagenet18.formats.job import CODE_FOLDER, PIP_LINK
+from imagenet18.formats.job import CODE_FOLDER, PIP_LINK, Job
 
 _INDEX_OPTION = re.compile(r"-[if]|--(?!editable|require-hashes)")
 
 
-def install(lines: list[str], workdir: str, wheels: str, secrets: dict[str, str]) -> None:
+def install(job: Job, env: dict[str, str]) -> None:
+    lines, wheels, secrets, workdir = job.pip, job.wheels, job.secrets, Path(job.workdir).absolute()
     Path(CODE_FOLDER).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".pip-", dir=workdir) as tmp:
 
@@ -33,10 +33,8 @@ def install(lines: list[str], workdir: str, wheels: str, secrets: dict[str, str]
             argv += ["--disable-pip-version-check", "-r", f"{tmp}/requirements.txt"]
             argv += ["--no-index", "--find-links", str(Path(wheels).resolve())] if wheels else []
             # Nothing of the system is changed, so its marker against pip does not apply.
-            env = os.environ | secrets | {"PIP_BREAK_SYSTEM_PACKAGES": "1"}
-            done = subprocess.run(argv, cwd=CODE_FOLDER, env=env, capture_output=True)
-            if done.returncode:
-                sys.exit(redact(done.stderr, secrets.values()).decode(errors="replace"))
+            variables = env | secrets | {"PIP_BREAK_SYSTEM_PACKAGES": "1"}
+            run_step(job, "--pip", argv, variables, cwd=CODE_FOLDER)
 
         pip(lines, "--dry-run", "--report", f"{tmp}/report.json")
         missing = json.loads(Path(tmp, "report.json").read_bytes())["install"]
@@ -65,7 +63,3 @@ def _pinned(item: dict[str, Any]) -> str:
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     folder = source.get("subdirectory")
     return f"{name} @ {url}" + (f"#subdirectory={folder}" if folder else "")
-
-
-if __name__ == "__main__":
-    install(workdir=sys.argv[1], **json.load(sys.stdin))

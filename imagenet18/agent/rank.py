@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from imagenet18.agent import processes
 from imagenet18.agent.redaction import redact_text
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
@@ -53,35 +54,52 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the launcher may block it
     die_with_parent()
+    processes.adopt_orphans()
+    reserve = folder / f"{rank}.reserve"  # so that even a full disk has room for the outcome
+    reserve.write_bytes(bytes(_TAIL_BYTES))
     locks.hold(folder / f"{rank}.lock")
     die_if_gone(int(os.environ.pop(LAUNCHER_PID_VARIABLE)))
 
     # However this process ends, the pipe closes, and the shell kills the whole process group.
-    _reaper = subprocess.Popen(["sh", "-c", _KILL_GROUP_AT_EOF], stdin=subprocess.PIPE)
+    reaper = subprocess.Popen(["sh", "-c", _KILL_GROUP_AT_EOF], stdin=subprocess.PIPE)
     script = subprocess.Popen([sys.executable, *sys.argv[1:]], stderr=subprocess.PIPE)
 
     def forward(*_: object) -> None:
         stop.set()
-        script.terminate()
+        with suppress(ProcessLookupError):
+            os.kill(script.pid, signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, forward)
     if stop.is_set():
         forward()
     tail = bytearray()
-    (reader := threading.Thread(target=_tee, args=(script.stderr, tail), daemon=True)).start()
-    status, ended, stopped = script.wait(), time.time(), stop.is_set()
+    reader = threading.Thread(target=_tee, args=(script.stderr, tail), daemon=True)
+    reader.start()
+    status, ended, stopped = _wait_for(script.pid), time.time(), stop.is_set()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.killpg(0, signal.SIGTERM)  # whatever it left running
     reader.join(1)
+    processes.kill_descendants(but=reaper.pid)
     outcome = NodeStatus(State.STOPPED if stopped else State.SUCCEEDED, ended)
     if status and not stopped:
         outcome = NodeStatus(State.FAILED, ended, _failure(rank, status, ended, bytes(tail)))
     elif status not in _ORDERLY_STOPS:
         note = f"after SIGTERM, rank {rank} {describe_exit(status)}, and may not have saved"
         outcome = NodeStatus(State.STOPPED, ended, note=note)
+    with suppress(OSError):
+        reserve.unlink()
     atomic_write(folder / f"{rank}.json", outcome.encode())
     # The agent reads the outcome file. On a non-zero status, torch's launcher would print its own
     # traceback, and kill the ranks that are still saving.
     os._exit(0)
+
+
+def _wait_for(pid: int) -> int:
+    """Returns a child's exit status, and meanwhile reaps the orphans that this process adopts."""
+    while True:
+        ended, status = os.wait()
+        if ended == pid:
+            return os.waitstatus_to_exitcode(status)
 
 
 def _tee(source: IO[bytes], tail: bytearray) -> None:

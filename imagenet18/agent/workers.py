@@ -8,6 +8,7 @@ folder, and the agent watches that folder.
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,16 +16,15 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from imagenet18.agent import efa, redaction
+from imagenet18.agent import efa, processes, redaction
 from imagenet18.agent import rank as script_rank
 from imagenet18.formats import job as names
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import Heartbeat
-from imagenet18.formats.job import NodeJob
+from imagenet18.formats.job import Job, command
 from imagenet18.formats.states import Failure, NodeStatus, State, root_cause
 from imagenet18.pdeathsig import die_with_parent
 from imagenet18.text import describe_exit, shell_command
@@ -32,6 +32,7 @@ from imagenet18.text import describe_exit, shell_command
 FOLDER = Path(names.WORKERS_FOLDER)
 # At start-up and at a change of phase, the stall timeout is multiplied, and has a floor.
 _WARM_UP_FACTOR, _LEAST_WARM_UP_SECONDS = 4, 120
+_FULL_DISK_BYTES = 1 << 20
 _PATH_VARIABLES = ("PYTHONPATH", "IMAGENET18_RESULTS", "IMAGENET18_DATA")
 # Otherwise every log would open with nine lines about the plan's choice of launcher.
 _QUIET = {"PYTHONWARNINGS": "ignore:The module torch.distributed.launch is deprecated"}
@@ -41,23 +42,33 @@ _WATCHDOG_ABORT = (
 )
 
 
-def write_task(job: NodeJob) -> None:
+def write_task(job: Job, attempt: int) -> None:
     """Saves the node's command as a shell script that replays it from any folder."""
-    folder, env = _task_folder(job), dict(job.env)
+    folder = _task_folder(job)
+    _, env, argv = command(job, job.node, attempt)
+    env |= efa.prepare(os.environ | env, folder)  # a task has these too, so that a replay does
     for name in env.keys() & _PATH_VARIABLES if job.script else ():  # it may change folder
         paths = env[name].split(os.pathsep) if name == "PYTHONPATH" else [env[name]]
         env[name] = os.pathsep.join(os.path.normpath(folder / Path(p).expanduser()) for p in paths)
-    command = shell_command(env, job.argv)
-    text = f"#!/bin/sh\ncd {shlex.quote(str(folder))} || exit\nexec env {command}\n"
+    text = (
+        f"#!/bin/sh\ncd {shlex.quote(str(folder))} || exit\nexec env {shell_command(env, argv)}\n"
+    )
     atomic_write(Path(job.results, names.task_name(job.node)), os.fsencode(text), mode=0o777)
 
 
-def _task_folder(job: NodeJob) -> Path:
+def with_usable_launcher(job: Job) -> Job:
+    """Falls back on torch.distributed.run, if the workers' torch has no other launcher."""
+    torch = efa.find_torch(command(job, job.node, 1).env, _task_folder(job))
+    lacks_it = torch and not (torch / f"distributed/{job.launcher}.py").exists()
+    return replace(job, launcher="run") if lacks_it else job
+
+
+def _task_folder(job: Job) -> Path:
     return Path.cwd() / (names.CODE_FOLDER if job.script else "")
 
 
 class Workers:
-    def __init__(self, job: NodeJob, at_barrier: bool = False) -> None:
+    def __init__(self, job: Job, attempt: int, at_barrier: bool = False) -> None:
         """With `at_barrier`, the trainer imports its modules, and then waits for `lift_barrier`."""
         self._log = Path(job.results, names.log_name(job.node))
         self._log_start = self._log.stat().st_size
@@ -69,15 +80,13 @@ class Workers:
             leftover.unlink()
         if at_barrier:
             (FOLDER / names.BARRIER_FILE).touch()
-        env = _QUIET | os.environ | redaction.environment(job.secrets)
+        env = _QUIET | os.environ | redaction.environment(job.secrets) | processes.mark()
         env[names.WORKERS_FOLDER_VARIABLE] = str(FOLDER)
-        if job.script and job.shares_results:  # code/ may be a link, and /tmp may be noexec
+        if job.script and job.shared_folder:  # code/ may be a link, and /tmp may be noexec
             env |= script_rank.install(Path(job.results, f".python-{job.node}"), Path.cwd())
         elif job.script:  # by a relative path, since a local run's folder may be moved
             env |= script_rank.install(FOLDER / "python", Path(".."))
-        # Only now, since `--pip` may have brought another torch. In the task, so a replay has it.
-        if for_efa := efa.prepare(os.environ | job.env, _task_folder(job)):
-            write_task(replace(job, env=job.env | for_efa))
+        write_task(with_usable_launcher(job), attempt)  # only now: `--pip` may bring another torch
         task = Path(job.results, names.task_name(job.node))
         self._launcher = subprocess.Popen(
             ["sh", "-c", f'export {names.LAUNCHER_PID_VARIABLE}=$$; exec sh "$0"', task],
@@ -85,7 +94,7 @@ class Workers:
             stdout=subprocess.PIPE if job.secrets else None,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=partial(_before_launcher, job) if sys.platform == "linux" else None,
+            preexec_fn=_before_launcher if sys.platform == "linux" else None,
         )
         self._redactor = None
         if job.secrets:
@@ -154,8 +163,9 @@ class Workers:
         return self._root_cause(suspects)
 
     def kill(self) -> None:
+        processes.kill_marked()  # first, while their parents still tell whose they are
         if self._launcher.poll() is None:
-            kill_group(self._launcher.pid)
+            processes.kill_group(self._launcher.pid)
             self._launcher.wait()
         kill_leftovers()
         if self._redactor:
@@ -179,7 +189,9 @@ class Workers:
         message = (
             f"it {describe_exit(int(found[1])) if found else 'ended'} without raising an error"
         )
-        if not found or int(found[1]) == -signal.SIGKILL:
+        if shutil.disk_usage(FOLDER).free < _FULL_DISK_BYTES:
+            message += ". The disk is full"
+        elif not found or int(found[1]) == -signal.SIGKILL:
             message += ". If nobody killed it, the machine may have run out of memory"
         return [*aborts, Failure(message, now, min(unexplained))]
 
@@ -193,11 +205,10 @@ class Workers:
             return log.read().decode(errors="replace")
 
 
-def _before_launcher(job: NodeJob) -> None:
+def _before_launcher() -> None:
     die_with_parent()
-    if job.first_attempt:
-        # Slurm signals every process, and torch's launcher would kill workers that are saving.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    # Slurm signals every process, and torch's launcher would kill workers that are saving.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def watchdog_abort(log: str, rank: int, time: float) -> Failure | None:
@@ -212,18 +223,14 @@ def watchdog_abort(log: str, rank: int, time: float) -> Failure | None:
     return Failure(f"NCCL's watchdog ended it: {cause}", time, rank, "CUDA error" not in cause)
 
 
-def kill_leftovers(timeout: float = 30) -> None:
-    """Ends every worker with its child processes, and waits until they are gone."""
+def kill_leftovers(timeout: float = 30) -> bool:
+    """Ends every process that this node's workers began. Returns whether all are gone."""
     deadline = time.monotonic() + timeout
-    while (alive := _alive()) and time.monotonic() < deadline:
-        for pid in alive.values():
-            kill_group(pid)
+    while processes.kill_marked() + sum(map(processes.kill_holder, FOLDER.glob("*.lock"))):
+        if time.monotonic() > deadline:
+            return False
         time.sleep(0.02)
-
-
-def kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+    return True
 
 
 def _alive() -> dict[int, int]:

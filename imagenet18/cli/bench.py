@@ -124,7 +124,7 @@ def _bench(
         data="synthetic",
         **dict.fromkeys(READING),
         schedule=options.schedule or default_schedule,
-        max_hours=options.max_hours or (_MAX_HOURS if fleet.billing or fleet.scheduled else None),
+        max_hours=options.max_hours or (_MAX_HOURS if fleet.billing or fleet.job_limit else None),
         max_restarts=0,
         trainer_flags=(*options.trainer_flags, "--bench", kind),
     )

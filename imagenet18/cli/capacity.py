@@ -13,8 +13,7 @@ from typer import Option
 from imagenet18.cli.options import Json, Profile
 from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
-from imagenet18.providers import load_options
-from imagenet18.providers.accounts import cloud_account
+from imagenet18.providers import clouds, load_options
 from imagenet18.providers.capacity import (
     Availability,
     CapacityReport,
@@ -69,9 +68,8 @@ def capacity(
     if max_hours == 0:
         raise UsageError("--max-hours allows no time at all", "give more, or leave it out")
     demand = Demand(_read_types(instance_type), machines, spot, max_hours)
-    account = cloud_account(load_options({"profile": profile, "region": region}))
-    assert account, "the default provider is a cloud"
-    report = account.capacity(demand)
+    (cloud,) = clouds(load_options({"profile": profile, "region": region}))
+    report = cloud.capacity(demand)
     given = {"--profile": profile, "--max-hours": max_hours and f"{max_hours:g}", "--data": data}
     flags = {flag: str(value) for flag, value in given.items() if value}
     if json:

@@ -7,8 +7,7 @@ from imagenet18.cli.options import Json, with_options
 from imagenet18.errors import UsageError
 from imagenet18.json_output import error_keys, print_json
 from imagenet18.plan.options import Options, Scope
-from imagenet18.providers import providers_with
-from imagenet18.providers.base import Cloud, HasRole
+from imagenet18.providers import IMPLIED_BY, provider_like
 from imagenet18.runs.doctor import diagnose
 from imagenet18.text import say, warn
 from imagenet18.views.dry_run import as_yaml
@@ -35,11 +34,11 @@ def doctor(
     Example: imagenet18 doctor --machines 4 --instance-type p4d.24xlarge --data demo
     """
     if iam_policy:
-        print_json(providers_with(Cloud, options)[0].permissions())
+        print_json(provider_like(IMPLIED_BY["iam_policy"], options).permissions())
         warn("Create it as a managed policy: it is too long for a user's inline one.")
         return
     if rbac_role:
-        document = providers_with(HasRole, options)[0].role()
+        document = provider_like(IMPLIED_BY["rbac_role"], options).permissions()
         print_json(document) if json else say(as_yaml(document))
         return
     findings = diagnose(options)

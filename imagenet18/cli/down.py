@@ -8,15 +8,14 @@ from imagenet18.cli.selection import OlderThan, Selection, States
 from imagenet18.cli.terminal import Terminal
 from imagenet18.debug import ignoring, run_folder
 from imagenet18.errors import Error, UsageError
-from imagenet18.formats.states import State
+from imagenet18.formats.states import NodeState, State
 from imagenet18.json_output import error_keys, print_json
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options, Scope
-from imagenet18.providers import provider_class
-from imagenet18.providers.accounts import NotSearchedError
+from imagenet18.providers.base import NotSearchedError
 from imagenet18.runs import registry, stop
 from imagenet18.runs.observe import observe
-from imagenet18.runs.run import Run
+from imagenet18.runs.run import Run, read_record
 from imagenet18.text import say, warn
 
 
@@ -41,42 +40,60 @@ def down(
     if every and names:
         raise UsageError("--all and a run's name contradict each other", "keep one of them")
     selection = Selection.of(state, older_than)
-    if is_sweep := every or (selection and not names):
+    is_sweep = bool(every or (selection and not names))
+    if is_sweep:
         runs, problems = _all_runs(where, purge, quick=not every)
     else:
         asked: Sequence[str | None] = names or [None]
         named = [registry.find_run(name, where, True) for name in asked]
         runs, problems = list({run.folder: run for run in named}.values()), []
-    in_parallel(_observe, runs)
+    known = dict(zip(runs, in_parallel(_observe, runs), strict=True))
     if selection:
-        matching = [r for r in runs if selection.includes(r.record.state, r.record.created)]
-        for run in (run for run in runs if names and run not in matching):
-            warn(f"{run.name} is {run.record.state}, and does not match, so it is left as it is.")
-        runs = matching
-    if is_sweep and not (purge or yes):
-        runs = _without_declined_scripts(runs)
-    if risks := list(filter(None, (_risk(each, purge) for each in runs))):
+        runs = [run for run in runs if _is_selected(run, selection, known[run], bool(names))]
+    # Only its name can delete the files of a run whose record cannot be read.
+    spared = [run for run in runs if is_sweep and not _is_readable(run)]
+    if risks := list(filter(None, (_risk(run, purge and run not in spared) for run in runs))):
         warn("\n".join(f"Warning: {risk}" for risk in risks))
         Terminal(yes).confirm("Go on?")
+    waiting: dict[Run, Error] = {}
 
-    def take_down(run: Run) -> dict[str, Any]:
+    def take_down(run: Run, discard: bool = yes) -> dict[str, Any]:
         run_folder.set(run.folder)
         only_folders = is_sweep and not purge and _has_only_folders(run)
+        purged = purge and run not in spared
         try:
-            stop.down(run, warn, purge)
+            if run in spared:
+                stop.end(run, warn)
+                warn(f"Warning: the files of {run.name} are kept, since its state is unknown.")
+            else:
+                stop.down(run, warn, purged, discard)
+        except stop.FilesWaitingError as error:
+            waiting[run] = error
         except Exception as error:  # whatever went wrong, the other runs must still go down
             why = error if isinstance(error, Error | OSError) else repr(error)
             if only_folders:
                 warn(f"Warning: {run.name} had ended, and its folders stay on its nodes: {why}")
             else:
                 problems.append(Error(f"{run.name} may not be down: {why}"))
-            return {"run": run.name, "down": False, "purged": False}
-        (warn if json else say)(_describe(run, purge))
-        if run.write_error and not purge:
-            warn(f"Warning: {run.name}'s record is not updated: {run.write_error}")
-        return {"run": run.name, "down": True, "purged": purge}
+        else:
+            (warn if json else say)(_describe(run, purged))
+            if run.write_error and not purged:
+                warn(f"Warning: {run.name}'s record is not updated: {run.write_error}")
+            return {"run": run.name, "down": True, "purged": purged}
+        return {"run": run.name, "down": False, "purged": False}
 
-    outcomes = in_parallel(take_down, runs)
+    outcomes = dict(zip(runs, in_parallel(take_down, runs), strict=True))
+    for run, error in waiting.items():
+        if Terminal(yes=False).accepts(f"{run.name}: {error.problem}. Delete them?"):
+            outcomes[run] = take_down(run, discard=True)
+        else:
+            problems.append(Error(f"{run.name} is ended, but {error.problem}", error.fix))
+    _report(list(outcomes.values()), problems, bool(selection), json)
+
+
+def _report(
+    outcomes: list[dict[str, Any]], problems: list[Error], chosen: bool, json: bool
+) -> None:
     unsearched = [each for each in problems if isinstance(each, NotSearchedError)]
     for each in unsearched:
         warn(f"Warning: {each.problem}.")
@@ -86,9 +103,9 @@ def down(
         print_json({"runs": outcomes} | (error_keys(error) if failures else {}))
     if failures:
         raise error
-    if not (runs or json):
+    if not (outcomes or json):
         nothing = "Nothing is up that this computer knows of." if unsearched else "Nothing is up."
-        say("No run that is up matches." if selection else nothing)
+        say("No run that is up matches." if chosen else nothing)
 
 
 def _all_runs(where: Options, purge: bool, quick: bool) -> tuple[list[Run], list[Error]]:
@@ -103,17 +120,20 @@ def _all_runs(where: Options, purge: bool, quick: bool) -> tuple[list[Run], list
     return [run for run in here if purge or _holds_anything(run)], problems
 
 
-def _without_declined_scripts(runs: list[Run]) -> list[Run]:
-    """Asks about finished scripts, which may have written files that were never fetched."""
-    scripts = [run for run in runs if run.options.script and _has_only_folders(run)]
-    if not scripts:
-        return runs
-    names = ", ".join(run.name for run in scripts)
-    loss = "files that their scripts wrote outside IMAGENET18_RESULTS"
-    if Terminal(yes=False).accepts(f"Remove the nodes' folders of {names}, with any {loss}?"):
-        return runs
-    warn(f"The nodes' folders of {names} are kept. --yes removes them, with any {loss}.")
-    return [run for run in runs if run not in scripts]
+def _is_selected(run: Run, selection: Selection, is_known: bool, is_named: bool) -> bool:
+    if not is_known:
+        warn(f"The state of {run.name} is unknown, so it is left as it is.")
+        return False
+    matches = selection.includes(run.record.state, run.record.created)
+    if is_named and not matches:
+        warn(f"{run.name} is {run.record.state}, and does not match, so it is left as it is.")
+    return matches
+
+
+def _is_readable(run: Run) -> bool:
+    with ignoring(Error):
+        return bool(read_record(run.folder))
+    return False
 
 
 def _has_only_folders(run: Run) -> bool:
@@ -122,9 +142,7 @@ def _has_only_folders(run: Run) -> bool:
 
 def _holds_anything(run: Run) -> bool:
     record = run.record
-    has_folders = (
-        record.nodes and not record.removed and provider_class(record.provider).leaves_folders
-    )
+    has_folders = record.nodes and not (record.removed or run.handle.output)
     return bool(has_folders or not _has_only_folders(run))
 
 
@@ -133,9 +151,11 @@ def _sync(run: Run) -> None:
         run.sync()
 
 
-def _observe(run: Run) -> None:
-    with ignoring(Exception):  # not knowing must not stand in the way of ending it
-        observe(run)
+def _observe(run: Run) -> bool:
+    """Returns whether the run's state is known. It can be ended even if not."""
+    with ignoring(Exception):
+        return set(observe(run).node_states) != {NodeState.UNREACHABLE} and _is_readable(run)
+    return False
 
 
 def _describe(run: Run, purged: bool) -> str:

@@ -17,7 +17,7 @@ from imagenet18.plan.options import Options, Scope
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Cloud
-from imagenet18.providers.remote_data import size_in_store
+from imagenet18.providers.survey import size_in_store
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
 from imagenet18.recipe.estimate import Basis
 from imagenet18.recipe.flags import parse_flags

@@ -17,7 +17,6 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.json_output import print_json, print_json_stream
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options, Scope
-from imagenet18.providers.base import HasShell
 from imagenet18.runs.follow import follow_run, log_lines
 from imagenet18.runs.registry import all_runs, discover, find_run
 from imagenet18.runs.run import Run
@@ -175,8 +174,6 @@ def ssh(
         raise UsageError(f"{found.name} has no nodes; it is {found.record.state}")
     if node >= len(found.record.nodes):
         raise UsageError(f"{found.name} has no node {node}; it has {len(found.record.nodes)}")
-    if not isinstance(found.provider, HasShell):
-        raise UsageError(f"{found.record.provider} opens no shell on its nodes")
     action = words[0] if len(words) == 1 else shlex.join(words) or 'exec "${SHELL:-sh}" -l'
     argv = found.provider.shell_command(found, found.record.nodes[node], action, tty=not words)
     if not shutil.which(argv[0]):

@@ -66,11 +66,11 @@ def run_on_screen(run: Run, plan: Plan, detach: bool) -> None:
     try:
         with screen.showing():
             if detach:
-                start(run, plan, screen.log, followed=False)
+                start(run, plan, screen.log)
             else:
                 run_with_restarts(run, plan, lambda: screen.watch(follow_run(run)), screen.log)
     finally:
-        if not (run.is_starting() or run.record.final):
+        if not (run.record.is_starting or run.record.final):
             hourly = run.record.attempts[-1].hourly_usd
             cost = f", at ${hourly:,.2f} an hour" if hourly else ""
             warn(f"{run.name} goes on without this command{cost}.")

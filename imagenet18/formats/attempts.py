@@ -1,13 +1,15 @@
 """An attempt's outcome, as derived from its nodes' statuses, and whether it is worth a restart.
 
-The launcher and a scheduled job's agents both decide with these functions, so they agree.
+The launcher and the agents both decide with these functions, so they agree.
 """
 
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from imagenet18.formats.files import known_fields
 from imagenet18.formats.stages import TimedStage, slowest
 from imagenet18.formats.states import (
     CRASHED,
@@ -36,7 +38,7 @@ class Attempt:
     error: str | None = None
     step: int = 0  # where it failed
     non_retryable: bool = False
-    restart: int = 0  # how often a scheduled job had restarted itself, with this attempt
+    restart: int = 0  # how many restarts have followed the launch or the resume, with this one
     upfront_usd: float = 0
     instance_type: str | None = None
     first_phase_gb: float | None = None
@@ -120,6 +122,17 @@ def final_statuses(statuses: list[NodeStatus | None], now: float) -> list[NodeSt
     return [each if each and each.final else lost(node) for node, each in enumerate(statuses)]
 
 
+def attempts_of_job(statuses: Iterable[NodeStatus | None], first: int) -> list[Attempt]:
+    """Returns a job's attempts as its nodes tell them, without starts. The last has no outcome."""
+    written = [status for status in statuses if status and status.attempt >= first]
+    if not written:
+        return []
+    newest = max(written, key=lambda status: status.attempt)
+    ended = [Attempt(**known_fields(Attempt, each)) for each in newest.earlier]
+    ended = [replace(each, state=each.state and State(each.state)) for each in ended]
+    return [*ended, Attempt(0, 0)]
+
+
 def with_outcome(attempt: Attempt, statuses: list[NodeStatus]) -> Attempt:
     """Returns the attempt as it ended. Every status must be final."""
     seen = conclude(statuses)
@@ -150,6 +163,6 @@ def why_not_restart(attempts: list[Attempt]) -> str | None:
 
 
 def should_restart(attempts: list[Attempt], max_restarts: int) -> bool:
-    """Whether a scheduled job that nobody asked to stop goes on after the last of its attempts."""
+    """Whether a job that nobody asked to stop goes on after the last of its attempts."""
     met_its_time_limit = attempts[-1].state == State.STOPPED
     return len(attempts) <= max_restarts and (met_its_time_limit or not why_not_restart(attempts))

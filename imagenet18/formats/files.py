@@ -20,7 +20,7 @@ class NewerFormatError(Error):
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a hidden path to write, which takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    tmp = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
+    tmp = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")  # within 255 bytes
     try:
         yield tmp
         tmp.replace(path)

@@ -1,16 +1,21 @@
-"""One node's part of a job, as its agent gets it, and the names of a run's files."""
+"""A job as its agents get it, the command that each runs, and the names of a run's files."""
 
 import re
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from dataclasses import asdict, dataclass, field
+from string import Template
+from typing import Any, NamedTuple, Self
 
 from imagenet18.formats import events
 from imagenet18.formats.files import decode, encode, known_fields
 
-VERSION = 1
+VERSION = 2
 MASTER_PLACEHOLDER = "<MASTER_ADDR>"
 DEFAULT_PORT = 29500
-JOIN_SECONDS = 120
+
+# An agent's exit statuses. Only the first asks a scheduler for a restart; srun reports the highest.
+RESTART_STATUS = 75
+INCOMPLETE_STATUS = 77  # node 0 did not start
+FAILURE_STATUS = 78
 
 # Set by the agent: the folder for each worker's lock, heartbeat and outcome.
 WORKERS_FOLDER_VARIABLE = "IMAGENET18_WORKERS"
@@ -34,6 +39,7 @@ CODE_FOLDER = "code"
 CODE_FILE = "code.tar.gz"  # the same as an archive; also in the run's folder and store
 INITIAL_WEIGHTS = "initial.pt"  # for --pretrained or --resume; also in the run's folder and store
 CACHE_LINK = "cache"  # under a scheduler: leads to what outlives the run
+PACKAGES_LINK = "packages"  # leads to the packages that the node's Python lacked
 PIP_LINK = "pip"  # leads to what `--pip` installed
 
 # In a node's results.
@@ -67,8 +73,13 @@ def nccl_log_name(node: int, local_rank: int) -> str:
     return f"nccl-{node}-{local_rank}.log"
 
 
-def stop_name(attempt: int) -> str:
-    return f".stop-{attempt}"
+def output_name(node: int) -> str:
+    """Names the folder that is a script's IMAGENET18_RESULTS."""
+    return f"output-{node}"
+
+
+def stop_name(first_attempt: int) -> str:
+    return f".stop-{first_attempt}"
 
 
 def inherited_names(node: int) -> tuple[str, ...]:
@@ -97,9 +108,21 @@ def save_seconds(seconds_left: float) -> float:
 
 
 @dataclass(frozen=True)
-class LeaseConfig:
-    file: str
-    keep_seconds: float
+class NodeSpec:
+    python: str
+    env: dict[str, str] = field(default_factory=dict)  # of its workers
+
+
+@dataclass(frozen=True)
+class Rental:
+    """What an agent does on a rented machine, beyond what it does on any."""
+
+    lease_file: str
+    keep_seconds: float  # how long the machine stays once the job has ended
+    spot: bool
+    is_new: bool  # it has not read its disk yet
+    mount_scratch: list[str]  # a command, which must end before any data is copied
+    tune_system: list[str]
 
 
 @dataclass(frozen=True)
@@ -123,37 +146,60 @@ class CompileCacheSpec:
 
 
 @dataclass(frozen=True)
-class NodeJob:
-    """Relative paths are in the node's folder, so that a run survives a move of that folder."""
+class Job:
+    """A launch or a resume, with the restarts that its agents make.
+
+    Relative paths are in the node's folder, so that a run survives a move of that folder.
+    """
 
     run_id: str
-    node: int
     machines: int
-    results: str
-    token: str  # lets the agents of one attempt recognise each other
-    argv: list[str] = field(default_factory=list)
-    env: dict[str, str] = field(default_factory=dict)
+    nodes: list[NodeSpec]  # by rank; or only one, if all are alike
+    node: int = 0  # the rank that this copy is for
+    host: str = ""  # where a scheduler has put that rank
+
+    # What the ranks run.
+    argv: list[str] = field(default_factory=list)  # after the flags of torch's launcher
+    launcher: str = "launch"  # a module of torch.distributed
+    processes: int = 1  # on each node
+    on_gpu: bool = False
+    script: bool = False  # the user's own, which runs in CODE_FOLDER and sends no heartbeats
+    results: str = "results"
+    env: dict[str, str] = field(default_factory=dict)  # --env, for the check too
+    inherits_pythonpath: bool = False  # a module or an image may bring torch that way
+    secret_names: list[str] = field(default_factory=list)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # never written to a file
+
+    # How a node is prepared.
+    workdir: str = "."  # for what is installed, which may outlive the run
+    shared_folder: str | None = None  # has the uploads and the results of all nodes
+    has_code: bool = False
+    needs_weights: bool = False  # INITIAL_WEIGHTS, on node 0
+    files: dict[str, str] = field(default_factory=dict)  # to write in the node's folder
+    packages: list[str] = field(default_factory=list)  # MODULE=PACKAGE
+    pip: list[str] = field(default_factory=list)
+    wheels: str = ""
+    check: dict[str, Any] = field(default_factory=dict)  # for the tool `check_node`
+    pack: dict[str, Any] = field(default_factory=dict)  # for the tool `link_or_pack`
+    protected: list[str] = field(default_factory=list)  # globs that `results` must not hold yet
+
+    # How the agents find each other.
     master_addr: str = MASTER_PLACEHOLDER
     master_port: int = DEFAULT_PORT
-    attempt: int = 1
-    script: bool = False  # the user's own, which runs in CODE_FOLDER and sends no heartbeats
-    needs_weights: bool = False  # INITIAL_WEIGHTS, which it gets from `upload_to` if that is set
+    token: str = ""  # lets them recognise each other
+    start_seconds: float | None = None  # how long a scheduler may take to start them all
+
+    # When they restart, and when they stop.
+    first_attempt: int = 1
+    max_restarts: int = 0
     stall_seconds: float | None = None
     deadline: float | None = None
-    followed: bool = False  # a command is watching, and may restart the run on these machines
-    protected: list[str] = field(default_factory=list)  # globs that `results` must not hold yet
-    check: list[str] = field(default_factory=list)  # a command that tests this node
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # never written to a file
-    join_seconds: float = JOIN_SECONDS  # how long to wait for the other nodes
-    # Under a scheduler.
-    first_attempt: int = 0  # the one that was submitted
-    host: str = ""
-    shares_results: bool = False  # all nodes have the one folder
-    # The hooks, each off unless it is given.
+    time_limit: float | None = None  # in seconds, each time that a scheduler starts it
+
+    # Each of these is off unless it is given.
     upload_to: str | None = None
     region: str | None = None
-    lease: LeaseConfig | None = None
-    spot_notices: bool = False
+    rental: Rental | None = None
     data: DataSpec | None = None
     compile_cache: CompileCacheSpec | None = None
 
@@ -163,26 +209,54 @@ class NodeJob:
 
     @property
     def stop_file(self) -> str:
-        return stop_name(self.first_attempt or self.attempt)
-
-    def with_master(self, address: str, port: int) -> Self:
-        """Returns the job with another rendezvous, in its command too."""
-        at = self.argv.index(f"--master_addr={self.master_addr}")
-        flags = [f"--master_addr={address}", f"--master_port={port}"]
-        argv = [*self.argv[:at], *flags, *self.argv[at + 2 :]]
-        return replace(self, argv=argv, master_addr=address, master_port=port)
+        return stop_name(self.first_attempt)
 
     def encode(self) -> bytes:
-        return encode(asdict(self), VERSION)
+        """Leaves out the defaults, since people read this in a job's script."""
+        defaults = asdict(Job("", 0, []))
+        given = {name: value for name, value in asdict(self).items() if value != defaults[name]}
+        return encode(given | {"node": self.node, "results": self.results}, VERSION)
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        return cls.of(decode(raw, VERSION, "the job"))
-
-    @classmethod
-    def of(cls, stored: dict[str, Any]) -> Self:
-        content = known_fields(cls, stored)
-        hooks = {"lease": LeaseConfig, "data": DataSpec, "compile_cache": CompileCacheSpec}
-        for key, kind in hooks.items():
-            content[key] = content.get(key) and kind(**content[key])
+        content = known_fields(cls, decode(raw, VERSION, "the job"))
+        content["nodes"] = [NodeSpec(**node) for node in content["nodes"]]
+        parts = {"rental": Rental, "data": DataSpec, "compile_cache": CompileCacheSpec}
+        for key in parts.keys() & content.keys():
+            content[key] = parts[key](**content[key])
         return cls(**content)
+
+
+class Command(NamedTuple):
+    rank: int
+    env: dict[str, str]
+    argv: list[str]
+
+
+def command(job: Job, rank: int, attempt: int) -> Command:
+    """Returns what starts a node's workers. A dry run prints it, and the agent runs it."""
+    node = job.nodes[rank % len(job.nodes)]
+    argv = [node.python, "-m", f"torch.distributed.{job.launcher}"]
+    if job.launcher == "launch":
+        argv.append("--use-env")
+    argv += [
+        f"--nproc_per_node={job.processes}",
+        f"--nnodes={job.machines}",
+        f"--node_rank={rank}",
+        f"--master_addr={job.master_addr}",
+        f"--master_port={job.master_port}",
+    ]
+    env, arguments = dict(node.env), list(map(_escape_macros, job.argv))
+    if job.script:
+        argv.append("--")  # or the launcher takes a script's --log for one of its own flags
+        env["IMAGENET18_ATTEMPT"] = str(attempt)
+        env["IMAGENET18_RESULTS"] = f"../{job.results}/{output_name(rank)}"
+    elif attempt > 1 and "--auto-resume" not in arguments:
+        arguments.append("--auto-resume")
+    return Command(rank, env, argv + arguments)
+
+
+def _escape_macros(argument: str) -> str:
+    """Escapes `$$` and `$local_rank`, which torch's launcher expands in its workers' arguments."""
+    expanded = Template(argument).safe_substitute(local_rank="")
+    return argument if expanded == argument else argument.replace("$", "$$")

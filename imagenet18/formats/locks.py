@@ -9,8 +9,10 @@ import errno
 import fcntl
 import hashlib
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from imagenet18.formats.files import replacing
@@ -55,6 +57,31 @@ def holder(path: Path) -> int | None:
     return None
 
 
+def signal_holder(path: Path, number: int) -> bool:
+    """Signals the process that holds `path`, but only if it is ours and runs on this host.
+
+    On a shared disk the id may be that of another host's process, and so a stranger's here.
+    """
+    pid = holder(path)
+    if not pid or not _has_open(pid, path):
+        return False
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+    return True
+
+
+def _has_open(pid: int, path: Path) -> bool:
+    if sys.platform != "linux":
+        listing = subprocess.run(["lsof", "-t", "--", path], capture_output=True)
+        return b"%d" % pid in listing.stdout.split()
+    with suppress(OSError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):
+                if descriptor.samefile(path) or descriptor.readlink() == _stand_in(path):
+                    return True
+    return False
+
+
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Holds a mutex that works across processes and threads."""
@@ -81,10 +108,15 @@ def first_alone(path: Path) -> Iterator[None]:
 
 def _local_file(path: Path, error: OSError) -> Path:
     """Returns the file to lock in place of `path`, or raises `error` if that would not help."""
-    folder = Path(f"/tmp/imagenet18-locks-{os.getuid()}")  # $TMPDIR may be shared, or per login
+    folder = _stand_in(path).parent
     if error.errno not in _UNSUPPORTED or path.parent == folder:
         raise error
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} belongs to another user")
+    return _stand_in(path)
+
+
+def _stand_in(path: Path) -> Path:
+    folder = Path(f"/tmp/imagenet18-locks-{os.getuid()}")  # $TMPDIR may be shared, or per login
     return folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]

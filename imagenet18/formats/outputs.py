@@ -1,19 +1,26 @@
-"""A script's results. Each node lists the files that it wrote, and the lists are merged.
+"""A script's files. Each node lists those that it wrote, and the lists are merged.
 
-Nodes share no disk, so a node's copy of another's file must not count as its own.
+Nodes share no disk, so a node's copy of another's file must not count as its own. A path in a list
+is one in IMAGENET18_RESULTS, or after WORKING, one in the script's working folder.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from imagenet18.errors import Error
-from imagenet18.formats.files import decode, encode
+from imagenet18.formats.files import decode, encode, known_fields
+from imagenet18.formats.job import CODE_FOLDER
 
 VERSION = 1
 RESULTS_FOLDER = "results"  # in the run's folder
 REPLACED_FOLDER = "results-replaced"  # a fetched file whose name is now a folder's, or the reverse
-INCOMING = ".incoming"  # in a node's results: what the launcher sent for the next attempt
+WORKING = f"../{CODE_FOLDER}/"  # which leads from a node's results to its working folder
+CACHES = ("__pycache__", ".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache")  # are left out
+# So much of the working folders comes home unasked. The rest may be a dataset.
+UNASKED_BYTES, UNASKED_FILES = 2 * 10**9, 10_000
 
 
 class Stamp(NamedTuple):
@@ -21,7 +28,7 @@ class Stamp(NamedTuple):
 
     size: int
     modified_ns: int
-    link: str = ""  # a link's target, from the root of the results
+    link: str = ""  # a link's target, from the root of its folder
 
 
 class Entry(NamedTuple):
@@ -31,36 +38,87 @@ class Entry(NamedTuple):
 
 
 Manifest = dict[str, Entry]
+File = tuple[int, str]  # a node, and a path in its list
 
 
-def folder_name(node: int) -> str:
-    return f"output-{node}"
+@dataclass(frozen=True)
+class Baseline:
+    """What a node's folders held as an attempt began, which tells what the script wrote since."""
+
+    attempt: int
+    since: dict[str, int] = field(default_factory=dict)  # of the node's own files
+    copies: dict[str, Stamp] = field(default_factory=dict)  # other nodes' files, and the code
+    received: list[str] = field(default_factory=list)  # those of the copies that are other nodes'
+    has_working: bool = True  # False if node 0 has the same working folder, and lists it
+    restoring: bool = False  # the folders are being filled, so only the node's list is exact
+
+    def encode(self) -> bytes:
+        return json.dumps(vars(self)).encode()
+
+    @classmethod
+    def decode(cls, raw: bytes, has_working: bool) -> Self:
+        # 902c1a1 did not list working folders, so its come home whole.
+        content: dict[str, Any] = {"has_working": has_working}
+        content |= known_fields(cls, json.loads(raw))
+        content["copies"] = {path: Stamp(*stamp) for path, stamp in content["copies"].items()}
+        content.setdefault("received", list(content["copies"]))
+        return cls(**content)
 
 
 def manifest_name(node: int) -> str:
     return f"output-{node}.json"
 
 
-def node_of(name: str) -> int | None:
-    """Returns the node that a file is the manifest of, if it is one."""
-    number = name.removeprefix("output-").removesuffix(".json")
-    return int(number) if number.isdecimal() and name == manifest_name(int(number)) else None
+def baseline_name(node: int) -> str:
+    return f".restored-{node}.json"
+
+
+def listed_nodes(names: Iterable[str]) -> list[int]:
+    """Returns the nodes whose manifests are among these names."""
+    numbers = {name: name.removeprefix("output-").removesuffix(".json") for name in names}
+    nodes = {name: int(number) for name, number in numbers.items() if number.isdecimal()}
+    return sorted(node for name, node in nodes.items() if name == manifest_name(node))
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return encode({"files": manifest}, VERSION)
+    results = {path: entry for path, entry in manifest.items() if not is_working(path)}
+    working = {plain(path): entry for path, entry in manifest.items() if is_working(path)}
+    return encode({"files": results, "working": working}, VERSION)
 
 
 def decode_manifest(raw: bytes) -> Manifest:
-    files = decode(raw, VERSION, "a node's list of results")["files"] if raw else {}
-    manifest = {path: Entry(Stamp(*stamp), *rest) for path, (stamp, *rest) in files.items()}
-    paths = [*manifest, *(entry.stamp.link for entry in manifest.values() if entry.stamp.link)]
-    if any(part in ("", "..") for path in paths for part in path.split("/")):
-        raise Error("a node's list of results names a file outside its folder")
+    content = decode(raw, VERSION, "a node's list of results") if raw else {}
+    manifest = {}
+    for key, prefix in (("files", ""), ("working", WORKING)):
+        for path, (fields, *attempts) in content.get(key, {}).items():
+            stamp = Stamp(*fields)
+            if {"", ".."} & {*path.split("/"), *(stamp.link or ".").split("/")}:
+                raise Error("a node's list of results names a file outside its folder")
+            manifest[prefix + path] = Entry(stamp, *attempts)
     return manifest
 
 
-def current(manifests: Mapping[int, Manifest]) -> list[tuple[int, str]]:
+def is_working(path: str) -> bool:
+    return path.startswith(WORKING)
+
+
+def plain(path: str) -> str:
+    """Returns a path from the root of its own folder."""
+    return path.removeprefix(WORKING)
+
+
+def updated(manifest: Manifest, baseline: Baseline, stamps: Mapping[str, Stamp]) -> Manifest:
+    """Returns a node's list for what its folders hold now."""
+    new = {}
+    for path, stamp in stamps.items():
+        if path in manifest and manifest[path].stamp == stamp:
+            new[path] = manifest[path]
+        elif baseline.copies.get(path) != stamp:
+            new[path] = Entry(stamp, baseline.attempt, baseline.since.get(path, baseline.attempt))
+    return new
+
+
+def current(manifests: Mapping[int, Manifest]) -> list[File]:
     """Lists the nodes' files, less those that another node got a copy of and then wrote anew."""
     taken_over: dict[str, int] = {}
     for manifest in manifests.values():
@@ -75,21 +133,43 @@ def current(manifests: Mapping[int, Manifest]) -> list[tuple[int, str]]:
 
 
 def merge(manifests: Mapping[int, Manifest], prefer: int = 0) -> dict[str, int]:
-    """Chooses the files of one folder, and their nodes: first `prefer`, then the lowest."""
-    winners: dict[str, int] = {}
-    folders: set[str] = set()
-    for node, path in sorted(current(manifests), key=lambda key: (key[0] != prefer, key)):
-        parents = set(map(str, PurePosixPath(path).parents))
-        if path not in winners and path not in folders and not any(p in winners for p in parents):
-            winners[path] = node
-            folders |= parents
-    return winners
+    """Chooses the files of one node, and whose they are: first `prefer`'s, then the lowest's."""
+    files = sorted(current(manifests), key=lambda file: (file[0] != prefer, file))
+    return {path: node for node, path in _without_clashes({file: file[1] for file in files})}
 
 
-def local_folders(manifests: Mapping[int, Manifest]) -> dict[tuple[int, str], str]:
+def home_folders(manifests: Mapping[int, Manifest]) -> dict[File, str]:
     """Places each node's current files in the run's folder. Where names clash, all are kept."""
-    winners = merge(manifests)
-    return {
-        (node, path): RESULTS_FOLDER + ("" if winners.get(path) == node else f"-node-{node}")
-        for node, path in current(manifests)
+    files = sorted(current(manifests), key=lambda file: (is_working(file[1]), file))
+    folders = {
+        (node, path): f"{'working' if is_working(path) else RESULTS_FOLDER}-node-{node}"
+        for node, path in files
     }
+    winners = _without_clashes({file: plain(file[1]) for file in files})
+    return folders | dict.fromkeys(winners, RESULTS_FOLDER)
+
+
+def waiting(manifests: Mapping[int, Manifest]) -> set[File]:
+    """Returns the working folders' files that come home only if asked for. The newest fit first."""
+    stamps = {file: manifests[file[0]][file[1]].stamp for file in current(manifests)}
+    working = [file for file in stamps if is_working(file[1]) and not stamps[file].link]
+    room, count, left = UNASKED_BYTES, 0, set()
+    for file in sorted(working, key=lambda file: (-stamps[file].modified_ns, file)):
+        if stamps[file].size <= room and count < UNASKED_FILES:
+            room -= stamps[file].size
+            count += 1
+        else:
+            left.add(file)
+    return left
+
+
+def _without_clashes(paths: Mapping[File, str]) -> list[File]:
+    """Keeps each file whose path no earlier one needs, as a file or as a folder."""
+    kept, files, folders = [], set[str](), set[str]()
+    for file, path in paths.items():
+        parents = set(map(str, PurePosixPath(path).parents))
+        if path not in files and path not in folders and not parents & files:
+            kept.append(file)
+            files.add(path)
+            folders |= parents
+    return kept

@@ -11,7 +11,7 @@ from imagenet18.errors import Error
 from imagenet18.formats import event_types
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.files import decode, encode, renamed
-from imagenet18.formats.states import FINAL, State
+from imagenet18.formats.states import FINAL, STARTING, State
 
 VERSION = 2
 FILE = "run.json"
@@ -78,7 +78,10 @@ class RunRecord:
     node_states: list[str] = field(default_factory=list)  # while it starts, and as they ended
     progress: dict[str, dict[str, Any]] = field(default_factory=dict)  # each kind's last event
     unsaved: list[int] = field(default_factory=list)  # ranks that could not upload their results
+    first_attempt: int = 0  # the one that began the current job
+    needs_launcher: bool = False  # while it is queued, the launching command asks for machines
     fetched: bool = False
+    missed: list[int] = field(default_factory=list)  # ranks that the last fetch could not reach
     released: bool = False
     removed: bool = False  # `down` has deleted its folders on the nodes
 
@@ -89,6 +92,16 @@ class RunRecord:
     @property
     def attempt(self) -> int:
         return len(self.attempts)
+
+    @property
+    def job(self) -> int:
+        """Numbers the current job, by its first attempt. Its agents may have made more."""
+        return self.first_attempt or self.attempt
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the run cannot go on without the command that is launching it."""
+        return self.state in STARTING or (self.state == State.QUEUED and self.needs_launcher)
 
     @property
     def error(self) -> str | None:
@@ -145,6 +158,8 @@ class RunRecord:
 def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Brings a record of version 1 up to date. What is damaged stays so, for `decode` to name."""
     record = dict(renamed(record, cloud="handle"))
+    with suppress(KeyError, TypeError):
+        record.setdefault("first_attempt", record["handle"]["first_attempt"])
     with suppress(KeyError, TypeError):
         record["attempts"] = [renamed(each, lasting="non_retryable") for each in record["attempts"]]
     with suppress(KeyError, TypeError):

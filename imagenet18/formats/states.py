@@ -73,6 +73,7 @@ class NodeStatus:
     unsaved: bool = False  # its results could not be uploaded, and will go when the node does
     host: str = ""  # where a scheduler has put it
     stages: dict[str, float] = field(default_factory=dict)  # their seconds, once it is final
+    earlier: list[dict[str, Any]] = field(default_factory=list)  # the job's ended attempts
 
     @classmethod
     def lost(cls, why: str, time: float) -> Self:

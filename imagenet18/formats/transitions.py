@@ -14,6 +14,7 @@ from imagenet18.formats.states import STARTING, State
 
 class Queued(NamedTuple):
     reason: str
+    needs_launcher: bool = False  # no scheduler has the job, so this command must keep asking
 
 
 class Requested(NamedTuple):
@@ -57,9 +58,8 @@ class Placed(NamedTuple):
 
 
 class Restarted(NamedTuple):
-    """A scheduled job has restarted itself. These are its attempts, from number `first` on."""
+    """The agents have restarted the job. These are all of its attempts."""
 
-    first: int
     attempts: list[Attempt]
 
 
@@ -101,6 +101,7 @@ class Removed(NamedTuple):
 class Fetched(NamedTuple):
     speeds: list[Speed]
     progress: dict[str, Any]
+    missed: tuple[int, ...] = ()
 
 
 class Replaced(NamedTuple):
@@ -115,14 +116,25 @@ Afterwards = Held | Released | Removed | Fetched
 RunEvent = Change | Renting | Timed | Placed | Restarted | HandleChanged | Afterwards
 
 
-def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
-    """Returns the record after an event. An event that its state does not allow changes nothing."""
+def is_stale(job: int, record: RunRecord) -> bool:
+    """Whether a later job has begun, which is not for a command that knows only `job` to touch."""
+    return record.job > job
+
+
+def transition(record: RunRecord, event: RunEvent, job: int, now: float) -> RunRecord:
+    """Returns the record after an event of that job.
+
+    An event of an earlier job, or one that the state does not allow, changes nothing.
+    """
+    if is_stale(job, record):
+        return record
     waiting = record.state in (*STARTING, State.QUEUED)
     match event:
         case Replaced(new) if _is_later(new, record):
             return new
-        case Queued(reason) if not record.final:
-            return replace(record, state=State.QUEUED, reason=reason, node_states=[])
+        case Queued(reason, needs_launcher) if not record.final:
+            queued = replace(record, state=State.QUEUED, reason=reason, node_states=[])
+            return replace(queued, needs_launcher=needs_launcher)
         case Requested(attempt, fields) if waiting:
             return _request(replace(record, **fields), attempt)
         case Refused() if waiting:
@@ -142,8 +154,8 @@ def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
         case Placed(hosts) if not record.final:
             nodes = [replace(n, host=host) for n, host in zip(record.nodes, hosts, strict=False)]
             return replace(record, nodes=nodes)
-        case Restarted(first, attempts) if not record.final:
-            return _catch_up(record, attempts[record.attempt - first :])
+        case Restarted(attempts) if not record.final:
+            return _catch_up(record, attempts[record.attempt - record.job :])
         case Ended() if not record.final:
             return _end(record, event)
         case Cancelled() if not record.final:
@@ -161,31 +173,37 @@ def transition(record: RunRecord, event: RunEvent, now: float) -> RunRecord:
             return replace(_amend_attempt(record, paid_until=paid_until), released=True)
         case Removed() if record.final:
             return replace(record, removed=True)
-        case Fetched(speeds, progress) if record.final:
-            progress = record.progress | progress
-            return replace(record, fetched=True, unsaved=[], speeds=speeds, progress=progress)
+        case Fetched(speeds, progress, missed) if record.final:
+            fetched = replace(record, fetched=True, missed=list(missed), unsaved=[])
+            return replace(fetched, speeds=speeds, progress=record.progress | progress)
     return record
 
 
 def _is_later(new: RunRecord, old: RunRecord) -> bool:
-    if new.attempt != old.attempt:
-        return new.attempt > old.attempt
+    if (new.job, new.attempt) != (old.job, old.attempt):
+        return (new.job, new.attempt) > (old.job, old.attempt)
     return new.updated > old.updated and (new.final or not old.final)
 
 
 def _request(record: RunRecord, attempt: Attempt) -> RunRecord:
     earlier = record.attempts[-1]
     queued = earlier.stages.get(TimedStage.QUEUE, 0) + max(0, attempt.started - earlier.started)
-    attempt = replace(attempt, stages={TimedStage.QUEUE: queued})
+    attempt = replace(attempt, restart=earlier.restart, stages={TimedStage.QUEUE: queued})
     return replace(record, attempts=[*record.attempts[:-1], attempt])
 
 
 def _catch_up(record: RunRecord, attempts: list[Attempt]) -> RunRecord:
     """Ends the record's last attempt as the first of `attempts` did, and adds the others."""
-    if len(attempts) < 2:
-        return record
-    ours = replace(attempts[0], started=record.attempts[-1].started)  # with its time in the queue
-    return replace(record, attempts=[*record.attempts[:-1], ours, *attempts[1:]])
+    record = replace(record, first_attempt=record.job) if attempts[1:] else record
+    for theirs in attempts[:-1]:
+        ours = record.attempts[-1]
+        end = max(ours.started, theirs.ended or 0)
+        ended = replace(ours, ended=end, paid_until=end, stages=ours.stages | theirs.stages)
+        ended = replace(ended, state=theirs.state, error=theirs.error, step=theirs.step)
+        # The machines, and so their price and their deadline, are the same.
+        following = replace(ours, started=end, restart=ours.restart + 1, upfront_usd=0, stages={})
+        record = replace(record, attempts=[*record.attempts[:-1], ended, following])
+    return record
 
 
 def _end(record: RunRecord, event: Ended) -> RunRecord:

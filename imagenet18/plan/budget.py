@@ -29,6 +29,7 @@ class Budget:
     seconds: float
     usd: float | None
     reason: str
+    per_job: bool = False  # each job has this long, from when it is started
 
 
 def job_time_limit(options: Options, fleet: Fleet, slowest: float | None) -> Budget | None:
@@ -37,13 +38,14 @@ def job_time_limit(options: Options, fleet: Fleet, slowest: float | None) -> Bud
         reason = min(limits, key=limits.__getitem__)
         if limits[reason] < 1:
             raise UsageError(f"{reason} allows the job no time", "give more, or leave it out")
-        return Budget(limits[reason], None, reason) if limits[reason] < math.inf else None
+        is_limited = limits[reason] < math.inf
+        return Budget(limits[reason], None, reason, per_job=True) if is_limited else None
     if slowest is None:
         return None
     seconds = math.ceil((_FACTOR * slowest + _SLACK_SECONDS) / 60) * 60
-    if fleet.max_time_limit and fleet.max_time_limit < seconds:
-        return Budget(fleet.max_time_limit, None, "the scheduler's maximum")
-    return Budget(seconds, None, "the default")
+    if fleet.job_limit and fleet.job_limit < seconds:
+        return Budget(fleet.job_limit, None, "the scheduler's maximum", per_job=True)
+    return Budget(seconds, None, "the default", per_job=True)
 
 
 def make_budget(

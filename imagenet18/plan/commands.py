@@ -1,12 +1,10 @@
-"""Builds each node's command. A dry run prints, and a launch runs, what `node_commands` returns."""
+"""Turns a plan into the job that its agents get, and so into each node's command."""
 
 import os
 import posixpath
-from string import Template
-from typing import NamedTuple
 
-from imagenet18.formats import outputs
-from imagenet18.formats.job import DEFAULT_PORT, PIP_LINK
+from imagenet18.formats.job import PIP_LINK, Command, Job, NodeSpec, command
+from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.script_options import parse_env
 from imagenet18.recipe.rings import STRIPING_ENV, nccl_rings
@@ -14,36 +12,42 @@ from imagenet18.recipe.rings import STRIPING_ENV, nccl_rings
 LOOPBACK = "127.0.0.1"
 
 
-class NodeCommand(NamedTuple):
-    rank: int
-    env: dict[str, str]
-    argv: list[str]
-
-
 def master_address(plan: Plan) -> str:
     alone = plan.fleet.machines == 1
     return plan.options.master_addr or (LOOPBACK if alone else plan.fleet.nodes[0].address)
 
 
-def node_commands(plan: Plan) -> list[NodeCommand]:
-    commands = []
-    for rank, node in enumerate(plan.fleet.nodes):
-        legacy = plan.options.launcher == "launch" and node.has_launch_module
-        argv = [
-            node.python,
-            "-m",
-            *(["torch.distributed.launch", "--use-env"] if legacy else ["torch.distributed.run"]),
-            f"--nproc_per_node={plan.fleet.gpus_per_machine}",
-            f"--nnodes={plan.fleet.machines}",
-            f"--node_rank={rank}",
-            f"--master_addr={master_address(plan)}",
-            f"--master_port={DEFAULT_PORT}",
-            # Or the launcher takes a script's --log for an abbreviation of its own flags.
-            *(["--"] if plan.workload.script else []),
-            *map(_escape_macros, plan.workload.argv),
-        ]
-        commands.append(NodeCommand(rank, _node_env(plan, rank), argv))
-    return commands
+def job_of(plan: Plan, run_id: str) -> Job:
+    """Returns all of the job that is the same on every provider."""
+    fleet, options, workload = plan.fleet, plan.options, plan.workload
+    nodes = [NodeSpec(node.python, _node_env(plan, n)) for n, node in enumerate(fleet.nodes)]
+    return Job(
+        run_id=run_id,
+        machines=fleet.machines,
+        nodes=nodes[:1] if nodes.count(nodes[0]) == len(nodes) else nodes,
+        argv=workload.argv,
+        launcher="launch" if options.launcher == "launch" else "run",
+        processes=fleet.gpus_per_machine,
+        on_gpu=fleet.on_gpu,
+        script=workload.script,
+        results=workload.logdir,
+        env=parse_env(options.env),
+        secret_names=list(options.secret),
+        has_code=bool(workload.code),
+        needs_weights=bool(workload.weights),
+        files={name: content.decode() for name, content in workload.files.items()},
+        packages=list(workload.packages),
+        pip=list(options.pip),
+        master_addr=master_address(plan),
+        first_attempt=plan.attempt,
+        max_restarts=options.max_restarts,
+        stall_seconds=None if workload.script else seconds_in(options.stall_timeout),
+    )
+
+
+def node_commands(plan: Plan) -> list[Command]:
+    job = job_of(plan, "")
+    return [command(job, rank, plan.attempt) for rank in range(job.machines)]
 
 
 def _node_env(plan: Plan, rank: int) -> dict[str, str]:
@@ -68,12 +72,4 @@ def _node_env(plan: Plan, rank: int) -> dict[str, str]:
     base = ".." if workload.script else ""  # a script runs one folder down
     paths = [posixpath.join(base, path) for path in ours if path] + [theirs.get("PYTHONPATH", "")]
     env |= node.env | workload.env | theirs
-    if workload.script:
-        env["IMAGENET18_RESULTS"] = f"../{workload.logdir}/{outputs.folder_name(rank)}"
     return env | ({"PYTHONPATH": os.pathsep.join(filter(None, paths))} if any(paths) else {})
-
-
-def _escape_macros(argument: str) -> str:
-    """Escapes `$$` and `$local_rank`, which torch's launcher expands in its workers' arguments."""
-    expanded = Template(argument).safe_substitute(local_rank="")
-    return argument if expanded == argument else argument.replace("$", "$$")

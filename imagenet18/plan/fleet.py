@@ -42,7 +42,6 @@ class NodeConfig:
     address: str = MASTER_PLACEHOLDER
     env: dict[str, str] = field(default_factory=dict)
     interface: str | None = None  # the one that holds `address`
-    has_launch_module: bool = True
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,12 @@ class Fleet:
     billing: Billing | None = None
     needs_replica: bool = False  # node 1 also writes checkpoints, since only nodes hold them
     ephemeral: bool = False  # the nodes are new, so they hold only what is sent or in their image
-    scheduled: bool = False  # a scheduler's job, which has a time limit and restarts itself
-    max_time_limit: float | None = None  # the most seconds that the scheduler allows a job
+    job_limit: float | None = None  # each job needs a time limit, of at most so many seconds
+    packs_data: bool = False  # the job itself packs a dataset that the nodes can read
+    is_this_computer: bool = False
+    destination: str = "each node"  # of the uploads, in words
+    submission: tuple[str, ...] = ()  # what follows the uploads, in words
+    left_out: tuple[str, ...] = ()  # what a launch adds to the commands that a dry run prints
     shares_cores: bool = False  # its processes divide one computer's cores, so more are no faster
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -102,10 +105,6 @@ class Fleet:
     @property
     def world(self) -> int:
         return self.machines * self.gpus_per_machine
-
-    @property
-    def is_this_computer(self) -> bool:
-        return not (self.data_cache or self.scheduled)
 
     @property
     def train_images(self) -> int | None:

@@ -94,7 +94,7 @@ def forecast(
         validated=validated_epochs(epochs, settings.val_every),
     )
     found = estimate(scenario)
-    needs_a_time_limit = fleet.scheduled and fleet.on_gpu
+    needs_a_time_limit = fleet.job_limit and fleet.on_gpu
     if not (fleet.hardware or needs_a_time_limit or found.basis.kind == "measured"):
         return None
     seconds = dict(zip((epoch.number for epoch in epochs), found.epochs, strict=True))

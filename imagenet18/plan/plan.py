@@ -119,7 +119,7 @@ def make_plan(
         expected = forecast(fleet, training, workload.data.path, past.epochs_done, measured)
         extensions = possible_extensions(fleet, training, workload.data.path)
     slowest = expected.seconds_with_extensions * expected.slowest if expected else None
-    if fleet.scheduled:
+    if fleet.job_limit:
         budget = job_time_limit(options, fleet, slowest)
     else:
         budget = make_budget(options, fleet.billing, slowest, past.spent)
@@ -151,7 +151,7 @@ def make_plan(
         if training.settings.optimizer == "kfac" and expected.basis.kind != "measured":
             notes.append("The estimate is for SGD. It leaves out K-FAC's arithmetic and messages.")
         if budget:
-            jobs = 1 + options.max_restarts * fleet.scheduled
+            jobs = 1 + options.max_restarts * budget.per_job
             warnings += _budget_warnings(replace(budget, seconds=jobs * budget.seconds), expected)
     return Plan(
         run=run,

@@ -245,8 +245,6 @@ def _check_settings(settings: TrainConfig, fleet: Fleet) -> list[str]:
     if problems and fleet.world > 1:
         raise UsageError(problems[0], "leave the flag out")
     notes += [f"{problem}; one rank does not use it." for problem in problems]
-    if fleet.scheduled and settings.logdir != TrainConfig.logdir:
-        raise UsageError("a scheduled job's results go in its own folder", "leave --logdir out")
     if settings.bench == "network" and fleet.world == 1:
         raise UsageError("one process has no network to measure", "give --machines 2 or more")
     path = None if settings.auto_resume or settings.resume == INITIAL_WEIGHTS else settings.resume

@@ -58,11 +58,8 @@ def place_data(options: Options, fleet: Fleet) -> Data | None:
     """Decides where the nodes find `--data`."""
     if not (data := options.data or (None if options.script else fleet.default_data)):
         return None
-    for path in (data, *options.labels) if fleet.scheduled else ():
-        if path.startswith(ON_NODE) and not path.removeprefix(ON_NODE).startswith(("/", "~")):
-            raise UsageError(f"{path} is a relative path", "write node:/PATH or node:~/PATH")
     on_nodes = data.startswith(ON_NODE) or not (fleet.data_cache or is_url(data))
-    if fleet.scheduled and on_nodes and not (options.script or data in GENERATED_DATA):
+    if fleet.packs_data and on_nodes and not (options.script or data in GENERATED_DATA):
         return Data(f"{DATA_LINK}/dataset", unpacked=data.removeprefix(ON_NODE))
     if data in GENERATED_DATA or (fleet.data_cache and data.startswith(ON_NODE)):
         return Data(data.removeprefix(ON_NODE))

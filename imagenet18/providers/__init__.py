@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from imagenet18.errors import Error, UsageError
 
 if TYPE_CHECKING:
     from imagenet18.plan.options import Options
-    from imagenet18.providers.base import Provider
+    from imagenet18.providers.base import Cloud, Provider
 
 # Each provider's name, and its class as MODULE:NAME.
 PROVIDERS = {
@@ -67,7 +67,10 @@ def get_provider(options: "Options") -> "Provider":
     return provider_class(options.provider)(options)
 
 
-def providers_with(capability: type, options: "Options") -> list[Any]:
-    """Returns every provider that has an optional protocol, each with these options."""
-    names = [name for name in PROVIDERS if issubclass(provider_class(name), capability)]
-    return [get_provider(load_options(options.values() | {"provider": name})) for name in names]
+def provider_like(name: str, options: "Options") -> "Provider":
+    """Returns another provider, with those of these options that it takes."""
+    return get_provider(load_options(options.values() | {"provider": name}))
+
+
+def clouds(options: "Options") -> list["Cloud"]:
+    return [cast("Cloud", provider_like(name, options)) for name in RENTING]

@@ -1,26 +1,31 @@
-"""The interface of a provider, and the small protocols for what only some can do."""
+"""The interface of a provider, and the job that it is given."""
 
 import hmac
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
-from imagenet18.errors import Error
-from imagenet18.formats.job import CompileCacheSpec, DataSpec, NodeJob
+from imagenet18.errors import Error, UsageError
+from imagenet18.formats.attempts import attempts_of_job
+from imagenet18.formats.job import CompileCacheSpec, DataSpec, Job
 from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.states import NodeStatus
-from imagenet18.formats.transitions import RunEvent
-from imagenet18.plan.commands import master_address, node_commands
+from imagenet18.formats.transitions import Restarted, RunEvent
+from imagenet18.plan.commands import job_of
 from imagenet18.plan.fleet import DataSize, Finding, Fleet, Spec
-from imagenet18.plan.options import Options, seconds_in
+from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.remote_data import size_in_store
+from imagenet18.providers import clouds
+from imagenet18.providers.survey import size_in_store
 from imagenet18.store import is_url
 from imagenet18.store.base import Store
-from imagenet18.training_tools import tool_argv
+
+if TYPE_CHECKING:
+    from imagenet18.providers.capacity import CapacityReport, Demand
 
 Log = Callable[[str], None]
 
@@ -50,14 +55,13 @@ class RunContext(Protocol):
 
 
 @dataclass(frozen=True)
-class Job:
-    """One attempt at a run, for all of its nodes."""
+class Launch:
+    """A plan, with all else that its job needs from this computer."""
 
     plan: Plan
-    token: str
-    previous: RunRecord | None  # the record as the last attempt left it
-    followed: bool
-    secrets: dict[str, str] = field(repr=False)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    token: str = ""
+    previous: RunRecord | None = None  # the record as the last job left it
     kept_by: RunContext | None = None  # another run, whose machines this one is to use
     master_key: bytes = field(default=b"", repr=False)  # for a compile cache in a bucket
 
@@ -68,69 +72,54 @@ class Job:
             return ""
         return hmac.digest(self.master_key, str(self.plan.compile_store).encode(), "sha256").hex()
 
-    def node_jobs(self, run_id: str, deadline: float | None) -> list[NodeJob]:
-        """Returns each agent's job, for the provider to add its hooks to."""
-        plan, workload = self.plan, self.plan.workload
-        data = None
-        if workload.data and (source := workload.data.source) and plan.fleet.data_cache:
-            name, url = workload.data.path.rpartition("/")[2], source if is_url(source) else None
-            data = DataSpec(url, plan.fleet.data_cache, name, workload.data.variants)
-        comes_later = (data and data.source) or (workload.data and workload.data.unpacked)
-        compile_cache = None
-        if store := plan.compile_store:
-            compile_cache = CompileCacheSpec(plan.fleet.compile_cache, store, self.signing_key)
-        shared = NodeJob(
-            run_id=run_id,
-            node=0,
-            machines=plan.fleet.machines,
-            results=workload.logdir,
-            token=self.token,
-            master_addr=master_address(plan),
-            attempt=plan.attempt,
-            script=workload.script,
-            stall_seconds=None if workload.script else seconds_in(plan.options.stall_timeout),
-            deadline=deadline,
-            followed=self.followed and plan.options.max_restarts > 0,
+    def job(self, record: RunRecord) -> Job:
+        """Returns the job of agents that this computer starts."""
+        job, attempt = planned_job(self.plan, record.id), record.attempts[-1]
+        cache = job.compile_cache and replace(job.compile_cache, secret=self.signing_key)
+        return replace(
+            job,
             secrets=self.secrets,
-            data=data,
-            compile_cache=compile_cache,
+            token=self.token,
+            protected=list(self.plan.workload.protected),
+            max_restarts=job.max_restarts - attempt.restart,
+            deadline=attempt.deadline,
+            compile_cache=cache,
         )
-        return [
-            replace(
-                shared,
-                node=rank,
-                env=env,
-                argv=argv,
-                needs_weights=bool(workload.weights) and rank == 0,
-                protected=list(workload.protected) if rank == 0 else [],
-                check=self._check(rank, env, argv[0], has_data=not comes_later),
-            )
-            for rank, env, argv in node_commands(plan)
-        ]
 
-    def _check(self, rank: int, env: dict[str, str], python: str, has_data: bool) -> list[str]:
-        fleet, workload = self.plan.fleet, self.plan.workload
-        # A remote node's GPUs are tried first, so that a broken one is named before any start.
-        gpus = (
-            fleet.gpus_per_machine
-            if fleet.on_gpu and (fleet.data_cache or fleet.scheduled) and not workload.script
-            else 0
-        )
-        trainer = None if workload.script else workload.argv[2:]
-        arguments = {"world": fleet.world, "node": rank, "gpus": gpus, "has_data": has_data}
-        arguments["is_ours"] = python == sys.executable and not fleet.data_cache
-        path = fleet.nodes[rank].env if workload.script else env
-        tool = tool_argv("check_node", argv=trainer, **arguments)
-        variables = [*self.plan.options.env, f"PYTHONPATH={path.get('PYTHONPATH', '')}"]
-        return ["env", *variables, python, *tool]
+
+def planned_job(plan: Plan, run_id: str) -> Job:
+    """Returns the plan's job, with where its data and its compile cache come from."""
+    job, fleet, data = job_of(plan, run_id), plan.fleet, plan.workload.data
+    if data and data.source and fleet.data_cache:
+        name, url = data.path.rpartition("/")[2], data.source if is_url(data.source) else None
+        job = replace(job, data=DataSpec(url, fleet.data_cache, name, data.variants))
+    if plan.compile_store:
+        job = replace(job, compile_cache=CompileCacheSpec(fleet.compile_cache, plan.compile_store))
+    # A remote node's GPUs are tried first, so that a broken one is named before any start.
+    tries_gpus = fleet.on_gpu and not (fleet.is_this_computer or job.script)
+    comes_later = (job.data and job.data.source) or (data and data.unpacked)
+    check = {
+        "gpus": fleet.gpus_per_machine if tries_gpus else 0,
+        "has_data": not comes_later,
+        "is_ours": fleet.nodes[0].python == sys.executable and not fleet.data_cache,
+    }
+    return replace(job, check=check)
+
+
+def is_fresh(status: NodeStatus, seconds: float) -> bool:
+    return status.final or abs(time.time() - status.time) < seconds
+
+
+def record_restarts(run: RunContext, statuses: list[NodeStatus | None]) -> None:
+    """Adds to the record the attempts that the agents have made since it last heard of them."""
+    attempts = attempts_of_job(statuses, run.record.job)
+    if run.record.job + len(attempts) - 1 > run.record.attempt:
+        run.apply(Restarted(attempts))
 
 
 class Provider(ABC):
     options_type: ClassVar[type[Options]] = Options
     poll_seconds: ClassVar[float] = 1
-    results_outlive_nodes: ClassVar[bool] = False  # even with no artifact store
-    leaves_folders: ClassVar[bool] = True  # on the nodes, after a release, until `remove`
-    queues_in_submit: ClassVar[bool] = False  # so a queued run still needs the launching command
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -144,12 +133,12 @@ class Provider(ABC):
         """Looks for whatever would fail. Also returns what it found, for `Spec.resolved`."""
 
     @abstractmethod
-    def submit(self, job: Job, run: RunContext, log: Log) -> None:
+    def submit(self, launch: Launch, run: RunContext, log: Log) -> None:
         """Starts the job, and applies `Started` or `Queued`. It saves its handle before it acts."""
 
     @abstractmethod
     def poll(self, run: RunContext) -> list[NodeStatus]:
-        """Returns each node's status in the current attempt."""
+        """Returns each node's status, and records any restarts that the agents have made."""
 
     @abstractmethod
     def results(self, run: RunContext, rank: int) -> Store:
@@ -159,6 +148,13 @@ class Provider(ABC):
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
         """Asks the workers to save and stop, or else ends them at once."""
 
+    def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
+        """Gives back all that costs money. Without `wait`, only if the job has ended by itself."""
+        return True
+
+    def remove(self, run: RunContext, but: Collection[int] = ()) -> None:  # noqa: B027 (optional)
+        """Deletes the nodes' working folders, but for these ranks'."""
+
     def choices(self) -> dict[str, Options]:
         """Returns the options for each type of machine that will do, in order of preference."""
         return {"": self.options}
@@ -167,22 +163,13 @@ class Provider(ABC):
         """Returns a new attempt's handle. Raises if another computer has begun that attempt."""
         return None
 
-    def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
-        """Gives back all that costs money. Without `wait`, only if the job has ended by itself."""
-        return True
-
-    def has_machines(self, record: RunRecord) -> bool:
-        """Whether an attempt that is still provisioning has rented anything."""
-        return False
-
-    def remove(self, run: RunContext) -> None:  # noqa: B027 (optional)
-        """Deletes the nodes' working folders."""
-
     def measure_data(self) -> DataSize | None:
         """Counts the images of data that is not on this computer, if it can be reached."""
-        return size_in_store(self.options)
+        if is_url(self.options.data or "") and any(c.seems_used() for c in clouds(self.options)):
+            return size_in_store(self.options)
+        return None
 
-    def try_nodes(self, job: Job) -> Finding:
+    def try_nodes(self, launch: Launch) -> Finding:
         """Sets up and checks the nodes as `submit` would, and leaves nothing. Raises as it does."""
         detail = "they exist only once the run starts, so their packages and GPUs are checked then"
         return Finding("nodes", "ok", detail)
@@ -194,6 +181,14 @@ class Provider(ABC):
     def dry_run(self, plan: Plan) -> dict[str, Any]:
         """Returns what `submit` would send, as keys for the dry run's JSON."""
         return {}
+
+    def permissions(self) -> dict[str, Any]:
+        """Returns the policy or the role that a user needs."""
+        return {}
+
+    def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
+        """Returns the command that runs a line of shell in a node's folder."""
+        raise UsageError(f"{run.record.provider} opens no shell on its nodes")
 
     @staticmethod
     def load(record: RunRecord, folder: Path) -> RunRecord:
@@ -207,44 +202,44 @@ class Search(NamedTuple):
     problems: list[Error]  # what could not be searched
 
 
-@runtime_checkable
-class Discoverable(Protocol):
-    """Its runs are kept in an artifact store, and can be found from another computer."""
+class NotSearchedError(Error):
+    """A cloud was not searched, since there are no credentials for it. That is no failure."""
 
+
+class UnusedCloudError(NotSearchedError):
+    """A cloud has no credentials, and nothing on this computer suggests that it is used."""
+
+
+class Cloud(Provider):
+    """A provider that rents machines. It has prices, and any computer can find its runs."""
+
+    @abstractmethod
+    def seems_used(self) -> bool:
+        """Guesses, with no slow import and no network, whether there may be credentials."""
+
+    @abstractmethod
     def find_runs(self, known: set[str]) -> Search: ...
 
+    @abstractmethod
+    def capacity(self, demand: "Demand") -> "CapacityReport":
+        """Asks where a fleet could be had, and changes nothing. Raises if it is found nowhere."""
 
-@runtime_checkable
-class HasShell(Protocol):
-    def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]: ...
-
-
-@runtime_checkable
-class HasRole(Protocol):
-    def role(self) -> dict[str, Any]:
-        """Returns the RBAC role that a user needs."""
-
-
-@runtime_checkable
-class ReusesMachines(Protocol):
-    def hold(self, run: RunContext, seconds: float) -> bool:
-        """Keeps an ended attempt's machines this long. Returns False if it cannot."""
-
-    def can_reuse(self, run: RunContext) -> bool:
-        """Whether a launch from this computer could take over the run's kept machines."""
-
-    def inherit(self, kept_by: RunContext, options: Options, typed: Collection[str]) -> Options:
-        """Returns a new run's options on kept machines. `typed` names those given as flags."""
-
-
-@runtime_checkable
-class Cloud(Protocol):
-    """It has prices, a choice of machines, and permissions to ask for."""
-
+    @abstractmethod
     def quote(self) -> Any:
         """Returns today's prices, for `Spec.resolved`."""
 
+    @abstractmethod
     def alternatives(self, small: bool = False) -> list[Options]:
         """Returns the options for each large or named type of machine, or for each of the rest."""
 
-    def permissions(self) -> dict[str, Any]: ...
+    @abstractmethod
+    def hold(self, run: RunContext, seconds: float) -> bool:
+        """Keeps an ended job's machines this long. Returns False if it cannot."""
+
+    @abstractmethod
+    def can_reuse(self, run: RunContext) -> bool:
+        """Whether a launch from this computer could take over the run's kept machines."""
+
+    @abstractmethod
+    def inherit(self, kept_by: RunContext, options: Options, typed: Collection[str]) -> Options:
+        """Returns a new run's options on kept machines. `typed` names those given as flags."""

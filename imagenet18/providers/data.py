@@ -1,13 +1,13 @@
 """Gets a dataset on this computer into a form and a place in which the nodes can read it."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from imagenet18.debug import ignoring
-from imagenet18.errors import Error, UnreachableError, UsageError
+from imagenet18.errors import Error, UsageError
 from imagenet18.formats import pack
 from imagenet18.formats.job import DATA_LINK
 from imagenet18.formats.pack import Manifest
@@ -17,52 +17,49 @@ from imagenet18.paths import home
 from imagenet18.plan.fleet import short_hash
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.workload import Data
-from imagenet18.polling import poll
+from imagenet18.polling import retry
 from imagenet18.providers.base import Log, User
 from imagenet18.providers.survey import local_source, packing_arguments, read_manifest, survey
 from imagenet18.remote.connection import Connection
 from imagenet18.store import is_url, list_data, open_store
 from imagenet18.store.base import MissingError, Store
+from imagenet18.store.mirror import DataFile, copy_pack, lacking, pack_files, sha256_of
 from imagenet18.text import amount, plural
 from imagenet18.training_tools import call_tool
 
 _USD_PER_GB_MONTH = 0.023
 _UPLINKS_MBIT = (20, 1000)
-_RETRY_SECONDS = 100  # a worker waits a little longer for a shard that is on its way
-
-
-class _File(NamedTuple):
-    path: Path
-    size: int
-    sha256: str
+_RETRY_SECONDS = 300  # without a file arriving; by then the workers count as stalled
 
 
 class _Content(NamedTuple):
-    """A dataset's files by name: those needed before the workers start, and the rest."""
+    """A dataset on this computer: a pack, or for a script, any files."""
 
     id: str
-    first: dict[str, _File]
-    later: dict[str, _File]
+    folder: Path
+    files: list[DataFile]
     manifest: Manifest | None
 
 
 def _read_content(source: Path, variants: list[str] | None) -> _Content:
     """Lists a pack's files, or for a script, hashes whatever is there."""
+
+    def describe(name: str) -> DataFile:
+        path = source.parent / name
+        return DataFile(name, path.stat().st_size, sha256_of(path))
+
     if variants is None:
-        listed = list(list_data(str(source), None))
-        paths = {source.name + suffix: Path(folder, file.name) for folder, file, suffix in listed}
-        described = in_parallel(lambda p: _File(p, p.stat().st_size, _sha256(p)), paths.values(), 8)
-        files = dict(zip(paths, described, strict=True))
+        listed = [source.name + suffix for _, _, suffix in list_data(str(source), None)]
+        files = in_parallel(describe, listed, 8)
         if not files:
             raise UsageError(f"{source} holds no files")
-        return _Content(short_hash(ascii({n: f.sha256 for n, f in files.items()})), files, {}, None)
-    if not (manifest := Manifest.decode(open_store(str(source)).read(pack.FILE), source)):
+        digest = short_hash(ascii({file.name: file.sha256 for file in files}))
+        return _Content(digest, source.parent, files, None)
+    manifest = Manifest.decode(open_store(str(source)).read(pack.FILE), source)
+    if not manifest:
         raise UsageError(f"{source} is no longer a whole pack")
-    first, later = (
-        {n: _File(source / n, manifest.size([n]), manifest.files[n]["sha256"]) for n in names}
-        for names in manifest.transfer_order(variants)
-    )
-    return _Content(manifest.id, first, later, manifest)
+    first, later = manifest.transfer_order(variants)
+    return _Content(manifest.id, source, pack_files(manifest, first + later), manifest)
 
 
 def stage(
@@ -89,8 +86,7 @@ def stage(
     else:
         every_size = [f"-sz/{side}" for side in manifest.resolutions] if manifest else None
         content = _read_content(source, every_size)
-        files = content.first | content.later
-        name, size = content.id, sum(file.size for file in files.values())
+        name, size = content.id, sum(file.size for file in content.files)
 
     destination = f"{root}/{name}"
     store, sent = open_store(destination, profile), dict[str, int]()
@@ -104,7 +100,7 @@ def stage(
         if recipe:
             call_tool("prepare", destination=destination, profile=profile, warned=True, **recipe)
         else:
-            _send(files, store, user.log)
+            _send(content.folder, store, user.log, content.files)
             store.write(last, manifest.encode() if manifest else b"")
     return destination if data.variants else f"{destination}/{source.name}"
 
@@ -126,71 +122,67 @@ class DataUploader:
     def __init__(self, source: Path, data: Data, cache: str, run_id: str, log: Log) -> None:
         self._content = _read_content(source, data.variants)
         self._cache = f"{cache}/{self._content.id}"
-        self._folder = data.path if self._content.manifest else DATA_LINK
-        self._marker = f"{pack.ARRIVING}{run_id}"
-        self._stores: list[Store] = []
-        self._log = log
+        self._data, self._run_id, self._log = data, run_id, log
+        self._unfinished: list[Iterator[None]] = []
 
     def send_first(
         self, nodes: list[Node], one_per_disk: list[Node], connect: Callable[[Node], Connection]
     ) -> None:
-        def send(store: Store) -> None:
-            if manifest := self._content.manifest:
-                store.write(self._marker, b"")
-                store.write(pack.FILE, manifest.encode())
-            _send(self._content.first, store, self._log)
+        """Sends what the workers need in order to start."""
+        content, variants = self._content, self._data.variants or []
 
-        link = ["sh", "-c", 'mkdir -p "$0" && ln -sfn "$0" "$1"', self._cache, DATA_LINK]
-        in_parallel(lambda node: connect(node).run(link, node.folder), nodes)
-        self._stores = [connect(n).files(f"{n.folder}/{self._folder}") for n in one_per_disk]
-        in_parallel(send, self._stores)
+        def link(node: Node) -> None:
+            argv = ["sh", "-c", 'mkdir -p "$0" && ln -sfn "$0" "$1"', self._cache, DATA_LINK]
+            result = connect(node).run(argv, node.folder)
+            if result.status:
+                raise Error(f"cannot make a place for the data on {node.host}: {result.message}")
+
+        def send(node: Node) -> None:
+            folder = self._data.path if content.manifest else DATA_LINK
+            store = connect(node).files(f"{node.folder}/{folder}")
+            copy_files = partial(_send, content.folder, store, self._log)
+            if not content.manifest:
+                copy_files(content.files)
+                return
+            steps = copy_pack(content.manifest, store, variants, self._run_id, copy_files)
+            next(steps)
+            self._unfinished.append(steps)
+
+        in_parallel(link, nodes)
+        in_parallel(send, one_per_disk)
 
     def finish(self) -> None:
-        """Sends the later phases' data, for a job that has not started."""
-        in_parallel(self._send_later, self._stores)
+        """Sends the later phases' data."""
+        in_parallel(list, self._unfinished)
 
     def send_the_rest(self) -> None:
-        """Sends the later phases' data beside the training, which no failure here may end."""
-
-        def send(store: Store) -> None:
-            for spent in poll(10 * _RETRY_SECONDS):
-                with ignoring(*([UnreachableError] if spent < _RETRY_SECONDS else [])):
-                    self._send_later(store)
-                    return
-
-        lacking = "The run goes on, and will end when it needs the data that is not sent yet"
+        """Sends the later phases' data beside the training."""
+        goes_on = "The run goes on, and will end when it needs the data that is not sent yet"
         try:
-            in_parallel(send, self._stores)
+            self.finish()
         except (Error, OSError) as error:
-            self._log(f"Warning: {error}\n{lacking}; a restart or `resume` sends it.")
+            problem = error.problem if isinstance(error, Error) else error
+            fix = "`stop` it and `resume` it, which sends the rest"
+            raise Error(f"the upload of the data broke: {problem}\n{goes_on}", fix) from error
         except KeyboardInterrupt:
-            self._log(f"{lacking}; `resume` then sends it.")
+            self._log(f"{goes_on}; `resume` then sends it.")
             raise
 
-    def _send_later(self, store: Store) -> None:
-        _send(self._content.later, store, self._log)
-        store.remove([self._marker])
 
+def _send(folder: Path, store: Store, log: Log, files: list[DataFile]) -> None:
+    """Sends the files that the store lacks, and outlasts a broken connection."""
 
-def _send(files: dict[str, _File], store: Store, log: Log) -> None:
-    """Sends the files that the store lacks. Writes are atomic, so the right size proves a file."""
+    patience = _RETRY_SECONDS if store.is_disk else 0  # S3's client has its own retries
 
-    def send(name: str) -> None:
-        if _sha256(files[name].path) != files[name].sha256:
-            raise Error(f"{files[name].path} does not match its checksum", pack.REPAIR)
-        store.put(files[name].path, name)
+    def send(file: DataFile) -> None:
+        if sha256_of(folder / file.name) != file.sha256:
+            raise Error(f"{folder / file.name} does not match its checksum", pack.REPAIR)
+        retry(lambda: store.put(folder / file.name, file.name), patience)
 
-    present = {file.name: file.size for file in store.walk()}
-    if missing := [name for name, file in files.items() if present.get(name) != file.size]:
-        log(
-            f"Sending {plural(len(missing), 'file')}, {amount(sum(files[n].size for n in missing))}"
-        )
+    missing = retry(lambda: lacking(store, files), patience)
+    if missing:
+        log(f"Sending {plural(len(missing), 'file')}, {amount(sum(f.size for f in missing))}")
         in_parallel(send, missing, width=4)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _describe_upload(missing: int, size: int, destination: str) -> str:

@@ -1,6 +1,5 @@
 """Runs every node on this computer, each in a folder of its own."""
 
-import json
 import os
 import shutil
 import socket
@@ -11,14 +10,13 @@ from pathlib import Path
 from imagenet18 import bundle
 from imagenet18.debug import ignoring
 from imagenet18.errors import UsageError
-from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import JOB_FILE
+from imagenet18.formats.job import Job
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.paths import GENERATED_DATA, absolute, home
 from imagenet18.plan.commands import LOOPBACK
 from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec, describe_nodes
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.base import Job, Log, RunContext, User
+from imagenet18.providers.base import Launch, Log, RunContext, User
 from imagenet18.providers.data import packs_folder, stage, with_moved_pack
 from imagenet18.providers.deploy import relative_results
 from imagenet18.providers.nodes import NodeProvider
@@ -62,6 +60,7 @@ class LocalProvider(NodeProvider):
             compile_cache=os.environ.get("TORCHINDUCTOR_CACHE_DIR")
             or str(home() / "compile-cache"),
             key="local",
+            is_this_computer=True,
             default_data="demo",
             needs_replica=machines > 1,
             shares_cores=not on_gpu,
@@ -83,19 +82,22 @@ class LocalProvider(NodeProvider):
     def stage(self, plan: Plan, user: User) -> str | None:
         return stage(plan, user, str(packs_folder()))
 
-    def try_nodes(self, job: Job) -> Finding:
-        first = _node(home(), 0, job.plan.fleet.nodes[0].python, job.plan.workload.logdir)
-        return self.try_on(job, [first], lambda _: LocalConnection())
+    def try_nodes(self, launch: Launch) -> Finding:
+        first = _node(home(), 0, launch.plan.fleet.nodes[0].python, launch.plan.workload.logdir)
+        return self.try_on(launch, [first], lambda _: LocalConnection())
 
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
-        fleet, logdir = job.plan.fleet, job.plan.workload.logdir
-        before = job.previous.nodes if job.previous else []
+    def job_for(self, launch: Launch, run: RunContext) -> Job:
+        return replace(launch.job(run.record), packages=[])  # this Python has ours, or says so
+
+    def acquire(self, launch: Launch, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
+        fleet, logdir = launch.plan.fleet, launch.plan.workload.logdir
+        before = launch.previous.nodes if launch.previous else []
         if before and Path(logdir).is_absolute() and before[0].results != logdir:
             raise UsageError(f"{logdir} belongs to the run that this one was copied from")
         nodes = [
             _node(run.folder, n, config.python, logdir) for n, config in enumerate(fleet.nodes)
         ]
-        return nodes, job.plan
+        return nodes, launch.plan
 
     def connect(self, run: RunContext, node: Node) -> LocalConnection:
         return LocalConnection()
@@ -110,17 +112,15 @@ class LocalProvider(NodeProvider):
             )
         nodes = []
         for old in record.nodes:
-            new = _node(folder, old.rank, old.python, results := relative_results(old))
-            if new != old:
-                with ignoring(OSError, ValueError):
-                    if Path(old.folder).exists() and not Path(old.folder).samefile(new.folder):
-                        # A copy must not touch the original's --logdir.
-                        results = "results" if Path(results).is_absolute() else results
-                        new = _node(folder, old.rank, old.python, results)
-                    # The first release's jobs hold an absolute path.
-                    job = json.loads((path := Path(new.folder, JOB_FILE)).read_bytes())
-                    if job["results"] != results:
-                        atomic_write(path, json.dumps(job | {"results": results}).encode(), 0o600)
+            results = relative_results(old)
+            python = old.python if shutil.which(old.python) else sys.executable  # for `down`
+            new = _node(folder, old.rank, python, results)
+            with ignoring(OSError):
+                is_copy = Path(old.folder).exists() and not Path(old.folder).samefile(new.folder)
+                if (
+                    is_copy and Path(results).is_absolute()
+                ):  # the original's --logdir is not its own
+                    new = _node(folder, old.rank, python, "results")
             nodes.append(new)
         return with_moved_pack(replace(record, nodes=nodes))
 

@@ -1,26 +1,35 @@
-"""The base of the providers that run commands on each node: local, ssh and aws."""
+"""The base of the providers that start an agent on each node themselves: local, ssh and aws."""
 
 import shlex
 import time
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError
-from imagenet18.formats.job import NodeJob, state_name, stop_name
-from imagenet18.formats.record import Node
+from imagenet18.formats import job as names
+from imagenet18.formats.job import Job
+from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import NodeState, NodeStatus, State
 from imagenet18.formats.transitions import Allocated, Started, Timed
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.fleet import Finding
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.base import Job, Log, Provider, RunContext
-from imagenet18.providers.deploy import Deployment, call_agent
-from imagenet18.providers.results import ResultSeeder
-from imagenet18.providers.trial import trial_run
+from imagenet18.providers.base import Launch, Log, Provider, RunContext, is_fresh, record_restarts
+from imagenet18.providers.data import DataUploader
+from imagenet18.providers.deploy import (
+    Connect,
+    Deployment,
+    remove_folder,
+    seed,
+    tell_agent,
+    trial_run,
+)
 from imagenet18.remote.connection import Connection
+from imagenet18.store import results
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 
@@ -28,67 +37,67 @@ _FRESH_SECONDS = 3  # an older heartbeat only prompts a probe, so a wrong clock 
 
 
 class NodeProvider(Provider):
-    queues_in_submit = True
-
     @abstractmethod
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
+    def acquire(self, launch: Launch, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
         """Returns the nodes in the order of their ranks, and the plan with their addresses."""
 
     @abstractmethod
     def connect(self, run: RunContext, node: Node) -> Connection: ...
 
-    def set_up(self, deployment: Deployment) -> None:
-        """Uploads the code, and makes the nodes ready for the workload."""
-        deployment.upload_code()
-        deployment.install_requirements("")
+    def job_for(self, launch: Launch, run: RunContext) -> Job:
+        return launch.job(run.record)
 
-    def add_hooks(self, job: NodeJob, run: RunContext) -> NodeJob:
-        return job
-
-    def seed(self, job: Job, run: RunContext) -> None:
-        """Gives the nodes what the earlier attempts saved."""
-        if job.previous:
-            ResultSeeder(run, job.previous, lambda node: self.connect(run, node)).seed()
-
-    def submit(self, job: Job, run: RunContext, log: Log) -> None:
-        nodes, plan = self.acquire(job, run, log)
+    def submit(self, launch: Launch, run: RunContext, log: Log) -> None:
+        nodes, plan = self.acquire(launch, run, log)
         run.apply(Allocated(nodes), required=True)
-        job, began = replace(job, plan=plan), time.monotonic()
-        deployment = Deployment(job, run, lambda node: self.connect(run, node), self.add_hooks)
+        launch, began = replace(launch, plan=plan), time.monotonic()
+        job = self.job_for(launch, run)
         log("Uploading the code and checking the nodes")
-        with deployment.renewing_leases():
-            self.set_up(deployment)
-            uploader = deployment.send_data(log)
-            deployment.send_weights()
-            deployment.check_nodes()
-            self.seed(job, run)
-            log("Starting the agents")
-            deployment.start_agents()
+        deployment = Deployment(plan, job, run, partial(self.connect, run), nodes)
+        uploader = self.deploy(deployment, launch.previous, log)
         run.apply(Timed({TimedStage.SET_UP: time.monotonic() - began}))
         run.apply(Started())
         if uploader:
             uploader.send_the_rest()
 
-    def try_on(self, job: Job, nodes: list[Node], connect: Callable[[Node], Connection]) -> Finding:
+    def deploy(
+        self, deployment: Deployment, previous: RunRecord | None, log: Log
+    ) -> DataUploader | None:
+        """Prepares and checks the nodes, and starts the agents. Returns any unfinished upload."""
+        deployment.prepare()
+        uploader = deployment.send_inputs(log)
+        deployment.check()
+        if previous:
+            carry_over(deployment.run, previous, deployment.connect)
+        log("Starting the agents")
+        deployment.start()
+        return uploader
+
+    def try_on(self, launch: Launch, nodes: list[Node], connect: Connect) -> Finding:
         """Implements `try_nodes`, for nodes that exist before a launch."""
         with trial_run(nodes, connect) as run:
-            self.set_up(deployment := Deployment(job, run, connect))
-            deployment.check_nodes()
+            job = self.job_for(launch, run)
+            deployment = Deployment(launch.plan, job, run, connect, run.record.nodes)
+            deployment.prepare()
+            deployment.check()
             deployment.check_logdir()
         return Finding("nodes", "ok", "each has all that the run needs")
 
     def poll(self, run: RunContext) -> list[NodeStatus]:
         nodes = [] if run.record.state in (State.PROVISIONING, State.QUEUED) else run.record.nodes
         statuses = in_parallel(lambda node: self.node_status(run, node), nodes)
+        record_restarts(run, statuses)
         return [status or NodeStatus(NodeState.UNREACHABLE, time.time()) for status in statuses]
 
     def node_status(self, run: RunContext, node: Node) -> NodeStatus | None:
         """Asks the node itself. Returns None if it does not answer, which never means lost."""
         with ignoring(UnreachableError):
-            store = (connection := self.connect(run, node)).files(node.results)
+            connection = self.connect(run, node)
+            store = connection.files(node.results)
             status = read_status(run, store, node)
             if status and not is_fresh(status, _FRESH_SECONDS):
-                call_agent(connection, node, "probe")
+                with ignoring(Error):  # as on a full disk; the next poll tries again
+                    tell_agent(connection, node, "probe")
                 status = read_status(run, store, node)
             if run.record.state != State.RUNNING:
                 why = "the launch was killed before it began"
@@ -97,7 +106,8 @@ class NodeProvider(Provider):
         return None
 
     def results(self, run: RunContext, rank: int) -> Store:
-        if rank >= len(nodes := run.record.nodes):
+        nodes = run.record.nodes
+        if rank >= len(nodes):
             return FolderStore(run.folder)
         return self.connect(run, nodes[rank]).files(nodes[rank].results)
 
@@ -106,37 +116,67 @@ class NodeProvider(Provider):
             try:
                 connection = self.connect(run, node)
                 if graceful:
-                    connection.files(node.results).write(stop_name(run.record.attempt), b"")
+                    connection.files(node.results).write(names.stop_name(run.record.job), b"")
                 else:
-                    call_agent(connection, node, "kill")
-            except UnreachableError as error:
-                return None if run.record.is_lost(node.rank) else error
+                    tell_agent(connection, node, "kill")
+            except Error as error:
+                is_gone = isinstance(error, UnreachableError) and run.record.is_lost(node.rank)
+                return None if is_gone else error
             return None
 
-        unreached = list(filter(None, in_parallel(ask, run.record.nodes)))
+        errors = list(filter(None, in_parallel(ask, run.record.nodes)))
         # A request to stop is passed on by any one agent that gets it.
-        if unreached and (not graceful or len(unreached) == len(run.record.nodes)):
-            raise UnreachableError("; ".join(error.problem for error in unreached))
+        if errors and (not graceful or len(errors) == len(run.record.nodes)):
+            raise type(errors[0])("; ".join(error.problem for error in errors))
 
-    def remove(self, run: RunContext) -> None:
-        def delete(node: Node) -> None:
-            with ignoring(*([UnreachableError] if run.record.is_lost(node.rank) else [])):
-                self.connect(run, node).run(["rm", "-rf", "--", node.folder], timeout=600)
-
+    def remove(self, run: RunContext, but: Collection[int] = ()) -> None:
         # Only folders that we named, whatever the record says.
         marks = f"/runs/{run.record.id}/node-", f"{run.folder}/nodes/"
-        in_parallel(delete, [n for n in run.record.nodes if any(m in n.folder for m in marks)])
+
+        def remove(node: Node) -> None:
+            try:
+                if node.rank not in but and any(mark in node.folder for mark in marks):
+                    remove_folder(self.connect(run, node), node)
+            except UnreachableError:
+                if not run.record.is_lost(node.rank):
+                    raise
+
+        in_parallel(remove, run.record.nodes)
 
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
         return ["sh", "-c", f"cd {shlex.quote(node.folder)}; {action}"]
 
 
 def read_status(run: RunContext, store: Store, node: Node) -> NodeStatus | None:
-    """Returns None unless the node has written one in this attempt."""
-    raw = store.read(state_name(node.rank))
-    status = NodeStatus.decode(raw) if raw else None
-    return status if status and status.attempt >= run.record.attempt else None
+    """Returns None unless the node has written one in this job."""
+    status = results.read_status(store, node.rank)
+    return status if status and status.attempt >= run.record.job else None
 
 
-def is_fresh(status: NodeStatus, seconds: float) -> bool:
-    return status.final or abs(time.time() - status.time) < seconds
+def carry_over(run: RunContext, previous: RunRecord, connect: Connect) -> None:
+    """Gives each new node its predecessor's files, by way of this computer."""
+
+    def store_of(node: Node) -> Store:
+        return connect(node).files(node.results)
+
+    def is_new(node: Node) -> bool:
+        return node not in previous.nodes or not store_of(node).has(names.log_name(node.rank))
+
+    def give(node: Node) -> None:
+        seed(run.folder, store_of(node), [node.rank], are_new[node.rank])
+        if node.rank == 1 and are_new[1]:  # an older replica must never pass for the newest
+            replica = connect(node).files(f"{node.results}/{names.REPLICA_FOLDER}")
+            replica.remove([name for name in replica.sizes() if names.belongs_to(name, 0)])
+            results.send_named(run.folder, replica, names.HISTORY_FILES)
+
+    nodes = run.record.nodes
+    are_new = in_parallel(is_new, nodes)
+    has_moved = any(are_new) or len(nodes) < len(previous.nodes)
+    if has_moved and not previous.removed and not (previous.fetched and previous.schedule):
+        stores = {node.rank: store_of(node) for node in previous.nodes}
+        optional = [rank for rank in stores if previous.fetched or previous.is_lost(rank)]
+        results.fetch_results(run.folder, stores, optional, everything=True)
+    in_parallel(give, nodes)
+    if has_moved:  # node 0 keeps the files of the ranks that the run has no more
+        most = max(attempt.machines for attempt in previous.attempts)
+        results.send_outputs(run.folder, store_of(nodes[0]), range(len(nodes), most))

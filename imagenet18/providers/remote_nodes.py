@@ -12,8 +12,7 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.record import Node
 from imagenet18.paths import absolute, located
 from imagenet18.plan.options import Options, option
-from imagenet18.providers.base import Job, RunContext
-from imagenet18.providers.deploy import Deployment
+from imagenet18.providers.base import Launch, RunContext
 from imagenet18.providers.nodes import NodeProvider
 from imagenet18.remote.endpoint import Endpoint, openssh_command
 from imagenet18.remote.network import HostInfo
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from imagenet18.remote.ssh import SshConnection
 
 REMOTE_ENV = {"PYTHONPATH": "packages"}  # a link to the packages that the node's Python lacked
+ADDS_INTERFACE = "A launch adds each node's network interface; --interface fills it in."
 _OLDEST_PYTHON = [3, 11]
 
 
@@ -100,15 +100,18 @@ class RemoteProvider(NodeProvider):
         info["executable"] = info["executable"] if at_home else python
         return info
 
-    def set_up(self, deployment: Deployment) -> None:
-        deployment.upload_code()
-        deployment.install_packages(deployment.send_wheels(self.options.wheelhouse))
-
 
 def lay_out(
-    job: Job, run_id: str, rank: int, host: str, info: HostInfo, instance_id: str | None = None
+    launch: Launch,
+    run_id: str,
+    rank: int,
+    host: str,
+    info: HostInfo,
+    instance_id: str | None = None,
 ) -> Node:
     """Chooses a node's folders. The rank is in their name, since hosts may share a home."""
     folder = f"{info['workdir']}/runs/{run_id}/node-{rank}"
-    results = posixpath.join(folder, job.plan.workload.logdir.replace("~/", f"{info['home']}/", 1))
+    results = posixpath.join(
+        folder, launch.plan.workload.logdir.replace("~/", f"{info['home']}/", 1)
+    )
     return Node(rank, host, info["executable"], info["workdir"], folder, results, instance_id)

@@ -1,9 +1,11 @@
 """The base of the providers that submit one job to a scheduler: slurm and kubernetes.
 
-The job restarts itself, so this only submits it, and reads how it is doing: from its results
-while the nodes send heartbeats, and otherwise from the scheduler, less and less often.
+The job replaces its lost nodes too, so this only submits it, and reads how it is doing: from its
+results while the nodes send heartbeats, and otherwise from the scheduler, less and less often.
 """
 
+import json
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -13,29 +15,32 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from imagenet18.debug import ignoring
-from imagenet18.errors import UnreachableError
+from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.formats import job as names
 from imagenet18.formats.attempts import conclude, should_restart, with_outcome
-from imagenet18.formats.batch import BatchJob
-from imagenet18.formats.record import Handle, Node, RunRecord
+from imagenet18.formats.job import Job
+from imagenet18.formats.record import Node
 from imagenet18.formats.states import Failure, NodeState, NodeStatus, State
-from imagenet18.formats.transitions import Allocated, Placed, Restarted
+from imagenet18.formats.transitions import Allocated, Placed
 from imagenet18.paths import ON_NODE
 from imagenet18.plan.fleet import Fleet, NodeConfig, Spec, describe_nodes, short_hash
 from imagenet18.plan.options import CHANGEABLE, SIZING, Options, option
 from imagenet18.plan.plan import Plan
-from imagenet18.plan.script_options import parse_env
-from imagenet18.providers import script_results
-from imagenet18.providers.base import Job, Log, Provider, RunContext
-from imagenet18.providers.deploy import Deployment
-from imagenet18.providers.nodes import is_fresh
+from imagenet18.providers.base import (
+    Log,
+    Provider,
+    RunContext,
+    is_fresh,
+    planned_job,
+    record_restarts,
+)
+from imagenet18.providers.deploy import Deployment, seed
 from imagenet18.providers.remote_nodes import REMOTE_ENV
-from imagenet18.providers.results import upload_files
 from imagenet18.providers.survey import packing_arguments
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.store.base import Store
-from imagenet18.store.statuses import read_attempt_log, read_statuses
+from imagenet18.store.results import read_statuses
 from imagenet18.text import warn
-from imagenet18.training_tools import tool_argv
 
 _CORES_PER_GPU = 4  # fits nearly any GPU node
 _FRESH_SECONDS = 6  # an older heartbeat only prompts a query, so a wrong clock does no harm
@@ -55,11 +60,6 @@ class SchedulerOptions(Options):
     )
 
 
-@dataclass(frozen=True)
-class SchedulerHandle(Handle):
-    first_attempt: int = 1  # the one that was submitted
-
-
 class JobState(NamedTuple):
     """What the scheduler says of a job."""
 
@@ -70,7 +70,6 @@ class JobState(NamedTuple):
 
 class SchedulerProvider(Provider):
     options: SchedulerOptions
-    results_outlive_nodes = True
     longest_pause: ClassVar[float]  # between two queries of the scheduler
 
     def __init__(self, options: Options) -> None:
@@ -92,12 +91,14 @@ class SchedulerProvider(Provider):
         """False if reading the results would start a pod, or keep a volume from the job."""
         return True
 
-    def claim(self, plan: Plan, record: RunRecord) -> SchedulerHandle:
-        return SchedulerHandle(first_attempt=plan.attempt)
-
-    def fleet(self, spec: Spec, where: str, python: str, **more: Any) -> Fleet:
+    def fleet(
+        self, spec: Spec, where: str, python: str, job_limit: float = math.inf, **more: Any
+    ) -> Fleet:
         """Returns the fleet that the options ask for. `more` has Fleet's other fields."""
         options = self.options
+        for path in (options.data or "", *options.labels):
+            if path.startswith(ON_NODE) and not path.removeprefix(ON_NODE).startswith(("/", "~")):
+                raise UsageError(f"{path} is a relative path", "write node:/PATH or node:~/PATH")
         machines, each = options.machines or spec.machines or 1, options.gpus_per_machine or 1
         on_gpu = spec.device == "cuda" or (options.gpu and spec.device != "cpu")
         node = NodeConfig(python, env=REMOTE_ENV, interface=options.interface)
@@ -108,14 +109,16 @@ class SchedulerProvider(Provider):
             on_gpu=on_gpu,
             compile_cache="compile-cache",  # on the node's own disk, since it has locks
             key=where,
-            scheduled=True,
+            setup=(),
+            job_limit=job_limit,
+            packs_data=True,
+            destination="the cluster",
             resolved=spec.resolved,
             **more,
         )
 
-    def allocate(self, job: Job, run: RunContext, workdir: str, folder: str, name: str) -> Node:
+    def allocate(self, plan: Plan, run: RunContext, workdir: str, folder: str, name: str) -> Node:
         """Records the nodes, which share `folder`. Returns that folder as a node to upload to."""
-        plan = job.plan
         results = f"{folder}/{plan.workload.logdir}"
         node = Node(0, "", plan.fleet.nodes[0].python, workdir, folder, results)
         nodes = [replace(node, rank=rank) for rank in range(plan.fleet.machines)]
@@ -134,35 +137,26 @@ class SchedulerProvider(Provider):
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
         with _stopping(run) if graceful else nullcontext():
             if graceful and self.job_state(run).phase == "running":
-                self.results(run, 0).write(names.stop_name(first_attempt(run.record)), b"stop\n")
+                self.results(run, 0).write(names.stop_name(run.record.job), b"stop\n")
             else:
                 self.end_job(run)
         self._state = None
 
     def send_inputs(self, deployment: Deployment, log: Log) -> None:
         """Puts the data, the weights and any earlier results in the folder that the nodes share."""
-        run, (node,) = deployment.run, deployment.nodes
-        if uploader := deployment.send_data(log):
+        (node,) = deployment.nodes
+        if uploader := deployment.send_inputs(log):
             uploader.finish()
-        files = deployment.connect(node).files(node.folder)
-        if deployment.job.plan.workload.weights and not files.has(names.INITIAL_WEIGHTS):
-            upload_files(run.folder, files, [names.INITIAL_WEIGHTS])
-        if deployment.job.previous:
-            self.seed(run, deployment.connect(node).files(node.results))
+        if deployment.job.first_attempt > 1:
+            self.carry_over(deployment.run, deployment.connect(node).files(node.results))
 
-    def seed(self, run: RunContext, results: Store) -> None:
+    def carry_over(self, run: RunContext, results: Store) -> None:
         """Readies the results for a resume. If they were removed, it sends the fetched copy."""
+        ranks = range(max(attempt.machines for attempt in run.record.attempts))
         present = results.sizes()
-        if statuses := [
-            n for n in map(names.state_name, range(run.record.machines)) if n in present
-        ]:
+        if statuses := [name for name in map(names.state_name, ranks) if name in present]:
             results.remove(statuses)
-        if names.log_name(0) not in present:
-            ranks = range(run.record.machines)
-            upload_files(run.folder, results, [n for r in ranks for n in names.inherited_names(r)])
-            script_results.upload_all(run.folder, results)
-        elif not present.keys() & set(names.RESUME_FILES):  # set aside as damaged
-            upload_files(run.folder, results, names.RESUME_FILES)
+        seed(run.folder, results, ranks, is_new=names.log_name(0) not in present)
 
     def _poll(self, run: RunContext) -> list[NodeStatus]:
         if not (machines := len(run.record.nodes)):
@@ -196,20 +190,24 @@ class SchedulerProvider(Provider):
 
     def _read(self, run: RunContext) -> tuple[list[NodeStatus | None], bool]:
         """Records the job's restarts. Returns the statuses, and whether they are the last."""
-        store, first = self.results(run, 0), first_attempt(run.record)
-        attempts = read_attempt_log(store, first).attempts
-        if first + len(attempts) - 1 > run.record.attempt:
-            run.apply(Restarted(first, attempts))
-        statuses = read_statuses(store, run.record.machines, run.record.attempt)
+        store, first = self.results(run, 0), run.record.job
+        stored = [
+            _upgrade(each, store, first) for each in read_statuses(store, run.record.machines)
+        ]
+        record_restarts(run, stored)
+        statuses = [
+            each if each and each.attempt == run.record.attempt else None for each in stored
+        ]
         written = list(filter(None, statuses))
-        if not attempts or len(written) < len(statuses):
+        if len(written) < len(statuses):
             return statuses, False
-        if (hosts := [each.host for each in written]) != [n.host for n in run.record.nodes]:
+        hosts = [each.host for each in written]
+        if hosts != [node.host for node in run.record.nodes]:
             run.apply(Placed(hosts))
         if not all(each.final for each in written):
             return statuses, False
-        attempts[-1] = with_outcome(attempts[-1], written)
-        goes_on = should_restart(attempts, self.options.max_restarts)
+        *earlier, last = run.record.attempts[first - 1 :]
+        goes_on = should_restart([*earlier, with_outcome(last, written)], self.options.max_restarts)
         return statuses, not goes_on or store.has(names.stop_name(first))
 
     def _query(self, run: RunContext) -> JobState:
@@ -222,44 +220,35 @@ class SchedulerProvider(Provider):
         return self._state
 
 
-def first_attempt(record: RunRecord) -> int:
-    return int(record.handle.get("first_attempt", 1))
+def _upgrade(status: NodeStatus | None, store: Store, first: int) -> NodeStatus | None:
+    """Adds the earlier attempts to a status of 902c1a1, which kept them in a file of their own."""
+    if not status or status.earlier or status.attempt <= first:
+        return status
+    attempts = json.loads(store.read(f".attempts-{first}.json") or "{}").get("attempts", [])
+    return replace(status, earlier=attempts[: status.attempt - first])
 
 
 def cores_of(options: SchedulerOptions, fleet: Fleet) -> int:
     return options.cores or fleet.gpus_per_machine * (_CORES_PER_GPU if fleet.on_gpu else 1)
 
 
-def batch_job(plan: Plan, cache: str, start_seconds: float, **more: Any) -> BatchJob:
+def batch_job(plan: Plan, cache: str, start_seconds: float, **more: Any) -> Job:
     """Describes the plan's job. It depends on nothing else, so a dry run shows the real one."""
-    options, workload, pack = plan.options, plan.workload, list[str]()
-    if (data := workload.data) and data.unpacked:
-        recipe = packing_arguments(options, data.unpacked, data)
+    options, data, pack = plan.options, plan.workload.data, dict[str, Any]()
+    if plan.workload.logdir != TrainConfig.logdir:
+        raise UsageError("a scheduled job's results go in its own folder", "leave --logdir out")
+    if data and data.unpacked:
+        pack = packing_arguments(options, data.unpacked, data)
+        pack |= {"link": data.path, "packs": f"{cache}/packs"}
         if options.labels:
-            recipe["labels"] = [path.removeprefix(ON_NODE) for path in options.labels]
-        tool = tool_argv("link_or_pack", link=data.path, packs=f"{cache}/packs", **recipe)
-        pack = [plan.fleet.nodes[0].python, *tool]
-    job = Job(plan, "", None, False, {}).node_jobs(short_hash(plan.run), None)[0]
-    return BatchJob(
-        job=replace(job, first_attempt=plan.attempt, protected=[]),
-        max_restarts=options.max_restarts,
-        processes=plan.fleet.gpus_per_machine,
-        on_gpu=plan.fleet.on_gpu,
-        start_seconds=start_seconds,
-        has_code=bool(workload.code),
-        packages=list(workload.packages),
-        pip=list(options.pip),
-        pack=pack,
-        files={name: content.decode() for name, content in workload.files.items()},
-        env=parse_env(options.env),
-        secrets=list(options.secret),
-        **more,
-    )
+            pack["labels"] = [path.removeprefix(ON_NODE) for path in options.labels]
+    job = planned_job(plan, short_hash(plan.run))
+    return replace(job, inherits_pythonpath=True, pack=pack, start_seconds=start_seconds, **more)
 
 
 def _stop_file(run: RunContext) -> Path:
     """Returns the file that exists once the job is asked to stop."""
-    return run.folder / f".stopping-{first_attempt(run.record)}"
+    return run.folder / f".stopping-{run.record.job}"
 
 
 @contextmanager
@@ -284,11 +273,13 @@ def _after_the_job(statuses: list[NodeStatus | None], state: JobState) -> list[N
     if state.phase == "cancelled":
         return [NodeStatus(State.STOPPED, now, note=state.reason)] * len(statuses)
     if any(each and each.failure and each.failure.non_retryable for each in statuses):
-        lost = NodeStatus.lost(state.reason, now)
+        lost = NodeStatus(State.LOST, now, Failure(state.reason, now, non_retryable=True))
         return [each if each and each.final else lost for each in statuses]
     ended = [each for each in statuses if each and each.final]
     before = f"{conclude(ended).error}; then " if len(ended) == len(statuses) else ""
     # The end of the last attempt is known better from the heartbeats than from now.
     last = max((each.time for each in statuses if each), default=now)
-    outcome = State.FAILED if state.at_fault else State.LOST
-    return [NodeStatus(outcome, last, Failure(before + state.reason, last))] * len(statuses)
+    failure = Failure(before + state.reason, last, non_retryable=True)  # the job has had its tries
+    return [NodeStatus(State.FAILED if state.at_fault else State.LOST, last, failure)] * len(
+        statuses
+    )

@@ -12,10 +12,16 @@ from imagenet18.plan.fleet import DataSize, Finding, Fleet, NodeConfig, Spec, de
 from imagenet18.plan.options import CHANGEABLE, SIZING, option
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
-from imagenet18.providers.base import Job, Log, RunContext, User
+from imagenet18.providers.base import Launch, Log, RunContext, User
 from imagenet18.providers.deploy import check_wheelhouse
-from imagenet18.providers.remote_data import size_on_node
-from imagenet18.providers.remote_nodes import REMOTE_ENV, LoginOptions, RemoteProvider, lay_out
+from imagenet18.providers.remote_nodes import (
+    ADDS_INTERFACE,
+    REMOTE_ENV,
+    LoginOptions,
+    RemoteProvider,
+    lay_out,
+)
+from imagenet18.providers.survey import size_on_node
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE
 from imagenet18.remote.endpoint import Endpoint, resolve
 from imagenet18.remote.hosts import Host, parse_host, read_hosts
@@ -67,6 +73,7 @@ class SshProvider(RemoteProvider):
             key=str(options.hosts),
             needs_replica=len(hosts) > 1,
             notes=() if infos else (unasked,),
+            left_out=() if options.interface else (ADDS_INTERFACE,),
             resolved=infos,
         )
 
@@ -99,12 +106,14 @@ class SshProvider(RemoteProvider):
     def stage(self, plan: Plan, user: User) -> str | None:
         return data.stage(plan, user, str(data.packs_folder()))
 
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
-        return self._lay_out(job, run.record.id), job.plan
+    def acquire(self, launch: Launch, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
+        return self._lay_out(launch, run.record.id), launch.plan
 
-    def try_nodes(self, job: Job) -> Finding:
+    def try_nodes(self, launch: Launch) -> Finding:
         connections = [self.connection_to(self._resolve(host)) for host in self._hosts]
-        return self.try_on(job, self._lay_out(job, "doctor"), lambda node: connections[node.rank])
+        return self.try_on(
+            launch, self._lay_out(launch, "doctor"), lambda node: connections[node.rank]
+        )
 
     def endpoint(self, run: RunContext, host: str) -> Endpoint:
         return self._resolve(parse_host(host, "host"))
@@ -126,9 +135,9 @@ class SshProvider(RemoteProvider):
             )
         return hosts[: options.machines]
 
-    def _lay_out(self, job: Job, run_id: str) -> list[Node]:
-        pairs = enumerate(zip(self._hosts, job.plan.fleet.resolved, strict=True))
-        return [lay_out(job, run_id, rank, str(host), info) for rank, (host, info) in pairs]
+    def _lay_out(self, launch: Launch, run_id: str) -> list[Node]:
+        pairs = enumerate(zip(self._hosts, launch.plan.fleet.resolved, strict=True))
+        return [lay_out(launch, run_id, rank, str(host), info) for rank, (host, info) in pairs]
 
     def _resolve(self, host: Host) -> Endpoint:
         ours = self.options

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from typing import IO, Any
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.remote import rpc_server
 from imagenet18.remote.connection import Connection, RefusedError, Result
+from imagenet18.store import listing
 from imagenet18.store.base import FileInfo, MissingError, Store
 
 _START_SECONDS = 45
@@ -117,6 +118,7 @@ class RpcConnection(Connection):
     def __init__(self, name: str, python: str) -> None:
         self.name = name
         self._python = python
+        self.program = "~/" + shlex.quote(python[2:]) if python[:2] == "~/" else shlex.quote(python)
         self._lock = threading.Lock()
         self._slots = threading.Semaphore(_MAX_SESSIONS)
         self._idle: list[_Session] = []
@@ -181,9 +183,8 @@ class RpcConnection(Connection):
 
     def _start_server(self) -> "_Session":
         python, source = self._python, Path(rpc_server.__file__).read_bytes()
-        program = "~/" + shlex.quote(python[2:]) if python[:2] == "~/" else shlex.quote(python)
         loader = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
-        session = _Session(self._open(f"{program} -ISc '{loader}'"))
+        session = _Session(self._open(f"{self.program} -ISc '{loader}'"))
         last_line = session.start(source)
         if last_line is None:
             return session
@@ -255,11 +256,20 @@ class _Incoming(io.RawIOBase):
 class RemoteStore(Store):
     connection: RpcConnection
     folder: str
+    is_disk = True
 
     def walk(self, deep: bool = True) -> Iterator[FileInfo]:
         request = {"do": "walk", "path": self.folder, "deep": deep}
         for file in self.connection.ask(request, io.BytesIO(), io.BytesIO())["files"]:
             yield FileInfo(*file)
+
+    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, tuple[int, int, str]]:
+        line, path = f'exec {self.connection.program} -IS - "$@"', f"{self.folder}/{folder}"
+        source = Path(listing.__file__).read_bytes()
+        result = self.connection.run(["sh", "-c", line, "sh", path, *skipped], None, source, 1800)
+        if result.status:
+            raise Error(f"cannot list {path} on {self.connection.name}: {result.message}")
+        return {name: tuple(stamp) for name, stamp in json.loads(result.stdout).items()}
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
         content = io.BytesIO()

@@ -57,7 +57,7 @@ def read(body: Iterator[bytes], path: str, offset: int, limit: Optional[int]) ->
 def write(body: Iterator[bytes], path: str) -> Answer:
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    tmp = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.part")
+    tmp = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.part")
     try:
         with tmp.open("wb") as file:
             file.writelines(body)

@@ -1,4 +1,4 @@
-"""Follows a run to its end, restarts it after a crash, and plans a resume."""
+"""Follows a run to its end, replaces the machines that it loses, and plans a resume."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from imagenet18.formats.states import CRASHED, RESUMABLE, NodeState, State
 from imagenet18.formats.transitions import Fetched
 from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.base import Log, ReusesMachines, User
+from imagenet18.providers.base import Log, User
 from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.settings import target_of
 from imagenet18.runs.fetch import fetch, read_progress, upload_rescued
@@ -23,7 +23,6 @@ from imagenet18.runs.start import start
 from imagenet18.runs.stop import IF_GONE, finalize, release, restarts_are_forbidden
 
 _LONGEST_PAUSE_SECONDS = 60
-_HOLD_SECONDS = 300  # for the pause and the checks before a restart
 
 
 class _Unattended(NamedTuple):
@@ -43,35 +42,39 @@ class _Unattended(NamedTuple):
 
 
 def run_with_restarts(run: Run, plan: Plan, watch: Callable[[], None], log: Log) -> None:
-    """Starts an attempt, and sees the run through. `watch` returns when an attempt has ended."""
-    start(run, plan, log, followed=True)
-    locks.hold(run.follow_lock)  # tells other commands that a crashed run will be restarted
+    """Starts a job, and sees the run through. `watch` returns when a job has ended."""
+    start(run, plan, log)
+    locks.hold(run.follow_lock)  # tells other commands that a lost run will be restarted
     try:
         watch()
-        if not plan.fleet.scheduled:  # such a job restarts itself
-            _restart_until_done(run, watch, log)
+        _replace_machines(run, plan.attempt, watch, log)
     finally:
         locks.release(run.follow_lock)
     finalize(run, log, keep=seconds_in(run.options.keep) > 0 and not restarts_are_forbidden(run))
 
 
-def _restart_until_done(run: Run, watch: Callable[[], None], log: Log) -> None:
-    limit, first, began = run.options.max_restarts, run.record.attempt, True
-    for restart in range(1, limit + 1):
-        if run.record.state not in CRASHED:
+def _replace_machines(run: Run, first: int, watch: Callable[[], None], log: Log) -> None:
+    """Starts another job while restarts are left, which means that the agents lost a node."""
+    limit, restart, began = run.options.max_restarts, 0, True
+    while run.record.state in CRASHED:
+        restart = max(restart, run.record.attempts[-1].restart) + 1
+        if restart > limit or restarts_are_forbidden(run):
             return
         if reason := why_not_restart(run.record.attempts[first - 1 :]):
             log(f"Not restarting: {reason}.")
             return
         pause = pause_before(restart, began)
         log(f"{run.record.error}\nRestart {restart} of {limit}, in {pause} s")
-        _hold_or_release(run, log)
+        with ignoring(UnreachableError):  # the restart tries again, and says so if it fails
+            upload_rescued(run)
+        if not (run.record.released or run.record.unsaved):  # or they may hold the only copy
+            release(run, log)
         time.sleep(pause)
         try:
             plan = plan_next_attempt(run, {}, [], _Unattended(log), asked=False)
             if restarts_are_forbidden(run):
                 return
-            start(run, plan, log, followed=True)
+            start(run, plan, log, restart)
             began = True
         except Error as error:
             log(f"The restart failed: {error}")
@@ -89,17 +92,6 @@ def pause_before(restart: int, last_one_began: bool) -> int:
     return min(int(4 ** (restart - 1)) if last_one_began else 999, _LONGEST_PAUSE_SECONDS)
 
 
-def _hold_or_release(run: Run, log: Log) -> None:
-    """Keeps the machines after a crash, since they are sound and new ones would take minutes."""
-    with ignoring(UnreachableError):  # the restart tries again, and says so if it fails
-        upload_rescued(run)
-    if run.record.released or run.record.unsaved:  # the machines may hold the only copy
-        return
-    provider, crashed = run.provider, run.record.state == State.FAILED
-    if not (crashed and isinstance(provider, ReusesMachines) and provider.hold(run, _HOLD_SECONDS)):
-        release(run, log)
-
-
 def plan_next_attempt(
     run: Run, changes: dict[str, Any], flags: list[str], user: User, asked: bool = True
 ) -> Plan:
@@ -109,8 +101,7 @@ def plan_next_attempt(
         options = options.changed(trainer_flags=flags)
     planner = ResumePlanner(run, options, flags, keep_deadline=not asked)
     upload_rescued(run)
-    on_nodes = not (run.handle.output or run.provider.results_outlive_nodes)
-    if on_nodes and (asked or State.LOST in run.record.node_states):
+    if not run.handle.output and (asked or State.LOST in run.record.node_states):
         _fetch_for_new_nodes(run, user, moving="hosts" in changes)
     run.provider, plan = clear_for_launch(options, planner, user)
     return plan
@@ -131,7 +122,7 @@ def _fetch_for_new_nodes(run: Run, user: User, moving: bool) -> None:
             ) from error
         user.log(f"Warning: {error.problem}")
         user.confirm("Go on from the checkpoint that was last fetched? Any later work is lost.")
-        run.apply(Fetched(run.record.speeds, {}))
+        run.apply(Fetched(run.record.speeds, {}, tuple(node.rank for node in run.record.nodes)))
 
 
 def check_resumable(run: Run, seen: Observation, new_flags: list[str]) -> None:

@@ -9,7 +9,7 @@ from imagenet18.plan.fleet import Finding
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.script_options import read_secrets
-from imagenet18.providers.base import Job, Provider
+from imagenet18.providers.base import Launch, Provider
 from imagenet18.providers.survey import local_source, survey
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import examine
@@ -58,5 +58,4 @@ def _try_nodes(provider: Provider, plan: Plan) -> Finding:
         # Data that a launch would first pack or send is not on the nodes yet.
         data = data._replace(source=None, unpacked=data.path if is_staged else data.unpacked)
     plan = replace(plan, workload=replace(plan.workload, data=data))
-    job = Job(plan, "", None, False, read_secrets(plan.options.secret))
-    return provider.try_nodes(job)
+    return provider.try_nodes(Launch(plan, read_secrets(plan.options.secret)))

@@ -9,38 +9,69 @@ from imagenet18.formats import events, locks
 from imagenet18.formats.event_types import decode_events, is_step, read_events
 from imagenet18.formats.files import atomic_write, known_fields
 from imagenet18.formats.job import BEST_FIRST, inherited_names
+from imagenet18.formats.outputs import plain
 from imagenet18.formats.record import Speed
 from imagenet18.formats.transitions import Fetched
-from imagenet18.providers import script_results
-from imagenet18.providers.results import download_results, upload_files
 from imagenet18.runs.run import Run
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 from imagenet18.store.lines import lines_backwards
+from imagenet18.store.results import Shortfall, fetch_results, send_named, send_outputs
+from imagenet18.text import amount, command, plural, warn
 
 Progress = dict[str, dict[str, Any]]  # the last `step` event and the last `epoch` event
 _TIMED = ("epoch", "unvalidated", "speed")
 
 
-def fetch(run: Run, again: bool = False) -> None:
-    """Fetches what there is so far. `again` also restores files that were deleted here."""
+def fetch(run: Run, again: bool = False, everything: bool = False) -> None:
+    """Fetches what there is so far, unless it has all been fetched.
+
+    `again` restores from the run's store what was deleted here. `everything` is as `fetch --all`.
+    """
     with locks.exclusive(run.folder / ".fetch.lock"):
         run.reload()
-        record, durable = run.record, run.artifact_store
-        if record.fetched and not (again and durable and not _rescued_mark(run).exists()):
+        restores = again and run.handle.output and not _rescued_mark(run).exists()
+        is_done = run.record.fetched and not run.record.missed
+        if is_done and not (restores or everything):
             return
-        ranks = range(max(len(record.nodes), *(attempt.machines for attempt in record.attempts)))
-        stores = {rank: run.provider.results(run, rank) for rank in ranks}
-        rescued = [rank for rank in record.unsaved if stores[rank] != durable]
-        optional = {rank for rank in ranks if record.is_lost(rank) and stores[rank] != durable}
-        if 0 in rescued and record.schedule:  # with the model here, other nodes' logs are optional
-            optional |= set(ranks) - set(rescued)
-        download_results(run.folder, stores, optional, skip="previous.pt" if durable else "")
-        if rescued:
-            _rescued_mark(run).touch()
-        if record.final and run.record.attempt == record.attempt:
-            # If node 0 was lost, the replica's events may go further than those that were seen.
-            run.apply(Fetched(_speeds(run.folder), progress_in(FolderStore(run.folder))))
+        left = _mirror_home(run, everything)
+    for rank, error in left.missed.items():
+        warn(f"Warning: node {rank} was missed, so the next fetch tries again: {error.problem}")
+    if left.waiting:
+        place = run.handle.output or "its nodes"
+        warn(f"{describe_waiting(left)} wait on {place}: `{command('fetch --all', run.name)}`")
+
+
+def fetch_before_removal(run: Run) -> Shortfall:
+    """Looks at every node's files, whatever the record says, and fetches any not here."""
+    with locks.exclusive(run.folder / ".fetch.lock"):
+        return _mirror_home(run, everything=False)
+
+
+def describe_waiting(left: Shortfall) -> str:
+    _, largest = max(left.waiting, key=left.waiting.__getitem__)
+    count, size = plural(len(left.waiting), "file"), amount(sum(left.waiting.values()))
+    return f"{count} of the script's working folder ({size}, the largest {plain(largest)})"
+
+
+def _mirror_home(run: Run, everything: bool) -> Shortfall:
+    record, durable = run.record, run.artifact_store
+    ranks = range(max(len(record.nodes), *(attempt.machines for attempt in record.attempts)))
+    stores = {rank: run.provider.results(run, rank) for rank in ranks}
+    rescued = [rank for rank in record.unsaved if stores[rank] != durable]
+    optional = {rank for rank in ranks if record.is_lost(rank) and stores[rank] != durable}
+    if 0 in rescued and record.schedule:  # with the model here, other nodes' logs are optional
+        optional |= set(ranks) - set(rescued)
+    skip = "previous.pt" if durable else ""
+    left = fetch_results(run.folder, stores, optional, everything or bool(rescued), skip)
+    if rescued:
+        _rescued_mark(run).touch()
+    if record.final:
+        # If node 0 was lost, the replica's events may go further than those that were seen.
+        progress = progress_in(FolderStore(run.folder))
+        missed = () if rescued else tuple(left.missed)  # the store is now behind this computer
+        run.apply(Fetched(_speeds(run.folder), progress, missed), job=record.job)
+    return left
 
 
 def upload_rescued(run: Run) -> None:
@@ -49,8 +80,8 @@ def upload_rescued(run: Run) -> None:
         fetch(run)
     if _rescued_mark(run).exists() and (store := run.artifact_store):
         if not run.is_superseded():
-            upload_files(run.folder, store, inherited_names(0))
-            script_results.upload_all(run.folder, store)
+            send_named(run.folder, store, inherited_names(0))
+            send_outputs(run.folder, store, range(run.record.machines))
         _rescued_mark(run).unlink()
 
 

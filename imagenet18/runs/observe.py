@@ -29,15 +29,16 @@ def observe(run: Run) -> Observation:
     launching = locks.holder(run.launch_lock)
     run.reload()
     record = run.record
-    if record.final or (launching and run.is_starting()):
+    if record.final or (launching and run.record.is_starting):
         return _recorded(run)
-    if run.is_starting() and not run.launch_lock.exists():  # another computer is starting it
+    if run.record.is_starting and not run.launch_lock.exists():  # another computer is starting it
         run.sync()
         if run.record.final or time.time() - record.updated < _LONGEST_START_SECONDS:
             return _recorded(run)
-    statuses = run.provider.poll(run)  # which records any restarts that the job has made itself
-    if (seen := conclude(statuses)).final:
-        _record_end(run, run.record.attempt, seen, statuses)
+    job, statuses = run.record.job, run.provider.poll(run)
+    seen = conclude(statuses)
+    if seen.final:
+        _record_end(run, job, seen, statuses)
         return _recorded(run)
     if seen.state == State.QUEUED:
         run.apply(Queued(seen.error or ""))
@@ -64,14 +65,12 @@ def _recorded(run: Run) -> Observation:
     return Observation(record.state, states, record.reason or record.error)
 
 
-def _record_end(run: Run, attempt: int, seen: Observation, statuses: list[NodeStatus]) -> None:
-    run.sync()  # the statuses may be of an attempt that another computer has since started
-    if run.record.attempt != attempt:
-        return
+def _record_end(run: Run, job: int, seen: Observation, statuses: list[NodeStatus]) -> None:
+    run.sync()  # the statuses may be of a job that another computer has since started
     ended = min(time.time(), max((each.time for each in statuses), default=run.record.updated))
     unsaved = tuple(rank for rank, status in enumerate(statuses) if status.unsaved)
     stages = slowest(status.stages for status in statuses)
-    lingers = run.record.attempts[-1].hourly_usd and (unsaved or run.is_starting())
+    lingers = run.record.attempts[-1].hourly_usd and (unsaved or run.record.is_starting)
     kept = _LONGEST_LEASE_SECONDS if lingers else seconds_in(run.options.keep)
     event = Ended(
         state=seen.state,
@@ -87,7 +86,7 @@ def _record_end(run: Run, attempt: int, seen: Observation, statuses: list[NodeSt
         + kept,
         stages=stages,
     )
-    run.apply(event)
+    run.apply(event, job=job)
     with ignoring(Error, OSError):
-        if isinstance(run.results(0), FolderStore):
+        if run.record.final and isinstance(run.results(0), FolderStore):
             fetch(run)  # which costs nothing on one disk

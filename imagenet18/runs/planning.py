@@ -66,9 +66,7 @@ class Planner:
         fleet = provider.plan(spec)
         run = self._name(f"{options.name}-{fleet.machines}")
         if self._script:
-            workload = script_workload(
-                self._script, options, fleet, self._code, self._past.attempts + 1
-            )
+            workload = script_workload(self._script, options, fleet, self._code)
             return make_plan(run, options, fleet, workload, None, self._past)
         if not fleet.data_cache:  # the nodes see this computer's files, but from other folders
             flags |= {key: absolute(flags[key]) for key in ("resume", "logdir") if key in flags}

@@ -13,9 +13,8 @@ from imagenet18.formats.record import FILE, RunRecord
 from imagenet18.formats.transitions import Released, Replaced
 from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import Options
-from imagenet18.providers import FALLBACK, load_options, provider_class, providers_with
-from imagenet18.providers.accounts import NotSearchedError, UnusedCloudError, cloud_account
-from imagenet18.providers.base import Discoverable
+from imagenet18.providers import FALLBACK, clouds, load_options, provider_class
+from imagenet18.providers.base import NotSearchedError, UnusedCloudError
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run, read_record
 from imagenet18.text import warn
@@ -74,10 +73,9 @@ def discover(where: Options, quick: bool = False) -> tuple[list[Run], list[Error
     """
     runs, damaged = all_runs()
     known, found, problems = {run.record.id: run for run in runs}, [], list[Error]()
-    for provider in providers_with(Discoverable, where):
+    for provider in clouds(where):
         has_runs = any(run.record.provider == provider.options.provider for run in runs)
-        account = cloud_account(provider.options)
-        seems_unused = account and not (has_runs or account.seems_used())
+        seems_unused = not (has_runs or provider.seems_used())
         if quick and seems_unused:
             continue
         try:

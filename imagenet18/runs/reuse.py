@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from imagenet18.errors import UsageError
 from imagenet18.plan.options import Options
-from imagenet18.providers.base import ReusesMachines
+from imagenet18.providers.base import Cloud
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.run import Run
@@ -36,6 +36,6 @@ def kept_run(options: Options) -> Run | None:
 
 def on_kept_machines(options: Options, typed: Collection[str]) -> Options:
     """Fills in the options that `--on` implies."""
-    if (run := kept_run(options)) and isinstance(run.provider, ReusesMachines):
+    if (run := kept_run(options)) and isinstance(run.provider, Cloud):
         return run.provider.inherit(run, options, typed)
     return options

@@ -12,7 +12,7 @@ from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.files import NewerFormatError, atomic_write, known_fields
 from imagenet18.formats.record import FILE, Handle, RunRecord
-from imagenet18.formats.states import CRASHED, STARTING, State
+from imagenet18.formats.states import CRASHED
 from imagenet18.formats.transitions import (
     Cancelled,
     Fetched,
@@ -24,6 +24,7 @@ from imagenet18.formats.transitions import (
     Requested,
     RunEvent,
     Timed,
+    is_stale,
     transition,
 )
 from imagenet18.plan.options import Options
@@ -55,7 +56,7 @@ class Run:
         self.follow_lock = folder / ".follow.lock"  # held by the command that would restart it
         self.down_lock = folder / ".down.lock"  # held by the command that is removing it
         self.write_error: Exception | None = None  # why the record on disk is behind this one
-        self._unwritten: list[RunEvent] = []
+        self._unwritten: list[tuple[RunEvent, int]] = []
         self._mutex = threading.RLock()
 
     @classmethod
@@ -89,15 +90,16 @@ class Run:
             FolderStore(self.folder) if self.record.fetched else self.provider.results(self, rank)
         )
 
-    def apply(self, event: RunEvent, required: bool = False) -> None:
-        """Applies an event to the stored record, under its lock, and publishes the result.
+    def apply(self, event: RunEvent, required: bool = False, job: int | None = None) -> None:
+        """Applies an event of a job, by default the current, and saves and publishes the record.
 
         If the record cannot be written, the event is kept in memory and tried again with the
         next, so that no full disk or damaged file stops a teardown.
         """
         with self._mutex:
-            before, self.record = self.record, _apply(self.record, event)
-            self._unwritten.append(event)
+            before = self.record
+            self._unwritten.append((event, before.job if job is None else job))
+            self.record = _apply(before, self._unwritten[-1])
             try:
                 self._write()
                 self._unwritten, self.write_error = [], None
@@ -123,7 +125,7 @@ class Run:
     def sync(self) -> None:
         """Takes the published record, if another computer has moved the run on."""
         ours, theirs = self.record, self._published()
-        if (theirs.attempt, theirs.updated) > (ours.attempt, ours.updated):
+        if is_stale(ours.job, theirs) or (theirs.job == ours.job and theirs.updated > ours.updated):
             fetched = ours.fetched and theirs.attempt == ours.attempt
             options = theirs.options | {"profile": ours.options.get("profile")}
             theirs = replace(theirs, run=self.name, options=options, fetched=fetched)
@@ -137,19 +139,13 @@ class Run:
             store.write(FILE, self.record.encode())
 
     def is_superseded(self) -> bool:
-        """Whether another computer has begun a later attempt, which is not ours to touch."""
-        return self.record.has_workload and self._published().attempt > self.record.attempt
-
-    def was_resumed_here(self) -> bool:
-        """Whether another command on this computer has begun a later attempt."""
+        """Whether another command, on any computer, has begun a later job."""
+        if not self.record.has_workload:
+            return False
         with ignoring(Error):
-            return read_record(self.folder).attempt > self.record.attempt
-        return False
-
-    def is_starting(self) -> bool:
-        """Whether the run cannot go on without the command that is launching it."""
-        state = self.record.state
-        return state in STARTING or (state == State.QUEUED and self.provider.queues_in_submit)
+            if is_stale(self.record.job, read_record(self.folder)):
+                return True
+        return is_stale(self.record.job, self._published())
 
     def is_being_restarted(self) -> bool:
         return self.record.state in CRASHED and locks.holder(self.follow_lock) is not None
@@ -157,8 +153,8 @@ class Run:
     def _write(self) -> None:
         with locks.exclusive(self.folder / ".record.lock"):
             stored = read_record(self.folder) if (self.folder / FILE).exists() else None
-            if stored and stored.attempt > self.record.attempt:
-                return  # another command has begun a later attempt, which our events are not about
+            if stored and is_stale(self.record.job, stored):
+                return  # so that this command can still tell how its own job ended
             if stored:
                 self.record = reduce(_apply, self._unwritten, stored)
             if self.record != stored:
@@ -188,8 +184,9 @@ def read_record(folder: Path, fallback: RunRecord | None = None) -> RunRecord:
         raise Error(why if str(path) in why else f"{path} cannot be used: {why}", fix) from error
 
 
-def _apply(record: RunRecord, event: RunEvent) -> RunRecord:
+def _apply(record: RunRecord, event_and_job: tuple[RunEvent, int]) -> RunRecord:
     """Stamps the changes that other computers must take for newer."""
-    new = transition(record, event, now := time.time())
+    (event, job), now = event_and_job, time.time()
+    new = transition(record, event, job, now)
     is_local = isinstance(event, NodeProgressed | Fetched | Removed | Replaced)
     return new if is_local or new == record else replace(new, updated=now)

@@ -13,15 +13,15 @@ from imagenet18.errors import Error, StoppedError, UsageError
 from imagenet18.formats import locks
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.job import CODE_FILE, INITIAL_WEIGHTS
+from imagenet18.formats.job import CODE_FILE, INITIAL_WEIGHTS, stop_name
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
-from imagenet18.formats.transitions import Ended, Replaced
+from imagenet18.formats.transitions import Ended, Replaced, is_stale
 from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan, record_fields
 from imagenet18.plan.script_options import read_secrets
-from imagenet18.providers.base import Job, Log, Provider, ReusesMachines
+from imagenet18.providers.base import Cloud, Launch, Log, Provider
 from imagenet18.runs import registry, watchdog
 from imagenet18.runs.observe import observe_afresh
 from imagenet18.runs.reuse import kept_run
@@ -43,22 +43,23 @@ def new_run(provider: Provider, plan: Plan) -> Run:
     return run
 
 
-def start(run: Run, plan: Plan, log: Log, followed: bool) -> None:
+def start(run: Run, plan: Plan, log: Log, restart: int = 0) -> None:
     """Submits the plan's job. If that fails, nothing is left but what `--keep` asks for."""
     secret_values = read_secrets(plan.options.secret)
     kept_by = kept_run(plan.options)
     key = _master_key() if plan.signs_compile_cache else b""
-    job = Job(plan, secrets.token_hex(16), _claim(run, plan), followed, secret_values, kept_by, key)
+    previous = _claim(run, plan, restart)
+    launch = Launch(plan, secret_values, secrets.token_hex(16), previous, kept_by, key)
     waits = plan.fleet.billing and plan.fleet.billing.wait_seconds
     try:
         with watchdog.watching(run) if waits else nullcontext():
-            _submit(run, job, log)
+            _submit(run, launch, log)
     finally:
         locks.release(run.launch_lock)
 
 
-def _submit(run: Run, job: Job, log: Log) -> None:
-    plan = job.plan
+def _submit(run: Run, launch: Launch, log: Log) -> None:
+    plan = launch.plan
     try:
         code, store = plan.workload.code, run.artifact_store
         if code and store and not store.has(CODE_FILE):
@@ -69,15 +70,17 @@ def _submit(run: Run, job: Job, log: Log) -> None:
             log(f"Uploading the weights, {amount((run.folder / INITIAL_WEIGHTS).stat().st_size)}")
             store.put(run.folder / INITIAL_WEIGHTS, INITIAL_WEIGHTS)
         run.publish()
-        run.provider.submit(job, run, log)
+        run.provider.submit(launch, run, log)
     except BaseException as error:
         if run.record.state != State.RUNNING:
             with _signals_deferred():
                 _roll_back(run, error, log)
         raise
+    if (run.folder / stop_name(plan.attempt)).exists():  # from a host that could not signal us
+        run.provider.cancel(run, not run.record.final, log)
 
 
-def _claim(run: Run, plan: Plan) -> RunRecord | None:
+def _claim(run: Run, plan: Plan, restart: int) -> RunRecord | None:
     """Saves the new attempt, unless another command has just begun one. Returns the old record."""
     if plan.attempt == 1:
         refuse_live_namesake(plan)
@@ -85,13 +88,13 @@ def _claim(run: Run, plan: Plan) -> RunRecord | None:
         if plan.attempt > 1:
             run.reload()
             run.sync()
-        if run.record.attempt != plan.attempt - 1:
+        if is_stale(plan.attempt - 1, run.record):
             raise UsageError(f"another command has just resumed {run.name}")
         if plan.attempt == 1 and run.folder.exists():
             raise UsageError(f"another launch has just taken {plan.run}", "launch again")
         if locks.holder(run.down_lock):  # it would remove the new attempt's folder too
             raise UsageError(f"`down` is still removing {run.name}", "try again once it is done")
-        previous, record = run.record, _next_attempt(run.record, plan, time.time())
+        previous, record = run.record, _next_attempt(run.record, plan, restart, time.time())
         if handle := run.provider.claim(plan, previous):
             options = record.options | {"region": handle.region}
             record = replace(record, handle=asdict(handle), options=options)
@@ -103,24 +106,26 @@ def _claim(run: Run, plan: Plan) -> RunRecord | None:
     return previous if previous.attempts else None
 
 
-def _next_attempt(record: RunRecord, plan: Plan, now: float) -> RunRecord:
+def _next_attempt(record: RunRecord, plan: Plan, restart: int, now: float) -> RunRecord:
     fleet = plan.fleet
     # Machines that were kept are now ended, or paid for by the new attempt.
     earlier = [
         replace(each, paid_until=min(now, each.paid_until or now)) for each in record.attempts
     ]
     hourly = fleet.billing.hourly_usd if fleet.billing else None
-    deadline = now + plan.budget.seconds if plan.budget and not fleet.scheduled else None
+    deadline = now + plan.budget.seconds if plan.budget and not plan.budget.per_job else None
     return replace(
         record,
         state=State.PROVISIONING,
         updated=now,
-        attempts=[*earlier, Attempt(now, fleet.machines, hourly, deadline)],
+        attempts=[*earlier, Attempt(now, fleet.machines, hourly, deadline, restart=restart)],
+        first_attempt=plan.attempt,
         options=plan.options.stored(),
         code=plan.workload.code.sha256 if plan.workload.code else None,
         **record_fields(plan),
         node_states=["requested"] * fleet.machines,
         unsaved=[],
+        missed=[],
         released=False,
         removed=False,
     )
@@ -145,7 +150,8 @@ def _roll_back(run: Run, error: BaseException, log: Log) -> None:
         state = State.STOPPED
     elif record.state != State.PREPARING and record.attempt > 1 and not bad_input:
         # No capacity, say. Trying again unasked costs nothing, unless machines had been rented.
-        state = State.FAILED if run.provider.has_machines(record) else State.LOST
+        has_rented = record.attempts[-1].instance_type and record.attempts[-1].machines
+        state = State.FAILED if has_rented else State.LOST
     run.apply(Ended(state, time.time(), cause, non_retryable=bad_input))
     if state == State.FAILED and record.state == State.PREPARING and _keep_machines(run, log):
         return
@@ -166,7 +172,7 @@ def _keep_machines(run: Run, log: Log) -> bool:
     """Keeps a fleet whose set-up failed for a second try, if `--keep` was given."""
     provider, seconds = run.provider, seconds_in(run.options.keep)
     with ignoring(Error):
-        if seconds and isinstance(provider, ReusesMachines) and provider.hold(run, seconds):
+        if seconds and isinstance(provider, Cloud) and provider.hold(run, seconds):
             until = local_time(run.record.kept_until(time.time()) or time.time())
             log(f"The machines are kept, and billed, until {until}.")
             log(f"  Try again:       {command('launch --on', run.name)} ...")

@@ -14,7 +14,7 @@ from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import RESUMABLE, State
 from imagenet18.json_output import quoted_fixes
 from imagenet18.plan.options import Options, flag
-from imagenet18.providers.base import ReusesMachines
+from imagenet18.providers.base import Cloud
 from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.settings import TrainConfig, target_of
 from imagenet18.runs import registry
@@ -64,7 +64,7 @@ def status_of(run: Run) -> dict[str, Any]:
         "hourly_usd": record.attempts[-1].hourly_usd,
         "deadline": record.attempts[-1].deadline,
         "kept_until": record.kept_until(now) if not restarting else None,
-        "reusable": isinstance(run.provider, ReusesMachines) and run.provider.can_reuse(run),
+        "reusable": isinstance(run.provider, Cloud) and run.provider.can_reuse(run),
         "successor": run.handle.successor,
         "instance_type": record.attempts[-1].instance_type
         if record.attempts[-1].machines

@@ -1,9 +1,10 @@
-"""Ends a run, in good order or at once. Machines are ended before the record is updated."""
+"""Ends a run, in good order or at once, and removes what was made for it."""
 
 import os
 import shutil
 import signal
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError
@@ -14,13 +15,18 @@ from imagenet18.formats.transitions import Cancelled, Released, Removed
 from imagenet18.parallel import concurrently
 from imagenet18.polling import poll
 from imagenet18.providers.base import Log
-from imagenet18.runs.fetch import fetch, upload_rescued
+from imagenet18.runs.fetch import describe_waiting, fetch, fetch_before_removal, upload_rescued
 from imagenet18.runs.follow import observations
 from imagenet18.runs.run import Run
+from imagenet18.store.results import Shortfall
 from imagenet18.text import command
 
 _SHUTDOWN_SECONDS = 1200
 IF_GONE = "if they are gone for good, `imagenet18 down` ends the run, and `resume --hosts` moves it"
+
+
+class FilesWaitingError(Error):
+    """A run is ended, but its nodes keep large files that have no other copy."""
 
 
 def stop(run: Run, log: Log) -> None:
@@ -43,15 +49,18 @@ def stop(run: Run, log: Log) -> None:
 def finalize(run: Run, log: Log, keep: bool = False) -> None:
     """Gives an ended run's machines back, unless `keep`, and fetches its results."""
     if run.record.unsaved:
-        _fetch(run, "its machines hold the only copy, and stay until their lease ends or `down`")
+        with _fetching(run, "its machines hold the only copy, until their lease ends or `down`"):
+            fetch(run)
     try:
         if not keep and not run.record.released:
             release(run, log)
     finally:
         # After a resume, a fetch would reload the record and hide how this attempt ended.
-        if not (resumed := run.was_resumed_here()):
+        resumed = run.is_superseded()
+        if not resumed:
             is_up = keep or not run.record.released
-            _fetch(run, "its workers have ended" if is_up else "nothing of it is running")
+            with _fetching(run, "its workers have ended" if is_up else "nothing of it is running"):
+                fetch(run)
     if resumed:
         return
     try:
@@ -66,38 +75,65 @@ def release(run: Run, log: Log, wait: bool = True) -> bool:
     return released
 
 
-def down(run: Run, log: Log, purge: bool) -> None:
-    """Ends a run at once, and removes what was made for it. `purge` deletes its results too."""
-    with ExitStack() as stack:
-        with ignoring(Error, OSError):  # a full disk must not stop a teardown
-            locks.hold(run.down_lock)
-            stack.callback(locks.release, run.down_lock)
-        _down(run, log, purge)
+def down(run: Run, log: Log, purge: bool = False, discard: bool = False) -> None:
+    """Ends a run at once, and removes what was made for it. `purge` deletes its results too.
+
+    A node's folder goes only once its files are here, but for the large ones if `discard`.
+    """
+    with _ending(run, log):
+        left = Shortfall({}, {})
+        if not (purge or run.handle.output or run.record.removed):
+            with _fetching(run, "its processes are ended, and its nodes' folders are kept"):
+                left = fetch_before_removal(run)
+        kept = {*left.missed, *(node for node, _ in left.waiting if not discard)}
+        run.provider.remove(run, but=kept)
+        if not kept:
+            run.apply(Removed())
+    for rank, error in left.missed.items():
+        log(f"Warning: node {rank} keeps its folder until a `down` can fetch it: {error.problem}")
+    if left.waiting and not discard:
+        fix = f"`{command('fetch --all', run.name)}` brings them here, and --yes deletes them"
+        raise FilesWaitingError(f"{describe_waiting(left)} are only on its nodes", fix)
+    if left.waiting:
+        log(f"Deleted {describe_waiting(left)}.")
+    if purge:
+        if (store := run.artifact_store) and str(run.handle.output).endswith(run.record.id):
+            store.remove([file.name for file in store.walk()])
+        shutil.rmtree(run.folder, ignore_errors=True)
 
 
-def _down(run: Run, log: Log, purge: bool) -> None:
+def end(run: Run, log: Log) -> None:
+    """Ends a run at once, and leaves every file."""
+    with _ending(run, log):
+        pass
+
+
+@contextmanager
+def _ending(run: Run, log: Log) -> Iterator[None]:
+    """Ends the run's processes before the block, and gives its machines back after it."""
+
     def tell_other_computers() -> None:
         with ignoring(Exception):
             _forbid_restarts(run)
             run.publish()
 
-    _interrupt_launch(run)
-    run.apply(Cancelled())
-    try:
-        concurrently(lambda: run.provider.cancel(run, False, log), tell_other_computers)
-        if not (purge or run.handle.output):
-            _fetch(run, "its processes are ended, and its nodes' folders are kept")
-        run.provider.remove(run)
-        run.apply(Removed())
-    except UnreachableError as error:
-        fix = "the run is ended, but may go on there; run `down` again when that answers"
-        raise Error(error.problem, fix) from error
-    release(run, log)
-    _remove_leftovers(run, log)
-    if purge:
-        if (store := run.artifact_store) and str(run.handle.output).endswith(run.record.id):
-            store.remove([file.name for file in store.walk()])
-        shutil.rmtree(run.folder, ignore_errors=True)
+    with ExitStack() as stack:
+        with ignoring(Error, OSError):  # a full disk must not stop a teardown
+            locks.hold(run.down_lock)
+            stack.callback(locks.release, run.down_lock)
+        _interrupt_launch(run)
+        if run.record.unsaved and not run.record.released:  # the machines hold the only copy
+            with ignoring(Error, OSError):  # the user has agreed to lose it
+                fetch(run)
+        run.apply(Cancelled())
+        try:
+            concurrently(lambda: run.provider.cancel(run, False, log), tell_other_computers)
+            yield
+        except UnreachableError as error:
+            fix = "the run is ended, but may go on there; run `down` again when that answers"
+            raise Error(error.problem, fix) from error
+        release(run, log)
+        _remove_leftovers(run, log)
 
 
 def _remove_leftovers(run: Run, log: Log) -> None:
@@ -113,7 +149,7 @@ def _remove_leftovers(run: Run, log: Log) -> None:
 
 
 def restarts_are_forbidden(run: Run) -> bool:
-    name, store = stop_name(run.record.attempt), run.artifact_store
+    name, store = stop_name(run.record.job), run.artifact_store
     with ignoring(UnreachableError):
         return (run.folder / name).exists() or bool(store and store.read(name))
     return False
@@ -122,24 +158,26 @@ def restarts_are_forbidden(run: Run) -> bool:
 def _forbid_restarts(run: Run) -> None:
     with ignoring(Error):
         if store := run.artifact_store:
-            store.write(stop_name(run.record.attempt), b"stop\n")
+            store.write(stop_name(run.record.job), b"stop\n")
 
 
 def _interrupt_launch(run: Run) -> None:
     """Forbids restarts on this computer, and has a command that is starting the run roll back."""
     with ignoring(OSError):
-        (run.folder / stop_name(run.record.attempt)).touch()
-    if launcher := locks.holder(run.launch_lock):
-        for number in (signal.SIGTERM, signal.SIGCONT):
-            with suppress(ProcessLookupError):
-                os.kill(launcher, number)
-        any(not locks.holder(run.launch_lock) for _ in poll(30, longest_pause=0.5))
+        (run.folder / stop_name(run.record.job)).touch()
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        locks.signal_holder(run.launch_lock, number)  # one on another host finds that file
+    for _ in poll(30, longest_pause=0.5):
+        if not locks.holder(run.launch_lock):
+            break
     run.reload()
 
 
-def _fetch(run: Run, situation: str) -> None:
+@contextmanager
+def _fetching(run: Run, situation: str) -> Iterator[None]:
+    """Adds to the error of a fetch what has become of the run."""
     try:
-        fetch(run)
+        yield
     except (Error, OSError) as error:
         if not run.folder.exists() or locks.holder(run.down_lock) not in (None, os.getpid()):
             raise Error(f"{run.name} was taken down by another command") from error

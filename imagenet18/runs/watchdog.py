@@ -1,6 +1,6 @@
 """Rolls back a launch that is killed while it waits for machines, from a process of its own.
 
-Run as `python -m imagenet18.runs.watchdog FOLDER ATTEMPT`, once that launch has gone.
+Run as `python -m imagenet18.runs.watchdog FOLDER JOB`, once that launch has gone.
 """
 
 import subprocess
@@ -13,7 +13,7 @@ from pathlib import Path
 from imagenet18.debug import ignoring, log, run_folder
 from imagenet18.formats import locks
 from imagenet18.formats.states import State
-from imagenet18.formats.transitions import Ended
+from imagenet18.formats.transitions import Ended, is_stale
 from imagenet18.runs import registry
 from imagenet18.runs.run import Run
 from imagenet18.runs.stop import release
@@ -22,7 +22,7 @@ from imagenet18.runs.stop import release
 @contextmanager
 def watching(run: Run) -> Iterator[None]:
     """Starts a shell that waits for a line, which never comes if this process is killed."""
-    arguments = [sys.executable, "-m", __name__, str(run.folder), str(run.record.attempt)]
+    arguments = [sys.executable, "-m", __name__, str(run.folder), str(run.record.job)]
     shell = subprocess.Popen(
         ["sh", "-c", 'read -r _ || exec "$@"', "sh", *arguments],
         stdin=subprocess.PIPE,
@@ -37,11 +37,11 @@ def watching(run: Run) -> Iterator[None]:
             shell.communicate(b"\n")
 
 
-def roll_back(folder: Path, attempt: int) -> None:
+def roll_back(folder: Path, job: int) -> None:
     run_folder.set(folder)
     with registry.claiming():
         run = Run.open(folder)
-        if run.record.attempt != attempt or run.record.state == State.RUNNING:
+        if is_stale(job, run.record) or run.record.state == State.RUNNING:
             return
         locks.hold(run.down_lock)  # so that no resume begins meanwhile
     run.apply(Ended(State.LOST, time.time(), "the launch was killed before training began"))

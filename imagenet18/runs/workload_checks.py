@@ -39,7 +39,7 @@ def check_inputs(plan: Plan) -> list[Finding]:
 def data_warnings(plan: Plan) -> list[Finding]:
     """Checks data on this computer for a command that starts nothing, and so only warns."""
     path = plan.options.data or ""
-    is_here = path.startswith("/") and not plan.fleet.scheduled
+    is_here = path.startswith("/") and not plan.fleet.packs_data
     if is_here and not any(Path(path + suffix).exists() for suffix in ("", "-sz")):
         return [Finding("data", "warning", f"there is no {path} on this computer")]
     return [replace(finding, level="warning") for finding in check_layout(plan)]

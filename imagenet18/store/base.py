@@ -2,9 +2,9 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, ClassVar, NamedTuple
 
 from imagenet18.errors import Error
 from imagenet18.formats.files import replacing
@@ -22,6 +22,8 @@ class FileInfo(NamedTuple):
 
 
 class Store(ABC):
+    is_disk: ClassVar[bool] = False  # it has links, exact times, and a parent folder
+
     @abstractmethod
     def walk(self, deep: bool = True) -> Iterator[FileInfo]:
         """Lists the files; with `deep`, those in folders too."""
@@ -40,6 +42,10 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
+
+    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, tuple[int, int, str]]:
+        """Lists a folder of a disk, as `listing.stamps` does."""
+        raise NotImplementedError
 
     def sizes(self) -> dict[str, int]:
         """Returns the size of each top-level file that is not hidden."""

@@ -4,13 +4,14 @@ import errno
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from imagenet18.formats.files import replacing
+from imagenet18.store import listing
 from imagenet18.store.base import FileInfo, MissingError, Store
 
 _STALE_RETRIES = 5
@@ -19,6 +20,7 @@ _STALE_RETRIES = 5
 @dataclass(frozen=True)
 class FolderStore(Store):
     path: Path
+    is_disk = True
 
     def walk(self, deep: bool = True, folder: str = "") -> Iterator[FileInfo]:
         """Lists regular files. It follows links, except those that lead back to a parent."""
@@ -33,6 +35,9 @@ class FolderStore(Store):
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
+
+    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, tuple[int, int, str]]:
+        return listing.stamps(str(self.path / folder), skipped)
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:
         """Tries again if another NFS client has just replaced the file."""
@@ -63,8 +68,11 @@ class FolderStore(Store):
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 
+    def copy(self, name: str, new_name: str) -> None:
+        duplicate(self.path / name, self.path / new_name)
+
     def download(self, name: str, destination: Path) -> None:
-        if "/" in name:  # a script's file, which it may change in place
+        if "/" in name or not (self.path / name).is_file():  # a script may change a file in place
             super().download(name, destination)
         else:
             duplicate(self.path / name, destination)

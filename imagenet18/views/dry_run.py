@@ -4,8 +4,8 @@ import json
 import shlex
 from typing import Any
 
-from imagenet18.formats.job import MASTER_PLACEHOLDER
-from imagenet18.plan.commands import NodeCommand, master_address, node_commands
+from imagenet18.formats.job import MASTER_PLACEHOLDER, Command
+from imagenet18.plan.commands import master_address, node_commands
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.workload import DATA_PLACEHOLDER
 from imagenet18.text import amount, say, say_wrapped, shell_command
@@ -37,7 +37,7 @@ def print_dry_run(plan: Plan, submission: dict[str, Any], with_requests: bool) -
     say("This was a dry run: nothing was started or written.")
 
 
-def shell_function(commands: list[NodeCommand]) -> tuple[str, list[str]]:
+def shell_function(commands: list[Command]) -> tuple[str, list[str]]:
     """Returns a shell function that holds what the commands share, and each node's call of it."""
     first = commands[0]
     shared = {n: v for n, v in first.env.items() if all(c.env.get(n) == v for c in commands)}
@@ -69,8 +69,8 @@ def _print_commands(plan: Plan) -> None:
         say("\n".join(["# Then run one of these on each node.", *calls, ""]))
     if master_address(plan) == MASTER_PLACEHOLDER:
         say(f"{MASTER_PLACEHOLDER} will be node 0's address; --master-addr fills it in.")
-    if not (plan.fleet.nodes[0].interface or plan.fleet.scheduled):
-        say("A launch adds each node's network interface; --interface fills it in.")
+    for remark in plan.fleet.left_out:
+        say(remark)
     if DATA_PLACEHOLDER in plan.workload.argv:
         say(f"{DATA_PLACEHOLDER} stands for the dataset; a launch needs --data.")
 

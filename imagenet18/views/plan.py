@@ -101,7 +101,8 @@ def _fleet_lines(plan: Plan) -> dict[str, str | None]:
         goal = "to the target" if forecast.seconds_to_target else "in all"
         expected = headline(forecast, forecast.expected_seconds)
         lines["Estimate"] = f"{expected} {goal},\n{forecast.basis.text}"
-    if (budget := plan.budget) and plan.fleet.scheduled:
+    budget = plan.budget
+    if budget and budget.per_job:
         times = plural(plan.options.max_restarts, "time")
         again = f"; it then continues, up to {times}" if plan.options.max_restarts else ""
         lines["Limit"] = f"{duration(budget.seconds)} for the job ({budget.reason}){again}"
@@ -149,8 +150,7 @@ def print_findings(findings: list[Finding]) -> None:
 
 def launch_steps(plan: Plan) -> list[str]:
     how = "packed, the first phase's images first" if plan.training else "as it is"
-    data, scheduled = plan.workload.data, plan.fleet.scheduled
-    nodes = "the cluster" if scheduled else "each node"
+    data, nodes = plan.workload.data, plan.fleet.destination
     uploads = [
         f"upload one archive to {nodes}: imagenet18/, training/, schedules/, setup_scripts/",
         *([f"upload your code to {nodes}'s code/"] if plan.workload.code else []),
@@ -159,7 +159,9 @@ def launch_steps(plan: Plan) -> list[str]:
     ]
     unpacked = data.unpacked if data else None
     return [
-        *([*uploads, *plan.fleet.setup] if scheduled else [*plan.fleet.setup, *uploads]),
+        *plan.fleet.setup,
+        *uploads,
+        *plan.fleet.submission,
         *(
             [f"read {unpacked} in place; or if it needs packing, pack it in the job"]
             if unpacked

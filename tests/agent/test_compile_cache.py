@@ -2,7 +2,6 @@
 
 import hmac
 import io
-import json
 import os
 import re
 import subprocess
@@ -16,14 +15,14 @@ import pytest
 
 from imagenet18.agent import compile_cache
 from imagenet18.agent.compile_cache import CompileCache
-from imagenet18.formats.batch import BatchJob
-from imagenet18.formats.job import CompileCacheSpec, NodeJob, log_name, state_name, stop_name
+from imagenet18.formats.job import CompileCacheSpec, Job, command, log_name, state_name, stop_name
+from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import NodeStatus, State
-from imagenet18.providers.base import Job
+from imagenet18.providers.base import Launch
 from imagenet18.providers.scheduler import batch_job
 from tests.support.cli import ROOT, wait_for
 from tests.support.scheduled import planned
-from tests.support.script import one_node_job
+from tests.support.script import one_node_job, shell_job
 
 
 class Nodes:
@@ -177,9 +176,7 @@ def test_an_agent_restores_before_its_workers_and_saves_after_their_failure_or_a
     def run(name, then):
         (results := cli.folder / name / "results").mkdir(parents=True)
         script = f"mkdir -p cache; echo found $(ls cache).; touch cache/{name}; {then}"
-        job = one_node_job()
-        job = replace(job, results="results", argv=["sh", "-c", script, *job.argv])
-        job = replace(job, compile_cache=CompileCacheSpec("cache", "../compiled"))
+        job = shell_job(cli.folder, script, compile_cache=CompileCacheSpec("cache", "../compiled"))
         agent = [sys.executable, "-m", "imagenet18.agent", "start"]
         env = cli.env | {"PYTHONPATH": str(ROOT)}
         subprocess.check_output(agent, input=job.encode(), cwd=results.parent, env=env)
@@ -204,8 +201,8 @@ def test_an_agent_restores_before_its_workers_and_saves_after_their_failure_or_a
 )
 def test_a_scheduled_job_keeps_it_beside_its_results(provider, options, store):
     _, plan = planned(provider, schedule="fast", machines=2, **options)
-    job = BatchJob.decode(batch_job(plan, "cache", 60).encode()).node_job(1, 1)
-    folder = job.env["TORCHINDUCTOR_CACHE_DIR"]
+    job = Job.decode(batch_job(plan, "cache", 60).encode())
+    folder = command(job, 1, 1).env["TORCHINDUCTOR_CACHE_DIR"]
     assert (job.compile_cache.folder, job.compile_cache.secret) == (folder, "")
     assert re.fullmatch(store, job.compile_cache.store)
 
@@ -219,14 +216,8 @@ def test_each_store_has_its_own_key():
     _, plan = planned("kubernetes", schedule="fast", machines=1, image="i", output="s3://team")
 
     def key(master_key):
-        (job,) = Job(plan, "", None, False, {}, master_key=master_key).node_jobs("id", None)
+        job = Launch(plan, master_key=master_key).job(RunRecord.blank("a", "kubernetes", 0, ""))
         return job.compile_cache.secret
 
     assert key(b"mine") == hmac.digest(b"mine", plan.compile_store.encode(), "sha256").hex()
     assert key(b"") == ""
-
-
-def test_a_job_from_before_the_hook_opens():
-    stored = json.loads(one_node_job().encode())
-    del stored["compile_cache"]
-    assert NodeJob.of(stored) == one_node_job()

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from imagenet18.formats.job import NodeJob
+from imagenet18.formats.job import Job, NodeSpec
 from tests.rig import gpu_image
 from tests.rig.sandbox import PYTHON, Sandbox, free_port
 from tests.support.cli import ROOT, wait_for
@@ -39,9 +39,10 @@ def node(tmp_path, sandboxes):
 
 
 def seen_by_a_worker(node, inherited=None, script=False, **env):
-    argv = [PYTHON, "-c", WORKER, "--master_addr=127.0.0.1", "--master_port=29500"]
+    (node / "tmp/worker").write_text(f"#!/bin/sh\nexec {shlex.join([PYTHON, '-c', WORKER])}\n")
+    (node / "tmp/worker").chmod(0o755)
     env["PYTHONPATH"] = "../../opt/site" if script else "../opt/site"
-    job = NodeJob("id", 0, 1, "results", "token", argv, env, "127.0.0.1", script=script)
+    job = Job("id", 1, [NodeSpec("/tmp/worker", env)], master_addr="127.0.0.1", script=script)
     (node / "tmp/given.json").write_bytes(job.encode())
     variables = [f"PYTHONPATH={ROOT}", *([f"LD_LIBRARY_PATH={inherited}"] if inherited else [])]
     agent = shlex.join(["env", *variables, PYTHON, "-m", "imagenet18.agent", "start"])

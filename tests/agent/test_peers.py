@@ -5,8 +5,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from imagenet18.agent.peers import Peers, listen
-from imagenet18.formats.job import NodeJob
+from imagenet18.agent.peers import PeerFiles, Peers, listen, serving
+from imagenet18.errors import UnreachableError
+from imagenet18.store.base import MissingError
 from tests.support.cli import wait_for
 from tests.support.script import one_node_job
 
@@ -14,9 +15,8 @@ from tests.support.script import one_node_job
 @pytest.fixture
 def job_and_hub():
     listener = socket.create_server(("127.0.0.1", 0))
-    job = NodeJob(
-        "id", 0, 3, "", "token", master_addr="127.0.0.1", master_port=listener.getsockname()[1] - 1
-    )
+    port = listener.getsockname()[1] - 1
+    job = replace(one_node_job(), machines=3, master_addr="127.0.0.1", master_port=port)
     hub = Peers(job, listener)
     yield job, hub
     hub.close()
@@ -25,9 +25,8 @@ def job_and_hub():
 @pytest.fixture
 def lone_job():
     """Its ports are below those of the other tests' runs, and below the ephemeral ones."""
-    job, listener = listen(
-        one_node_job().with_master("127.0.0.1", 21000 + 10 * (os.getpid() % 800))
-    )
+    port = 21000 + 10 * (os.getpid() % 800)
+    job, listener = listen(replace(one_node_job(), master_addr="127.0.0.1", master_port=port))
     listener.close()
     return job
 
@@ -51,31 +50,44 @@ def test_the_rendezvous_port_of_another_run_is_never_bound(lone_job, monkeypatch
     assert first.master_port not in tried
 
 
-def talk_until(word, *agents):
-    def all_know():
+def talk_until(condition, *agents):
+    def holds_for_all():
         for agent in agents:
             agent.exchange(0)
-        return all(word in agent.heard for agent in agents)
+        return all(map(condition, agents))
 
-    wait_for(all_know, 20)
+    wait_for(holds_for_all, 20)
 
 
-def test_news_reaches_everyone_and_only_a_silent_exit_is_a_loss(job_and_hub):
+def test_news_reaches_everyone_even_a_late_comer_and_is_of_one_attempt(job_and_hub):
     job, hub = job_and_hub
     one, two = (Peers(replace(job, node=node), None) for node in (1, 2))
-    hub.ready = one.ready = two.ready = True
-    talk_until("go", hub, one, two)
-    two.broadcast("failed")
+    two.say("outcome", 1, {"state": "failed"})
+    talk_until(lambda agent: agent.heard("outcome", 1), hub, two)
+    assert hub.absent == [1]
     two.close()
-    talk_until("failed", hub, one)
-    assert one.heard == {"go": 0, "failed": 2}
+    talk_until(lambda agent: agent.gone, hub, one)
+    assert (one.heard("outcome", 1), one.heard("outcome", 2)) == ({2: {"state": "failed"}}, {})
+    assert (one.gone, hub.absent) == ({2}, [])
 
 
 def test_a_stranger_cannot_join_or_stop_a_run(job_and_hub):
     job, hub = job_and_hub
     with socket.create_connection(("127.0.0.1", job.agent_port)) as stranger:
-        stranger.sendall(b"hello 1 wrong\nstop 1 wrong\n")
+        stranger.sendall(b'wrong ["hello", 1]\nwrong ["stop", 1, 1]\n')
         for _ in range(3):
             hub.exchange(0.1)
         assert stranger.recv(100) == b""
-    assert (hub.heard, hub.absent) == ({}, [1, 2])
+    assert (hub.heard("stop", 1), hub.absent) == ({}, [1, 2])
+
+
+def test_an_agent_serves_only_the_files_that_it_offers_and_only_to_its_job(tmp_path):
+    for name in ("offered", "private"):
+        (tmp_path / name).write_text(name)
+    with serving({"a\nb": tmp_path / "offered"}, "127.0.0.1", "token") as port:
+        files = PeerFiles("127.0.0.1", port, "token")
+        assert files.read("a\nb") == b"offered"
+        with pytest.raises(MissingError):
+            files.read(str(tmp_path / "private"))
+        with pytest.raises(UnreachableError):
+            files._replace(token="wrong").read("a\nb")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from imagenet18.formats import job as names
 from imagenet18.formats.states import NodeStatus, State
 from tests.support.cli import ROOT, wait_for
+from tests.support.script import shell_job
 
 
 def test_no_node_waits_for_a_save_when_another_stopped_before_starting_its_workers(cli):
@@ -16,18 +17,17 @@ def test_no_node_waits_for_a_save_when_another_stopped_before_starting_its_worke
         agent = [sys.executable, "-m", "imagenet18.agent", "start"]
         env = cli.env | {"PYTHONPATH": str(ROOT)}
         answer = subprocess.check_output(agent, input=job.encode(), cwd=folder, env=env)
-        return int((folder / names.AGENT_LOCK).read_text()), json.loads(answer)["port"]
+        return int((folder / names.AGENT_LOCK).read_text()), json.loads(answer)["answer"]
 
     def status(node):
         path = cli.folder / f"{node}/results" / names.state_name(node)
         return NodeStatus.decode(path.read_bytes())
 
     # Like torch's launcher at the rendezvous, it has no worker that could be asked to stop.
-    launcher = ["sh", "-c", "sleep 999", "--master_addr=127.0.0.1", "--master_port=29500"]
-    job = names.NodeJob("id", 0, 2, "results", "token", launcher, master_addr="127.0.0.1")
+    job = shell_job(cli.folder, "sleep 999", machines=2)
     first, port = start(job)
     os.kill(first, signal.SIGSTOP)
-    second, _ = start(replace(job, node=1).with_master("127.0.0.1", port))
+    second, _ = start(replace(job, node=1, master_port=port))
     earlier = status(1)
     wait_for(lambda: status(1) != earlier)  # by its next heartbeat, it has said that it is ready
     os.kill(second, signal.SIGSTOP)

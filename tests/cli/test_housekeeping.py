@@ -94,9 +94,8 @@ def test_down_all_clears_finished_runs_from_their_hosts(cli, hosts):
         status = cli.json("launch", *hosts.options(host.name), *SCRIPT, "--", "once")
     assert len(list(host.home.rglob("node-0"))) == 2
     cli("down", "imagenet-1")
-    assert "are kept. --yes removes them" in cli("down", "--all").stderr
     assert len(list(host.home.rglob("node-0"))) == 1
-    assert [each["run"] for each in cli.json("down", "--all", "-y")["runs"]] == ["imagenet-1.2"]
+    assert [each["run"] for each in cli.json("down", "--all")["runs"]] == ["imagenet-1.2"]
     assert not list(host.home.rglob("node-0"))
     assert Path(status["results"], "ranks/0.json").exists()
     host.kill()

@@ -21,7 +21,7 @@ def test_a_refused_destination_is_left_as_it_was(cli, colours, theirs):
 
 @pytest.mark.slow
 def test_a_copy_of_the_state_folder_acts_only_on_itself_and_a_moved_one_keeps_its_run(cli):
-    cli(*local(1, "--detach"))
+    cli(*local(1, "--detach", "--max-restarts", 0))
     wait_until_counting(cli)
     copy = Cli(cli.folder / "copy")
     shutil.copytree(

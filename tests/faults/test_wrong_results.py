@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from imagenet18 import bundle
-from imagenet18.formats.job import DataSpec, NodeJob
+from imagenet18.formats.job import DataSpec, Job, NodeSpec
 from imagenet18.formats.record import Node
 from imagenet18.plan.workload import Data
 from imagenet18.providers.data import DataUploader
@@ -33,7 +33,7 @@ def test_each_version_of_class_folders_in_s3_has_its_own_cache(cli, bucket):
     def download(run):
         (folder := cli.folder / run).mkdir()
         data = DataSpec(f"s3://{name}/d", "../cache", "dataset", ["-sz/160", ""])
-        (folder / "job.json").write_bytes(NodeJob(run, 0, 1, "results", "", data=data).encode())
+        (folder / "job.json").write_bytes(Job(run, 1, [NodeSpec("")], data=data).encode())
         env = cli.env | {"PYTHONPATH": f"{cli.env['PYTHONPATH']}:{ROOT}"}
         argv = [sys.executable, "-m", "imagenet18.agent", "download"]
         subprocess.run(argv, cwd=folder, env=env, check=True)

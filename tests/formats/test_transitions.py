@@ -49,6 +49,7 @@ def test_any_order_of_events_keeps_the_invariants(events):
         if event == "next attempt":
             attempts = [*old.attempts, Attempt(now, 2)]
             later = replace(old, state=State.PROVISIONING, attempts=attempts, released=False)
+            later = replace(later, first_attempt=len(attempts))
             event = t.Replaced(later if old.final else old)
         elif event == "requested":
             event = t.Requested(Attempt(now, 2, hourly_usd=4), {"gpus_per_machine": 4})
@@ -56,8 +57,8 @@ def test_any_order_of_events_keeps_the_invariants(events):
             event = t.Replaced(history[len(history) // 2])
         elif event == "restarted twice":
             lost = Attempt(now, 2, hourly_usd=9, ended=now, state=State.LOST)
-            event = t.Restarted(old.attempt, [lost, lost, Attempt(now, 2, restart=2)])
-        history.append(new := t.transition(old, event, now))
+            event = t.Restarted([lost] * (old.attempt - old.job + 2) + [Attempt(now, 2)])
+        history.append(new := t.transition(old, event, old.job, now))
 
         assert new.state == old.state or (old.state, new.state) in EDGES
         assert new.attempt >= old.attempt
@@ -69,19 +70,28 @@ def test_any_order_of_events_keeps_the_invariants(events):
         assert new.final or not new.released
         assert (new.reason is not None) == (new.state == State.QUEUED)
         assert new.seconds(now) >= 0 <= new.usd(now)
-        assert t.transition(new, event, now) == new  # a repeat changes nothing
+        assert t.transition(new, event, old.job, now) == new  # a repeat changes nothing
+        assert t.transition(old, event, old.job - 1, now) == old  # and nor does a stale event
     assert RunRecord.decode(history[-1].encode(), "the record") == history[-1]
 
 
 def test_the_usual_paths():
     def state(*events):
-        return reduce(lambda record, event: t.transition(record, event, 1), events, NEW).state
+        return reduce(lambda record, event: t.transition(record, event, 1, 1), events, NEW).state
 
-    kept = t.transition(NEW, t.Ended(State.SUCCEEDED, 1, paid_until=600), 1)
-    assert t.transition(kept, t.Released(False), 2) == kept  # as when a search finds its machines
+    kept = t.transition(NEW, t.Ended(State.SUCCEEDED, 1, paid_until=600), 1, 1)
+    assert t.transition(kept, t.Released(False), 1, 2) == kept  # as when a search finds them
     assert state(t.Allocated([])) == "preparing"
     assert state(t.Queued("busy")) == "queued"
     assert state(t.Queued("busy"), t.Started()) == "running"
     assert state(t.Started(), t.Queued("preempted")) == "queued"
     assert state(t.Started(), t.Ended(State.LOST, 1), t.Cancelled()) == "stopped"
     assert state(t.Started(), t.Ended(State.SUCCEEDED, 1), t.Cancelled()) == "succeeded"
+
+
+def test_a_restart_in_place_keeps_the_price_and_the_deadline_and_is_no_later_job():
+    rented = replace(NEW, attempts=[Attempt(0, 2, hourly_usd=3600, deadline=500, upfront_usd=7)])
+    crashed = Attempt(0, 2, ended=40, state=State.FAILED, error="why")
+    record = t.transition(rented, t.Restarted([crashed, Attempt(40, 2)]), 1, 50)
+    assert (record.attempt, record.attempts[-1].deadline, record.usd(100)) == (2, 500, 107)
+    assert t.transition(record, t.Cancelled(), rented.job, 100).state == "stopped"

@@ -11,7 +11,7 @@ from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.plan.fleet import DataSize
 from imagenet18.plan.forecast import GENERATED_SIZES, forecast, hardware_key, read_history
 from imagenet18.providers import get_provider, load_options
-from imagenet18.providers.remote_data import size_on_node
+from imagenet18.providers.survey import size_on_node
 from imagenet18.remote.connection import LocalConnection
 from imagenet18.runs.planning import Planner
 from tests.support.release import FIXTURES

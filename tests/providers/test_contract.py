@@ -3,6 +3,7 @@
 import ast
 import base64
 import os
+import re
 import shutil
 import signal
 import tarfile
@@ -14,8 +15,11 @@ import pytest
 import torch
 
 from imagenet18.providers import PROVIDERS
-from tests.support.cli import ROOT, wait_for
+from imagenet18.runs.run import read_record
+from tests.support.cli import ROOT, Cli, read_events, wait_for
+from tests.support.datasets import TINY_SCHEDULE, write_files
 from tests.support.script import CODE, saved
+from tests.support.trainer import assert_identical, weights
 
 SECRET = "hunter2-3f9a7c1e"
 AWKWARD = "a b '$(touch pwned)' $$ é"
@@ -256,6 +260,88 @@ def test_the_example_survives_a_killed_node(cli, fleet):
     wait_for(lambda: not fleet.leftovers(), 30)
 
 
+CRASHING_MODEL = """
+import itertools, os, sys
+from torch import nn
+
+def build(classes):
+    passes = itertools.count()
+
+    def crash(*_):
+        is_doomed = os.environ.get("CRASH") == os.environ.get("RANK", "")
+        if is_doomed and next(passes) == 14 and "--auto-resume" not in sys.argv:
+            os.kill(os.getpid(), 9)
+
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, classes))
+    model.register_forward_hook(crash)
+    return model
+"""
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, colours):
+    """The arguments of a training, and the weights that it ends with when nothing goes wrong."""
+    here = Cli(folder := tmp_path_factory.mktemp("unbroken"))
+    write_files(folder, {"code/net.py": CRASHING_MODEL, "s.yaml": TINY_SCHEDULE})
+    here("data", "prepare", colours, "pack", "--schedule", "s.yaml")
+    training = ["--machines", 2, "--data", folder / "pack", "--schedule", folder / "s.yaml"]
+    training += ["--epochs", 6, "--code", folder / "code"]
+    training += ["--", "--arch", "net:build", "--device", "cpu"]
+    status = here.json("launch", "--provider", "local", *training)
+    return training, weights(Path(status["dir"], "final.pt"))
+
+
+@each_provider()
+def test_a_detached_training_survives_a_crashed_rank_bit_for_bit(cli, fleet, unbroken):
+    training, expected = unbroken
+    cli("launch", *fleet.options, "--yes", "--detach", "--env", "CRASH=1", *training)
+    cli("status", "--watch")  # which only looks
+    folder = Path(cli("fetch").stdout.strip())
+    status = cli.json("status")
+    assert (status["state"], status["attempt"]) == ("succeeded", 2)
+    assert "rank 1, on node 1" in read_record(folder).attempts[0].error
+    assert read_events(folder, "start")[1]["position"]["steps"] > 0
+    assert_identical(expected, weights(folder / "final.pt"))
+    cli("down")
+    wait_for(lambda: not fleet.leftovers(), 30)
+
+
+@each_provider()
+def test_a_working_folder_comes_home_and_is_back_after_a_crash_and_after_down(cli, fleet):
+    script = """
+import os, pathlib, sys, time
+rank, attempt, Path = os.environ["RANK"], os.environ["IMAGENET18_ATTEMPT"], pathlib.Path
+deep = Path(*["猫" * 80] * 5)  # too long for a key in S3
+if (rank, attempt) == ("0", "1"):
+    deep.mkdir(parents=True)
+    for path in (deep / "model", Path("config"), Path(os.environ["IMAGENET18_RESULTS"], "score")):
+        path.write_text("new")
+    Path("latest").symlink_to(deep)
+    sys.exit("it crashes")
+if attempt != "1":
+    seen = [Path(name).read_text() for name in ("latest/model", "config")]
+    seen.append(Path(os.environ["IMAGENET18_RESULTS"], "score").read_text())
+    print(f"attempt {attempt} sees", *seen)
+time.sleep(999 * (attempt != "3"))
+"""
+    write_files(cli.folder / "code", {"s.py": script, "config": "old"})
+    options = ["--machines", 2, "--code", "code", "--script", "s.py", "--yes", "--detach"]
+    cli("launch", *fleet.options, *options)
+    wait_for(lambda: cli("logs", "--all").stdout.count("attempt 2 sees new new new") == 2, pause=1)
+    results = Path(cli.json("stop")["results"])
+    assert sorted(path.name for path in results.iterdir()) == [
+        "config",
+        "latest",
+        "score",
+        "猫" * 80,
+    ]
+    assert (results / "latest/model").read_text() == "new"
+    cli("down")
+    cli("resume", "--yes")
+    assert cli("logs", "--all").stdout.count("attempt 3 sees new new new") == 2
+    cli("down")
+
+
 def test_a_job_waits_in_a_queue_with_its_reason(cli, queue_fleet):
     cli.home.mkdir()
     (cli.home / "hold").touch()
@@ -284,3 +370,9 @@ def test_no_code_outside_the_providers_names_one():
         if path.name != "app.py"  # whose table of commands has `ssh`
     ]
     assert found == []
+
+
+def test_no_code_outside_the_providers_asks_what_kind_it_has():
+    kinds = re.compile(r"\.scheduled\b|\b(Node|Remote|Scheduler)Provider\b")
+    paths = [path for path in (ROOT / "imagenet18").rglob("*.py") if "providers" not in path.parts]
+    assert [path for path in paths if kinds.search(path.read_text())] == []

@@ -6,11 +6,12 @@ import pytest
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.record import Node, RunRecord
-from imagenet18.providers.results import ResultSeeder, download_results
+from imagenet18.providers import nodes as node_provider
 from imagenet18.remote.connection import LocalConnection
 from imagenet18.runs.planning import ResumePlanner
 from imagenet18.runs.run import Run
 from imagenet18.store.folder import FolderStore
+from imagenet18.store.results import fetch_results
 from tests.support.datasets import write_files as write
 
 
@@ -22,7 +23,7 @@ def record_on(folder, *names, fetched=True):
 
 
 def carry_over(run, previous):
-    ResultSeeder(run, previous, lambda _: LocalConnection()).seed()
+    node_provider.carry_over(run, previous, lambda _: LocalConnection())
 
 
 def test_an_old_replica_never_replaces_newer_work(tmp_path):
@@ -31,7 +32,7 @@ def test_an_old_replica_never_replaces_newer_work(tmp_path):
     run = Run(tmp_path / "home", record_on(tmp_path, "a", "b"))
     carry_over(run, record_on(tmp_path, "a"))
 
-    download_results(
+    fetch_results(
         run.folder, {0: FolderStore(tmp_path / "lost"), 1: FolderStore(tmp_path / "b")}, []
     )
     assert [(run.folder / name).read_text() for name in ("last.pt", "events.jsonl")] == [

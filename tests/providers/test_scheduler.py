@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from imagenet18.formats.attempts import Attempt, should_restart
-from imagenet18.formats.batch import AttemptLog, BatchJob
+from imagenet18.formats.job import Job, command
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.plan.commands import node_commands
@@ -17,7 +17,7 @@ from imagenet18.providers import load_options
 from imagenet18.providers.scheduler import JobState, batch_job
 from imagenet18.runs import models
 from imagenet18.store.folder import FolderStore
-from imagenet18.store.statuses import read_statuses
+from imagenet18.store.results import read_statuses
 from tests.support.scheduled import planned
 from tests.support.script import CODE
 from training.machine import usable_cores
@@ -26,10 +26,8 @@ from training.machine import usable_cores
 @pytest.mark.parametrize("options", [{}, {"code": str(CODE), "script": "count.py"}])
 def test_each_node_derives_the_command_that_the_plan_shows(options):
     _, plan = planned("slurm", machines=4, gpus_per_machine=8, **options)
-    batch = BatchJob.decode(batch_job(plan, "cache", 60).encode())
-    for rank, env, argv in node_commands(plan):
-        job = batch.node_job(rank, attempt=1)
-        assert (job.env, job.argv) == (env, argv)
+    batch = Job.decode(batch_job(plan, "cache", 60).encode())
+    assert [command(batch, rank, attempt=1) for rank in range(4)] == node_commands(plan)
 
 
 def test_a_job_restarts_after_bad_luck_or_a_time_limit_up_to_the_limit():
@@ -55,7 +53,6 @@ def test_the_scheduler_is_asked_less_and_less_often_and_never_while_nodes_are_al
         assert provider.poll(run)[0].state == "queued"
     assert (asked[:4], asked[-1] - asked[-2], len(asked)) == ([0, 2, 5, 10], 60, 17)
 
-    (tmp_path / AttemptLog.file_name(1)).write_bytes(AttemptLog([Attempt(0, 1)]).encode())
     (tmp_path / "node-0.json").write_bytes(NodeStatus(State.RUNNING, time.time()).encode())
     clock.now += 600
     assert (provider.poll(run)[0].state, len(asked)) == ("running", 17)
@@ -78,7 +75,7 @@ def test_a_status_that_another_nfs_client_has_just_replaced_is_read_again(tmp_pa
         return real(*arguments)
 
     monkeypatch.setattr(Path, "open", stale_at_first)
-    assert read_statuses(FolderStore(tmp_path), 1, attempt=1)[0].time == 7
+    assert read_statuses(FolderStore(tmp_path), 1)[0].time == 7
 
 
 def test_a_run_whose_job_split_the_data_is_not_scored_on_all_of_it(monkeypatch):

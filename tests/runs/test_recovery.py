@@ -91,3 +91,10 @@ def test_a_machine_that_shuts_down_is_lost_and_not_stopped(cli):
     wait_for(lambda: not cli.processes())
     status = cli.json("status")
     assert (status["state"], "node 1: its agent got SIGTERM" in status["error"]) == ("lost", True)
+
+
+@pytest.mark.slow
+def test_max_hours_has_the_trainer_save_and_stop(cli, colours, tiny):
+    status = cli.json(*launch(colours, tiny, "--epochs", 5000, "--max-hours", 20 / 3600), status=1)
+    assert (status["state"], "--max-hours" in status["error"]) == ("stopped", True)
+    assert torch.load(Path(status["dir"], "last.pt"))["position"]["steps"] > 0

@@ -20,7 +20,6 @@ from imagenet18.providers.scheduler import (
     SchedulerOptions,
     SchedulerProvider,
     batch_job,
-    first_attempt,
 )
 from imagenet18.remote.connection import LocalConnection
 from imagenet18.store.folder import FolderStore
@@ -38,7 +37,7 @@ echo ended >"$3"
 
 def state_file(run):
     """Each job has its own, since the one before may still be exiting."""
-    return run.folder / f"job/state-{first_attempt(run.record)}"
+    return run.folder / f"job/state-{run.record.job}"
 
 
 @dataclass(frozen=True)
@@ -52,16 +51,19 @@ class QueueProvider(SchedulerProvider):
     longest_pause = 1
 
     def plan(self, spec):
-        return self.fleet(spec, "in a queue", sys.executable, setup=("wait in the queue",))
+        return self.fleet(spec, "in a queue", sys.executable, submission=("wait in the queue",))
 
     def check(self, plan):
         return [Finding("lane", "ok", self.options.lane)], None
 
-    def submit(self, job, run, log):
+    def submit(self, launch, run, log):
         folder = run.folder / "job"
-        shared = self.allocate(job, run, str(run.folder), str(folder), "this computer")
-        Deployment(job, run, lambda _: LocalConnection(), nodes=[shared]).upload_code()
-        (folder / "job.json").write_bytes(batch_job(job.plan, "cache", 60, folder=".").encode())
+        shared = self.allocate(launch.plan, run, str(run.folder), str(folder), "this computer")
+        job = batch_job(launch.plan, "cache", 60, shared_folder=".")
+        deployment = Deployment(launch.plan, job, run, lambda _: LocalConnection(), [shared])
+        deployment.send_agent()
+        deployment.send_code()
+        (folder / "job.json").write_bytes(job.encode())
         state_file(run).write_text("waiting")
         last_rank = str(run.record.machines - 1)
         argv = ["sh", "-c", JOB, sys.executable, home() / "hold", last_rank, state_file(run)]

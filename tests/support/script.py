@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from imagenet18.formats.job import DEFAULT_PORT, MASTER_PLACEHOLDER, NodeJob
+from imagenet18.formats.job import Job, NodeSpec
 from tests.support.cli import ROOT, wait_for
 
 CODE = ROOT / "tests/support/counter"
@@ -20,8 +20,15 @@ def rented(machines=1, *options):
 
 
 def one_node_job():
-    argv = [f"--master_addr={MASTER_PLACEHOLDER}", f"--master_port={DEFAULT_PORT}"]
-    return NodeJob("id", 0, 1, "", "token", argv)
+    return Job("id", 1, [NodeSpec("python")], token="token")
+
+
+def shell_job(folder, line, machines=1, env=None, **fields):
+    """Returns a job whose workers are a line of shell, in place of torch's launcher."""
+    (folder / "workers.sh").write_text(f"#!/bin/sh\n{line}\n")
+    (folder / "workers.sh").chmod(0o755)
+    node = NodeSpec(str(folder / "workers.sh"), env or {})
+    return Job("id", machines, [node], token="token", master_addr="127.0.0.1", **fields)
 
 
 def saved(status, rank=0):

@@ -63,7 +63,7 @@ def main(tool: str) -> int:
         status = 1
     if status:
         answer = {key: redact_text(text) for key, text in answer.items()}
-    json.dump(answer, answers)
+    print(json.dumps(answer), file=answers, flush=True)  # an exit may flush only `sys.stdout`
     return status
 
 

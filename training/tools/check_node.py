@@ -25,7 +25,7 @@ def check_node(
     A user's model may need secrets, which come as JSON on standard input.
     """
     distributed = _package_folder("torch", is_ours) / "distributed"
-    found = {"has_launch_module": (distributed / "launch.py").exists(), "data": "its own copy"}
+    found = {"data": "its own copy"}
     if argv is None:
         wait_for_fabric_manager()
         return found

@@ -74,10 +74,6 @@ def _unpack_table(given: str, copy: str, folder: Path) -> str:
     return str(path)
 
 
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
-
-
 def download(url: str, folder: Path) -> Path:
     """Returns the file, alone in a folder under `folder`. An earlier call's work is kept."""
     done = folder / "done"
@@ -110,3 +106,7 @@ def _name(url: str, path: Path) -> str:
     raise UsageError(
         f"{public_url(url)} is not a dataset", "give the direct link to a zip, tar or Parquet file"
     )
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

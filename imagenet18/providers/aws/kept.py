@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from imagenet18.debug import ignoring
-from imagenet18.errors import Error, UnreachableError, UsageError
+from imagenet18.errors import Error, UsageError
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.transitions import Released
@@ -19,8 +19,8 @@ from imagenet18.providers.aws.account import Account
 from imagenet18.providers.aws.config import ID_TAG, AwsHandle, AwsOptions, save_handle
 from imagenet18.providers.aws.renting import Instance, Rented
 from imagenet18.providers.aws.requests import FleetRequest
-from imagenet18.providers.base import Job, Log, RunContext
-from imagenet18.providers.deploy import call_agent
+from imagenet18.providers.base import Launch, Log, RunContext
+from imagenet18.providers.deploy import tell_agent
 from imagenet18.remote.connection import Connection
 
 Connect = Callable[[RunContext, Node], Connection]
@@ -46,9 +46,7 @@ def inherit(
 ) -> AwsOptions:
     """Returns `new` with the kept machines' options. Raises if a `typed` one asks for others."""
     record, name = kept.record, kept.record.run
-    if not (instance_type := record.attempts[-1].instance_type):
-        problem = f"{name} was launched by an older imagenet18, so its deadline cannot be moved"
-        raise UsageError(problem, "leave --on out")
+    instance_type = record.attempts[-1].instance_type
     if not (kept.folder / access.KEY_FILE).exists():
         raise UsageError(f"the key for {name}'s machines is on the computer that launched it")
     had: dict[str, Any] = vars(old) | {"machines": record.machines, "instance_type": instance_type}
@@ -84,10 +82,10 @@ def hold(
         commands.append(["sudo", "-n", *move])
 
     def hold_one(node: Node) -> bool:
-        with ignoring(UnreachableError):
+        with ignoring(Error):
             connection = connect(run, node)
             # First, or the agent might shorten the lease as it exits.
-            call_agent(connection, node, "clear")
+            tell_agent(connection, node, "kill")
             return all(connection.run(argv).status == 0 for argv in commands)
         return False
 
@@ -96,35 +94,35 @@ def hold(
 
 def reuse(
     account: Account,
-    job: Job,
+    launch: Launch,
     fleets: list[FleetRequest],
     run: RunContext,
     connect: Connect,
     log: Log,
 ) -> Rented | None:
     """Takes the machines of `--on`, or those that the last attempt kept if the options match."""
-    record = job.kept_by.record if job.kept_by else job.previous
-    if not (record and (job.kept_by or record.kept_until(time.time()))):
+    record = launch.kept_by.record if launch.kept_by else launch.previous
+    if not (record and (launch.kept_by or record.kept_until(time.time()))):
         return None
     # A resume claims them even if it wants others, since it then ends them.
-    claimed, instances = _claim_machines(account, record, job.kept_by or run, log)
+    claimed, instances = _claim_machines(account, record, launch.kept_by or run, log)
     same = (f for f in fleets if f.resolved.instance.name == record.attempts[-1].instance_type)
     fleet = next(same, None)
-    if job.kept_by:
+    if launch.kept_by:
         if not (instances and fleet):
             problem = f"the machines that {record.run} kept have ended, or another launch has them"
             raise UsageError(problem, "leave --on out, to rent others")
-        _hand_over(account, job.kept_by, run, fleet, connect, claimed)
-    elif not (instances and fleet and _can_reuse(record, job.plan.options, run)):
+        _hand_over(account, launch.kept_by, run, fleet, connect, claimed)
+    elif not (instances and fleet and _can_reuse(record, launch.plan.options, run)):
         return None
     deadline = renting.start_billing(replace(fleet, provisions_rate=False), run)
     if hold(run, record.nodes, connect, _SET_UP_SECONDS, deadline):
-        if job.kept_by:
+        if launch.kept_by:
             log(f"Using the machines that {record.run} kept")
         else:
             log("Using the same machines again")
         return fleet, instances
-    if job.kept_by:
+    if launch.kept_by:
         raise Error(f"the machines that {record.run} kept have stopped answering")
     return None
 
@@ -144,7 +142,7 @@ def _claim_machines(
     for spent in poll(_HAND_OVER_SECONDS, longest_pause=2):
         if owner.is_superseded() or not (instances := _running(account, record)):
             return "", []
-        if name := claim(account, AwsHandle.of(record).output, f".machines-{record.attempt}"):
+        if name := claim(account, AwsHandle.of(record).output, f".machines-{record.job}"):
             return name, instances
         if spent < 0.1:
             log(f"Waiting for another command, which is taking the machines of {record.run}")

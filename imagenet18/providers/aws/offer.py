@@ -17,7 +17,7 @@ from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
 from imagenet18.providers.aws.instances import INSTANCE_TYPES, RETIRED, TABLE_DATE, InstanceType
 from imagenet18.providers.aws.node_role import node_policy
 from imagenet18.providers.aws.requests import FleetRequest
-from imagenet18.providers.remote_nodes import REMOTE_ENV
+from imagenet18.providers.remote_nodes import ADDS_INTERFACE, REMOTE_ENV
 from imagenet18.recipe.estimate import UNKNOWN_GPU
 
 # Huge pages make libfabric fail when a loader forks.
@@ -89,6 +89,7 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
             reserved_seconds=resolved.capacity_block and resolved.capacity_block.seconds,
         ),
         ephemeral=True,
+        left_out=() if options.interface else (ADDS_INTERFACE,),
         notes=tuple(_notes(options, resolved, machines)),
         warnings=(_RETIRED,) if instance.name in RETIRED and not resolved.checked else (),
         details={

@@ -2,7 +2,9 @@
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,11 +14,12 @@ from pydantic import TypeAdapter
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError, UsageError, suggest
-from imagenet18.formats.job import LeaseConfig, NodeJob, state_name, stop_name
+from imagenet18.formats.job import Job, Rental, state_name, stop_name
 from imagenet18.formats.record import Node, RunRecord
-from imagenet18.formats.stages import TimedStage
+from imagenet18.formats.stages import TimedStage, slowest
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.formats.transitions import Held, NodeProgressed, Timed
+from imagenet18.parallel import in_background, in_parallel
 from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec
 from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.plan import Plan
@@ -36,28 +39,29 @@ from imagenet18.providers.aws import (
 from imagenet18.providers.aws.account import Account, AwsError, has_credentials
 from imagenet18.providers.aws.config import AwsHandle, AwsOptions, ResolvedAwsConfig
 from imagenet18.providers.aws.instances import INSTANCE_TYPES
-from imagenet18.providers.aws.node_setup import NodeSetups
 from imagenet18.providers.aws.policy import iam_policy
 from imagenet18.providers.aws.requests import FleetRequest, output_root
 from imagenet18.providers.aws.waiting import FleetRequester
-from imagenet18.providers.base import Job, Log, RunContext, Search, User
+from imagenet18.providers.base import Cloud, Launch, Log, RunContext, Search, User, is_fresh
+from imagenet18.providers.capacity import CapacityReport, Demand
+from imagenet18.providers.data import DataUploader
 from imagenet18.providers.deploy import Deployment, check_wheelhouse
-from imagenet18.providers.nodes import is_fresh, read_status
+from imagenet18.providers.nodes import read_status
 from imagenet18.providers.remote_nodes import RemoteProvider, lay_out
 from imagenet18.remote.endpoint import Endpoint
 from imagenet18.remote.network import interface_of
 from imagenet18.store.base import Store
 from imagenet18.store.s3 import S3Store
 
+_RENEW_LEASE = 'echo $(($(date +%s) + 600)) 1<>"$0"'
 _FRESH_SECONDS = 6
 _DOUBTFUL_SECONDS, _STALE_SECONDS = 30, 300  # the age of a heartbeat, by S3's clock
 
 
-class AwsProvider(RemoteProvider):
+class AwsProvider(RemoteProvider, Cloud):
     options: AwsOptions
     options_type = AwsOptions
     default_python = config.PYTHON
-    leaves_folders = False
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -66,7 +70,7 @@ class AwsProvider(RemoteProvider):
         self._ended: dict[str, str] = {}
         self._behind: set[int] = set()  # ranks whose copy in S3 is out of date
         self._given_back: set[str] = set()
-        self._setups = NodeSetups(self.options.wheelhouse)
+        self._preparing: list[Future[dict[str, float]]] = []
         self._reached: dict[str, tuple[Node, NodeConfig]] = {}  # by instance id
 
     @cached_property
@@ -124,6 +128,15 @@ class AwsProvider(RemoteProvider):
         )
         return data.stage(plan, user, root, lambda: self._ensure_bucket(plan), profile)
 
+    def seems_used(self) -> bool:
+        options = self.options
+        return bool(options.profile or options.region or options.output) or has_credentials()
+
+    def capacity(self, demand: Demand) -> CapacityReport:
+        from imagenet18.providers.aws.capacity import survey
+
+        return survey(self.account, demand, every_region=not self.options.region)
+
     def find_runs(self, known: set[str]) -> Search:
         from imagenet18.providers.aws.search import find_runs
 
@@ -145,10 +158,10 @@ class AwsProvider(RemoteProvider):
             raise UsageError(f"another command has just resumed {record.run}")
         return handle
 
-    def submit(self, job: Job, run: RunContext, log: Log) -> None:
-        self._setups, self._reached = NodeSetups(self.options.wheelhouse), {}
+    def submit(self, launch: Launch, run: RunContext, log: Log) -> None:
+        self._preparing, self._reached = [], {}
         try:
-            super().submit(job, run, log)
+            super().submit(launch, run, log)
         except Exception:
             ids = AwsHandle.of(run.record).instances
             if run.record.state != State.RUNNING and run.record.attempts[-1].instance_type:
@@ -156,16 +169,17 @@ class AwsProvider(RemoteProvider):
                 boot.save_consoles(self.account, run, unreached or ids, log)
             raise
 
-    def acquire(self, job: Job, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
-        fleets = [self._request(plan, run.record.id) for plan in job.plan.choices]
+    def acquire(self, launch: Launch, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
+        fleets = [self._request(plan, run.record.id) for plan in launch.plan.choices]
         if self.options.instance_profile is None:
             node_role.grant_node_access(self.account, fleets[0])
-        reused = kept.reuse(self.account, job, fleets, run, self.connect, log)
+        reused = kept.reuse(self.account, launch, fleets, run, self.connect, log)
         if not reused:
             log("Renting the machines")
             self._admitted_at = time.monotonic()
         fleet, instances = reused or FleetRequester(self.account, fleets, run, log).acquire()
-        job = replace(job, plan=fleet.plan)
+        launch = replace(launch, plan=fleet.plan)
+        job = self.job_for(launch, run, are_new=not reused)
 
         def log_in(rank: int) -> None:
             instance = instances[rank]
@@ -174,10 +188,10 @@ class AwsProvider(RemoteProvider):
             self.disconnect(endpoint := self.endpoint(run, host))  # or it repeats its last failure
             info = self.host_info(endpoint)
             interface = self.options.interface or interface_of(info, address)
-            node = lay_out(job, run.record.id, rank, host, info, name)
+            node = lay_out(launch, run.record.id, rank, host, info, name)
             self._reached[name] = node, NodeConfig(node.python, address, offer.NODE_ENV, interface)
-            alone = Deployment(job, run, partial(self.connect, run), self.add_hooks, [node])
-            self._setups.start(alone, cold=not reused)
+            alone = Deployment(fleet.plan, job, run, partial(self.connect, run), [node])
+            self._preparing.append(in_background(alone.prepare))  # while the others still boot
 
         log("Waiting for SSH")
         run.apply(NodeProgressed("booting"))
@@ -187,11 +201,10 @@ class AwsProvider(RemoteProvider):
         if not reused:
             run.apply(Timed({TimedStage.BOOT: time.time() - run.record.attempts[-1].started}))
         nodes, configs = zip(*(self._reached[name] for name in ids), strict=True)
-        return list(nodes), replace(job.plan, fleet=replace(job.plan.fleet, nodes=configs))
+        return list(nodes), replace(launch.plan, fleet=replace(launch.plan.fleet, nodes=configs))
 
     def can_reuse(self, run: RunContext) -> bool:
-        has_key = (run.folder / access.KEY_FILE).exists()
-        return has_key and bool(run.record.attempts[-1].instance_type)
+        return (run.folder / access.KEY_FILE).exists()
 
     def inherit(self, kept_by: RunContext, options: Options, typed: Collection[str]) -> Options:
         assert isinstance(options, AwsOptions)
@@ -212,23 +225,32 @@ class AwsProvider(RemoteProvider):
                     access.admit_only(self.account, group, access.caller_cidr())
         return access.endpoint(run.folder, host, self.options.jump)
 
-    def set_up(self, deployment: Deployment) -> None:
-        deployment.run.apply(Timed(self._setups.finish()))
-        for node in deployment.nodes:  # the new limits apply only to a new login
-            self.connect(deployment.run, node).close()
-
-    def add_hooks(self, job: NodeJob, run: RunContext) -> NodeJob:
-        handle = AwsHandle.of(run.record)
-        return replace(
-            job,
-            upload_to=handle.output,
-            region=handle.region,
-            lease=LeaseConfig(config.LEASE_FILE, seconds_in(self.options.keep)),
-            spot_notices=self.options.spot,
+    def job_for(self, launch: Launch, run: RunContext, are_new: bool = False) -> Job:
+        handle, sudo = AwsHandle.of(run.record), ["sudo", "-n", "sh"]
+        rental = Rental(
+            lease_file=config.LEASE_FILE,
+            keep_seconds=seconds_in(self.options.keep),
+            spot=self.options.spot,
+            is_new=are_new,
+            mount_scratch=[*sudo, "setup_scripts/scratch.sh", config.LOGIN, config.SCRATCH],
+            tune_system=[*sudo, "setup_scripts/system.sh", config.LOGIN],
         )
+        job = launch.job(run.record)
+        return replace(job, upload_to=handle.output, region=handle.region, rental=rental)
 
-    def seed(self, job: Job, run: RunContext) -> None:
-        """Does nothing, since each agent downloads its own files from S3."""
+    def deploy(
+        self, deployment: Deployment, previous: RunRecord | None, log: Log
+    ) -> DataUploader | None:
+        """Waits for the nodes, which `acquire` began to prepare. Their inputs are all in S3."""
+        with _renewing_leases(deployment):
+            stages = in_parallel(Future.result, self._preparing, len(self._preparing))
+            deployment.run.apply(Timed(slowest(stages)))
+            for node in deployment.nodes:  # the new limits apply only to a new login
+                self.connect(deployment.run, node).close()
+            deployment.check()
+            log("Starting the agents")
+            deployment.start()
+        return None
 
     def poll(self, run: RunContext) -> list[NodeStatus]:
         """Also terminates each node whose results are in S3. Its own shutdown would be billed."""
@@ -280,7 +302,7 @@ class AwsProvider(RemoteProvider):
             teardown.end_instances(self.account, run, log)
             return None
         with ignoring(UnreachableError):
-            self._store(run).write(stop_name(run.record.attempt), b"stop\n")
+            self._store(run).write(stop_name(run.record.job), b"stop\n")
             if len(self._behind) < run.record.machines:
                 return None
         return super().cancel(run, graceful, log)
@@ -297,15 +319,12 @@ class AwsProvider(RemoteProvider):
             return False
         return teardown.remove_the_rest(self.account, run)
 
-    def has_machines(self, record: RunRecord) -> bool:
-        return bool(AwsHandle.of(record).instances)
-
     @staticmethod
     def load(record: RunRecord, folder: Path) -> RunRecord:
         TypeAdapter(AwsHandle).validate_python(record.handle)
         return record
 
-    def remove(self, run: RunContext) -> None:
+    def remove(self, run: RunContext, but: Collection[int] = ()) -> None:
         """Does nothing, since the folders went with the machines."""
 
     def _request(self, plan: Plan, run_id: str) -> FleetRequest:
@@ -324,3 +343,23 @@ class AwsProvider(RemoteProvider):
                 self._ended = renting.ended_instances(self.account, record)
                 self._listed_at = time.monotonic()
         return self._ended.get(node.instance_id or "")
+
+
+@contextmanager
+def _renewing_leases(deployment: Deployment) -> Iterator[None]:
+    """Renews the nodes' leases until their agents can."""
+    done = threading.Event()
+
+    def renew(node: Node) -> None:
+        with ignoring(Error):
+            deployment.connect(node).run(["sh", "-c", _RENEW_LEASE, config.LEASE_FILE])
+
+    def repeat() -> None:
+        while not done.wait(60):
+            in_parallel(renew, deployment.nodes)
+
+    in_background(repeat)
+    try:
+        yield
+    finally:
+        done.set()

@@ -9,11 +9,10 @@ from imagenet18.errors import Error
 from imagenet18.formats import record as record_format
 from imagenet18.formats.record import RunRecord
 from imagenet18.parallel import in_parallel
-from imagenet18.providers.accounts import NotSearchedError
 from imagenet18.providers.aws.account import NO_CREDENTIALS, Account, AwsError, tags_of
 from imagenet18.providers.aws.config import ID_TAG, OUTPUT_TAG, OWNER_TAG, RUN_TAG, AwsOptions
 from imagenet18.providers.aws.requests import runs_url
-from imagenet18.providers.base import Search
+from imagenet18.providers.base import NotSearchedError, Search
 from imagenet18.store.base import MissingError
 
 T = TypeVar("T")

@@ -134,7 +134,7 @@ class FleetRequester:
         record = self._run.record
         with ignoring(UnreachableError):
             store = self._account.store(str(AwsHandle.of(record).output))
-            if store.has(stop_name(record.attempt)) or not store.has(RECORD_FILE):
+            if store.has(stop_name(record.job)) or not store.has(RECORD_FILE):
                 raise StoppedError("it was stopped while it waited for machines")
 
     def _is_over_quota(self) -> bool:
@@ -160,7 +160,7 @@ class FleetRequester:
         elif reason != self._reason:
             self._log(f"Queued: {reason}")
         self._reason = reason
-        self._run.apply(Queued(f"{reason} (round {self._rounds})"))
+        self._run.apply(Queued(f"{reason} (round {self._rounds})", needs_launcher=True))
 
     def _failure(self, spent: float) -> Error:
         lines = "\n".join(

@@ -5,17 +5,16 @@ import json
 import math
 import os
 import re
-from dataclasses import replace
 from typing import Any
 
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
-from imagenet18.formats.batch import RESTART_STATUS
 from imagenet18.formats.job import (
     CACHE_LINK,
     CODE_FILE,
     CORES_VARIABLE,
     DEFAULT_PORT,
+    RESTART_STATUS,
     SIGNING_KEY_VARIABLE,
 )
 from imagenet18.plan.options import seconds_in
@@ -190,17 +189,18 @@ def role(options: KubernetesOptions) -> Manifest:
 
 def _job_json(plan: Plan, options: KubernetesOptions, run_id: str) -> str:
     cache = WORKDIR if uses_volume(options) else CACHE_LINK
-    batch = batch_job(
+    job = batch_job(
         plan,
         cache,
         seconds_in(options.start_timeout),
-        folder=run_folder(run_id) if uses_volume(options) else None,
+        shared_folder=run_folder(run_id) if uses_volume(options) else None,
         # The Job's own deadline would count the time that its pods wait.
         time_limit=plan.budget.seconds if plan.budget else None,
         wheels=wheelhouse_path(options.wheelhouse, cache),
+        upload_to=output_url(options, run_id),
+        region=options.region,
     )
-    job = replace(batch.job, upload_to=output_url(options, run_id), region=options.region)
-    return replace(batch, job=job).encode().decode()
+    return job.encode().decode()
 
 
 def _template(

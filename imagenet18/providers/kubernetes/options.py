@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from imagenet18.formats.files import known_fields
-from imagenet18.formats.record import RunRecord
+from imagenet18.formats.record import Handle, RunRecord
 from imagenet18.paths import located
 from imagenet18.plan.options import CHANGEABLE, SIZING, Scope, option, seconds_in
 from imagenet18.providers.kubernetes.overlay import read_overlay
-from imagenet18.providers.scheduler import SchedulerHandle, SchedulerOptions
+from imagenet18.providers.scheduler import SchedulerOptions
 from imagenet18.store.s3 import split_url
 
 
@@ -96,7 +96,7 @@ class KubernetesOptions(SchedulerOptions):
 
 
 @dataclass(frozen=True)
-class KubernetesHandle(SchedulerHandle):
+class KubernetesHandle(Handle):
     context: str | None = None  # as at the launch, since kubectl's current one may change
     namespace: str | None = None
     job: str = ""

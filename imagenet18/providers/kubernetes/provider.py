@@ -3,12 +3,13 @@
 import json
 import secrets
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from imagenet18.errors import UnreachableError, UsageError
-from imagenet18.formats.job import CACHE_LINK, CODE_FILE, log_name
+from imagenet18.formats.job import CACHE_LINK, log_name
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.states import STARTING
 from imagenet18.formats.transitions import HandleChanged, Queued
@@ -18,14 +19,14 @@ from imagenet18.plan.options import Options, seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.polling import poll
 from imagenet18.providers import data
-from imagenet18.providers.base import Job, Log, RunContext, User
-from imagenet18.providers.deploy import Deployment
+from imagenet18.providers.base import Launch, Log, RunContext, User
+from imagenet18.providers.deploy import Deployment, remove_folder
 from imagenet18.providers.kubernetes import checks, manifests, states
 from imagenet18.providers.kubernetes.kubectl import Kubectl
 from imagenet18.providers.kubernetes.manifests import ID_LABEL, WORKDIR, uses_volume
 from imagenet18.providers.kubernetes.options import KubernetesHandle, KubernetesOptions
 from imagenet18.providers.kubernetes.volume import VolumeConnection
-from imagenet18.providers.scheduler import JobState, SchedulerProvider
+from imagenet18.providers.scheduler import JobState, SchedulerProvider, batch_job
 from imagenet18.store import is_url, open_store
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
@@ -52,7 +53,7 @@ class KubernetesProvider(SchedulerProvider):
             spec,
             "on Kubernetes" + (f" at {options.context}" if options.context else ""),
             self._python,
-            setup=(
+            submission=(
                 "create a ConfigMap, any Secret, a headless Service and an Indexed Job",
                 "install any missing Python packages in each pod",
                 timeout,
@@ -72,7 +73,7 @@ class KubernetesProvider(SchedulerProvider):
     def check(self, plan: Plan) -> tuple[list[Finding], checks.Cluster | None]:
         return checks.run_checks(plan, self.options)
 
-    def role(self) -> dict[str, Any]:
+    def permissions(self) -> dict[str, Any]:
         return manifests.role(self.options)
 
     def stage(self, plan: Plan, user: User) -> str | None:
@@ -86,7 +87,6 @@ class KubernetesProvider(SchedulerProvider):
         return KubernetesHandle(
             region=self.options.region if self.options.output else None,
             output=manifests.output_url(self.options, record.id),
-            first_attempt=plan.attempt,
             context=cluster.context,
             namespace=cluster.namespace,
             job=manifests.job_name(plan.run, record.id, plan.attempt),
@@ -96,17 +96,17 @@ class KubernetesProvider(SchedulerProvider):
             image=earlier.image,
         )
 
-    def submit(self, job: Job, run: RunContext, log: Log) -> None:
-        plan, kubectl, name = job.plan, _kubectl(run), KubernetesHandle.of(run.record).job
+    def submit(self, launch: Launch, run: RunContext, log: Log) -> None:
+        plan, kubectl, name = launch.plan, _kubectl(run), KubernetesHandle.of(run.record).job
         folder = manifests.run_folder(run.record.id)
-        shared = self.allocate(job, run, WORKDIR, folder, "the volume")
-        if job.previous and (earlier := KubernetesHandle.of(job.previous)).active:
+        shared = self.allocate(plan, run, WORKDIR, folder, "the volume")
+        if launch.previous and (earlier := KubernetesHandle.of(launch.previous)).active:
             self._delete_job(run, earlier)
         if uses_volume(self.options):
-            self._upload(job, run, shared, log)
-        elif job.previous:
-            self.seed(run, self.results(run, 0))
-        secret = manifests.secret_data(plan, job.secrets, job.signing_key)
+            self._upload(launch, run, shared, log)
+        elif launch.previous:
+            self.carry_over(run, self.results(run, 0))
+        secret = manifests.secret_data(plan, launch.secrets, launch.signing_key)
         objects = manifests.manifests(plan, self.options, run.record.id, secret)
         _save(run, required=True, active=True)
         if (made := kubectl.attempt("create", objects=objects)).status:
@@ -165,12 +165,12 @@ class KubernetesProvider(SchedulerProvider):
         _kubectl(run).delete("pods", "-l", f"{ID_LABEL}={run.record.id},!job-name", finished)
         return True
 
-    def remove(self, run: RunContext) -> None:
+    def remove(self, run: RunContext, but: Collection[int] = ()) -> None:
         """Deletes the run's folder on the volume, and all of its pods, live ones too."""
-        if uses_volume(self.options) and run.record.nodes and self._has_files(run):
+        if uses_volume(self.options) and run.record.nodes and not but and self._has_files(run):
             folder = manifests.run_folder(run.record.id)
             try:
-                self._volume(run).run(["rm", "-rf", "--", folder], timeout=600)
+                remove_folder(self._volume(run), replace(run.record.nodes[0], folder=folder))
                 _save(run, has_files=False)
             except UnreachableError as error:
                 warn(f"Warning: {folder} is left on the volume: {error.problem}")
@@ -229,13 +229,13 @@ class KubernetesProvider(SchedulerProvider):
             )
         return self._connection
 
-    def _upload(self, job: Job, run: RunContext, node: Node, log: Log) -> None:
+    def _upload(self, launch: Launch, run: RunContext, node: Node, log: Log) -> None:
         """Sends what the ConfigMap cannot hold. With nothing to send, it starts no pod."""
-        plan, volume = job.plan, self._volume(run)
+        plan, volume = launch.plan, self._volume(run)
         code = None if manifests.code_fits(plan) else plan.workload.code
         has_wheels = (self.options.wheelhouse or "").startswith("/")
         has_data = plan.data_source and not is_url(plan.data_source)
-        has_past = job.previous and (run.folder / log_name(0)).exists()
+        has_past = launch.previous and (run.folder / log_name(0)).exists()
         if not (
             code
             or has_wheels
@@ -252,10 +252,8 @@ class KubernetesProvider(SchedulerProvider):
                 "set a securityContext with --pod-overlay",
             )
         _save(run, has_files=True, image=self.options.image)
-        deployment = Deployment(job, run, lambda _: volume, nodes=[node])
-        deployment.send_wheels(self.options.wheelhouse)
-        if code:
-            volume.files(node.folder).write(CODE_FILE, code.archive)
+        deployment = Deployment(plan, batch_job(plan, WORKDIR, 0), run, lambda _: volume, [node])
+        deployment.send_code()
         self.send_inputs(deployment, log)
         volume.delete_own_pod()
 
@@ -263,8 +261,13 @@ class KubernetesProvider(SchedulerProvider):
         """Deletes a Job with what it owns, and waits until its pods are gone."""
         kubectl = _kubectl(run)
         has_secret = self.options.secret or handle.signs_cache
-        kinds = ["job", "service", "configmap", *(["secret"] if has_secret else [])]
+        kinds = ["service", "configmap", "secret"] if has_secret else ["service", "configmap"]
+        # Its pods are deleted apart, or each would first get the whole of its grace period.
+        kubectl.delete(f"job/{handle.job}", "--cascade=orphan")
         kubectl.delete(*(f"{kind}/{handle.job}" for kind in kinds))
+        for _ in poll(_DELETE_SECONDS, longest_pause=1, pause=0.1):
+            if not kubectl.get("job", handle.job):
+                break
         _delete_pods(kubectl, f"job-name={handle.job}")
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from imagenet18.formats.batch import INCOMPLETE_STATUS, RESTART_STATUS
+from imagenet18.formats.job import INCOMPLETE_STATUS, RESTART_STATUS
 from imagenet18.providers.kubernetes.overlay import CONTAINER
 from imagenet18.providers.scheduler import JobState
 

@@ -1,9 +1,9 @@
 """Runs a job with sbatch, from a login node or through one. It never logs in to a compute node."""
 
 import math
-import re
 import shlex
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,26 +11,24 @@ from typing import Any
 
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.job import CACHE_LINK
-from imagenet18.formats.record import Node, RunRecord
+from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.transitions import HandleChanged, Queued
 from imagenet18.plan.fleet import DataSize, Finding, Fleet, Spec
 from imagenet18.plan.plan import Plan
 from imagenet18.polling import poll
 from imagenet18.providers import data
-from imagenet18.providers.base import Job, Log, RunContext, User
-from imagenet18.providers.deploy import Deployment
-from imagenet18.providers.remote_data import size_on_node
+from imagenet18.providers.base import Launch, Log, RunContext, User
+from imagenet18.providers.deploy import Deployment, remove_folder, trial_run
 from imagenet18.providers.scheduler import (
     JobState,
-    SchedulerHandle,
     SchedulerProvider,
-    first_attempt,
+    batch_job,
 )
 from imagenet18.providers.slurm import checks
 from imagenet18.providers.slurm.login import LoginNode, SlurmJob, last_job_id, with_slurm
 from imagenet18.providers.slurm.options import SlurmOptions, sbatch_flags
 from imagenet18.providers.slurm.script import batch_script, file_name, in_job_environment
-from imagenet18.providers.trial import trial_run
+from imagenet18.providers.survey import size_on_node
 from imagenet18.remote.connection import LocalConnection
 from imagenet18.remote.endpoint import Endpoint, openssh_command, resolve
 from imagenet18.remote.hosts import parse_host
@@ -42,7 +40,7 @@ _KILL_SECONDS = 180
 
 
 @dataclass(frozen=True)
-class SlurmHandle(SchedulerHandle):
+class SlurmHandle(Handle):
     job: str = ""  # as sbatch printed it, in case the run's folder is purged
 
 
@@ -62,16 +60,14 @@ class SlurmProvider(SchedulerProvider):
             spec,
             where + (f" at {options.login}" if options.login else ""),
             options.python or (sys.executable if is_ours else "python3"),
-            setup=(
+            submission=(
                 f"install any missing Python packages under {options.workdir}, "
                 + ("in the job" if options.uses_pyxis else "from the login node"),
                 "submit the script with sbatch, from the run's folder there",
             ),
             data_cache=f"{CACHE_LINK}/data" if options.login else None,
             compile_store=f"{CACHE_LINK}/compiled",
-            max_time_limit=partition.seconds
-            if partition and partition.seconds < math.inf
-            else None,
+            job_limit=partition.seconds if partition else math.inf,
         )
 
     def dry_run(self, plan: Plan) -> dict[str, Any]:
@@ -89,40 +85,38 @@ class SlurmProvider(SchedulerProvider):
     def stage(self, plan: Plan, user: User) -> str | None:
         return data.stage(plan, user, str(data.packs_folder())) if self.options.login else None
 
-    def try_nodes(self, job: Job) -> Finding:
+    def try_nodes(self, launch: Launch) -> Finding:
         """Installs the packages as a launch does, and runs node 0's check on the login node."""
         if self.options.uses_pyxis:
-            return super().try_nodes(job)
-        fleet, connection = replace(job.plan.fleet, on_gpu=False), self._login.connection
+            return super().try_nodes(launch)
+        fleet, connection = replace(launch.plan.fleet, on_gpu=False), self._login.connection
         node = Node(0, "the login node", fleet.nodes[0].python, fleet.resolved.workdir, "/", "/")
-        enter = partial(in_job_environment, self.options)
+        launch = replace(launch, plan=replace(launch.plan, fleet=fleet))
         with trial_run([node], lambda _: connection) as run:
-            job = replace(job, plan=replace(job.plan, fleet=fleet))
-            deployment = Deployment(job, run, lambda _: connection, enter=enter)
-            deployment.upload_code()
-            deployment.install_packages(deployment.send_wheels(self.options.wheelhouse))
-            deployment.check_nodes(enter)
+            deployment = self._deployment(launch, run, run.record.nodes[0])
+            deployment.prepare()
+            deployment.check()
         detail = "the login node has all that the run needs; GPUs are checked once the job starts"
         return Finding("nodes", "ok", detail)
 
-    def submit(self, job: Job, run: RunContext, log: Log) -> None:
-        plan, workdir = job.plan, job.plan.fleet.resolved.workdir
+    def submit(self, launch: Launch, run: RunContext, log: Log) -> None:
+        plan, workdir = launch.plan, launch.plan.fleet.resolved.workdir
         folder = f"{workdir}/runs/{run.record.id}"
-        shared = self.allocate(job, run, workdir, folder, "the login node")
-        if job.previous:  # Slurm may have requeued its job, or a `down` failed to reach it
+        shared = self.allocate(plan, run, workdir, folder, "the login node")
+        if launch.previous:  # Slurm may have requeued its job, or a `down` failed to reach it
             self.release(run, log)
         log("Uploading the code")
-        self._upload(job, run, shared, log)
+        self._upload(launch, run, shared, log)
         name, files = file_name(plan.attempt), self._login.connection.files(folder)
         files.write(f"{name}.sh", batch_script(plan, self.options).encode())
         # The id is saved on the cluster, so it is not lost with this command or its connection.
         # A request may also be repeated after a lost answer, and must not submit twice.
         sbatch = f"[ -e {name}.ids ] || sbatch --parsable {name}.sh >{name}.ids"
         line = f"cd {shlex.quote(folder)} || exit; {sbatch}"
-        result = self._login.shell(line, sbatch_flags(plan, self.options), secrets=job.secrets)
+        result = self._login.shell(line, sbatch_flags(plan, self.options), secrets=launch.secrets)
         if result.status or not (job_id := last_job_id(files.read(f"{name}.ids"))):
             raise UsageError(f"Slurm refused the job: {result.message}", checks.SITE_FIX)
-        run.apply(HandleChanged(SlurmHandle(first_attempt=plan.attempt, job=str(job_id))))
+        run.apply(HandleChanged(SlurmHandle(job=str(job_id))))
         log(f"Submitted job {job_id.number}")
         run.apply(Queued("it has just been submitted"))
 
@@ -168,10 +162,12 @@ class SlurmProvider(SchedulerProvider):
             return FolderStore(run.folder)
         return self._login.connection.files(run.record.nodes[0].results)
 
-    def remove(self, run: RunContext) -> None:
+    def remove(self, run: RunContext, but: Collection[int] = ()) -> None:
         for node in run.record.nodes[:1]:
-            if node.folder.endswith(f"/runs/{run.record.id}"):  # whatever the record says
-                self._login.connection.run(["rm", "-rf", "--", node.folder], timeout=600)
+            if (
+                node.folder.endswith(f"/runs/{run.record.id}") and not but
+            ):  # whatever the record says
+                remove_folder(self._login.connection, node)
 
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
         if not ((job := self._job(run)) and job.state == "RUNNING"):
@@ -210,7 +206,7 @@ class SlurmProvider(SchedulerProvider):
         if not run.record.nodes:
             return None
         files, job_id = self._login.connection.files(run.record.nodes[0].folder), None
-        name, job = file_name(first_attempt(run.record), ".ids"), None
+        name, job = file_name(run.record.job, ".ids"), None
         recorded = run.record.handle.get("job", "").encode()
         while (newest := last_job_id(files.read(name) or recorded)) and newest != job_id:
             job_id, job = newest, self._login.find(newest, run.record.id)
@@ -222,25 +218,23 @@ class SlurmProvider(SchedulerProvider):
             return []
         recorded = last_job_id(run.record.handle.get("job", "").encode())
         jobs = self._login.active_jobs(run.record.id, recorded and recorded.cluster)
-        return jobs if jobs and not self._is_resumed(run) else []
+        return jobs if jobs and not run.is_superseded() else []
 
-    def _is_resumed(self, run: RunContext) -> bool:
-        """Whether a later attempt has its job id file, which is created before sbatch runs."""
-        files = self._login.connection.files(run.record.nodes[0].folder).walk(deep=False)
-        numbers = (re.fullmatch(r"job-(\d+)\.ids", file.name) for file in files)
-        return any(int(found[1]) > first_attempt(run.record) for found in numbers if found)
-
-    def _upload(self, job: Job, run: RunContext, node: Node, log: Log) -> None:
+    def _upload(self, launch: Launch, run: RunContext, node: Node, log: Log) -> None:
         connection = self._login.connection
         make = 'mkdir -p "$0/results" && chmod 700 "$0" && ln -sfn "$1" "$0/$2"'
         made = connection.run(["sh", "-c", make, node.folder, node.workdir, CACHE_LINK])
         if made.status:
             raise UsageError(f"cannot make {node.folder}: {made.message}", "give another --workdir")
-        enter = partial(in_job_environment, self.options)
-        deployment = Deployment(job, run, lambda _: connection, nodes=[node], enter=enter)
-        deployment.upload_code()
+        deployment = self._deployment(launch, run, node)
         if self.options.uses_pyxis:  # its image can be entered only in a job
-            deployment.send_wheels(self.options.wheelhouse)
+            deployment.send_agent()
+            deployment.send_code()
         else:
-            deployment.install_packages(deployment.send_wheels(self.options.wheelhouse))
+            deployment.prepare()
         self.send_inputs(deployment, log)
+
+    def _deployment(self, launch: Launch, run: RunContext, node: Node) -> Deployment:
+        job = batch_job(launch.plan, CACHE_LINK, 0, secrets=launch.secrets)
+        enter = partial(in_job_environment, self.options)
+        return Deployment(launch.plan, job, run, lambda _: self._login.connection, [node], enter)

@@ -3,8 +3,7 @@
 import re
 import shlex
 
-from imagenet18.formats.batch import RESTART_STATUS
-from imagenet18.formats.job import CACHE_LINK, CORES_VARIABLE, TIME_LIMIT_FILE
+from imagenet18.formats.job import CACHE_LINK, CORES_VARIABLE, RESTART_STATUS, TIME_LIMIT_FILE
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.deploy import wheelhouse_path
 from imagenet18.providers.scheduler import batch_job
@@ -62,7 +61,7 @@ def file_name(first_attempt: int, suffix: str = "") -> str:
 
 def batch_script(plan: Plan, options: SlurmOptions) -> str:
     flags, wheels = sbatch_flags(plan, options), wheelhouse_path(options.wheelhouse, CACHE_LINK)
-    job = batch_job(plan, CACHE_LINK, _START_SECONDS, folder=".", wheels=wheels)
+    job = batch_job(plan, CACHE_LINK, _START_SECONDS, shared_folder=".", wheels=wheels)
     srun = [_spelled(name, value) for name, value in srun_flags(flags, options).items()]
     traps = _TRAPS.format(notice=(notice := f"{plan.workload.logdir}/{TIME_LIMIT_FILE}"))
     setup = _setup_lines(options)

@@ -142,7 +142,7 @@ def test_a_node_copies_imports_and_installs_at_once_while_another_still_boots(cl
 
     ec2.image = slow_image
     ec2.boot_seconds = lambda instance: 9999 if instance.number and not is_busy() else 0
-    command = cli.spawn(*rented(2, "--data", source, "--", "once"))
+    command = cli.spawn(*rented(2, "--data", source, "--pip", "numpy", "--", "once"))
     wait_for(
         lambda: (len(ec2.instances) == 2 and all(i.sandbox for i in ec2.alive())) or command.poll()
     )
@@ -170,17 +170,17 @@ def test_a_node_copies_imports_and_installs_at_once_while_another_still_boots(cl
     )
 
 
-# In the image's Python: holds up the first import of torch and the look for missing packages.
+# In the image's Python: holds up the first import of torch and the look for missing requirements.
 SLOW = """
 import os, time
 line = " ".join(sys.orig_argv)
-for words, mark in (("; import torch;", "importing"), ("find_spec(module)", "installing")):
-    if words in line and "boto3=" not in line:
+for words, mark in (("; import torch;", "importing"), ("-m pip install", "installing")):
+    if words in line:
         sys.modules["torch"] = sys  # at its low priority, the real one may outlast the run
         open(f"/tmp/{mark}", "w").close()
         while not os.path.exists("/tmp/go"):
             time.sleep(0.1)
-        while mark == "installing" and not os.path.getsize("import-seconds"):
+        while mark == "installing" and not os.path.getsize("../import-seconds"):
             time.sleep(0.1)
 """
 

@@ -14,7 +14,7 @@ from tests.rig.cloud import USER, Cloud, Refusal
 from tests.support.aws import calls, launch, published, record_of
 from tests.support.cli import Cli, wait_for
 from tests.support.hurried import hurried, run_hurried
-from tests.support.script import rented
+from tests.support.script import SCRIPT, rented
 
 ONE_ZONE = ["--zone", "us-east-1a"]
 WAITING = launch("demo", "demo", 2, "--wait", "1h", *ONE_ZONE)
@@ -54,7 +54,9 @@ def test_capacity_comes_at_the_fifth_try_in_the_second_type(cli, cloud):
 
     cloud.interfere = hold_the_last_round
     types = ["--instance-type", f"{first},{second}", "--max-cost", 1, "--wait", "10m"]
-    command = cli.spawn(*rented(1, *types, *ONE_ZONE, "--", "once"))
+    command = cli.spawn(
+        "launch", "--machines", 1, "--yes", *SCRIPT, *types, *ONE_ZONE, "--", "once"
+    )
     wait_for(lambda: len(ec2.asked) >= 3 or command.poll())
     seen_queued.append(queued := cli.json("status"))
     assert (queued["state"], "no zone has the capacity" in queued["reason"]) == ("queued", True)

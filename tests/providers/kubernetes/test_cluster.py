@@ -131,6 +131,15 @@ def test_a_stuck_job_is_named_and_down_leaves_nothing_but_what_is_not_ours(cli, 
     assert 'persistentvolumeclaims "other" not found' in cli.error(*launch, "--volume", "other")
 
 
+def test_down_ends_a_script_that_ignores_sigterm(cli, kubernetes):
+    script = "import signal, time; signal.signal(15, signal.SIG_IGN); print('up'); time.sleep(999)"
+    (cli.folder / "s.py").write_text(script)
+    cli("launch", *kubernetes.options, "--script", "s.py", "--no-gpu", "--detach")
+    wait_for(lambda: any(log.read_text() for log in kubernetes.volume.rglob("node-0.log")))
+    assert "still ending" not in cli("down", "--yes").stderr
+    assert not kubernetes.leftovers()
+
+
 def test_a_part_of_a_fleet_gives_up_its_gpus_with_nobody_following(cli, kubernetes):
     options = ["--machines", 2, "--gpus-per-machine", 2, "--cores", 1, "--memory", "1Gi"]
     cli("launch", *kubernetes.options, *SCRIPT, *options, "--start-timeout", "8s", "--detach")

@@ -79,10 +79,10 @@ def test_only_a_compile_cache_in_a_bucket_needs_a_secret():
 
 def test_the_plan_says_where_the_results_go_and_that_the_gpu_is_unknown():
     _, plan = planned("kubernetes", image="i", volume="lab", schedule="sprint")
-    assert plan.fleet.setup[-1] == "keep the results in the volume lab"
+    assert plan.fleet.submission[-1] == "keep the results in the volume lab"
     assert plan.forecast.basis.text.endswith("scaled to a GPU of unknown type")
     _, plan = planned("kubernetes", image="i", volume="lab", output="s3://lab/mine")
-    assert plan.fleet.setup[-1] == "keep the results in s3://lab/mine"
+    assert plan.fleet.submission[-1] == "keep the results in s3://lab/mine"
 
 
 def test_code_goes_in_the_config_map_only_if_it_fits(tmp_path):

@@ -1,22 +1,37 @@
-"""Listens for EC2's two-minute notice that it is taking a spot instance back."""
+"""What an agent does for a rented machine: it renews its lease, and listens for a spot notice.
+
+The machine powers off at the time in the lease's file: see setup_scripts/guard.sh. A live agent
+keeps moving that time on, so a machine whose agent dies ends too.
+"""
 
 import os
 import threading
 import time
 from contextlib import suppress
 from http.client import HTTPException
+from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
+
+from imagenet18.formats.job import Job
 
 _POLL_SECONDS = 2
 
 
-def watch_for_notice() -> threading.Event:
+def extend_lease(job: Job, seconds: float) -> None:
+    """Has the lease, if there is one, end `seconds` from now."""
+    if job.rental:
+        # In place and at one length, so that it needs no free space and is never seen empty.
+        with suppress(OSError), Path(job.rental.lease_file).open("r+b") as file:
+            file.write(b"%d\n" % (time.time() + seconds))
+
+
+def watch_for_spot_notice(job: Job) -> threading.Event:
     """Polls the metadata service in a thread. It honours the same variables as boto3."""
     noticed = threading.Event()
     address = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
     if not address and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true":
         address = "http://169.254.169.254"
-    if address:
+    if address and job.rental and job.rental.spot:
         threading.Thread(target=_poll, args=(address.rstrip("/"), noticed), daemon=True).start()
     return noticed
 
