@@ -9,11 +9,12 @@ from typer import Option
 from imagenet18.cli.launch import is_dry_run, show_dry_run
 from imagenet18.cli.options import DryRun, Json, Requests, Yes, with_options
 from imagenet18.cli.terminal import launch_run, raise_unless_well
+from imagenet18.declarations import Scope
 from imagenet18.formats.event_types import Event, read_events
 from imagenet18.json_output import print_json
 from imagenet18.paths import located
 from imagenet18.plan.fleet import Spec
-from imagenet18.plan.options import READING, Options, Scope
+from imagenet18.plan.options import READING, Options
 from imagenet18.providers import get_provider
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.flags import parse_flags
@@ -60,66 +61,39 @@ def loader(
         print_table([">px", "mode", ">images a CPU-second"], rows)
 
 
-@app.command()
-@with_options(Scope.LAUNCH)
-def step(
-    options: Options,
-    dry_run: DryRun = False,
-    requests: Requests = False,
-    yes: Yes = False,
-    json: Json = False,
-) -> None:
-    """Measure images a second in each phase, beside plain PyTorch loops.
-
-    \b
-    Example: imagenet18 bench step --provider local --schedule demo
-    """
-    _bench("step", options, dry_run, requests, yes, json, step_document, print_step)
-
-
-@app.command()
-@with_options(Scope.LAUNCH)
-def network(
-    options: Options,
-    dry_run: DryRun = False,
-    requests: Requests = False,
-    yes: Yes = False,
-    json: Json = False,
-) -> None:
-    """Time the all-reduce for each ring mode and compression, and each link.
-
-    \b
-    Example: imagenet18 bench network --provider local --machines 2
-    """
-    _bench(
-        "network",
-        options,
-        dry_run,
-        requests,
-        yes,
-        json,
-        network_document,
-        print_network,
-    )
-
-
-def _bench(
+def _add_fleet_command(
     kind: str,
-    options: Options,
-    dry_run: bool,
-    requests: bool,
-    yes: bool,
-    json: bool,
     summarise: Callable[[list[Event]], dict[str, Any]],
     show: Callable[[dict[str, Any]], None],
+    help: str,
+    example: str,
 ) -> None:
-    """Launches the trainer, with the usual cost guards, to measure and not to train."""
+    """Adds a command that launches the trainer, with the usual cost guards, to measure."""
+
+    @app.command(kind, help=f"{help}\n\n\b\nExample: imagenet18 bench {kind} {example}")
+    @with_options(Scope.LAUNCH)
+    def command(
+        options: Options,
+        dry_run: DryRun = False,
+        requests: Requests = False,
+        yes: Yes = False,
+        json: Json = False,
+    ) -> None:
+        options = _for_measuring(options, kind)
+        if is_dry_run(dry_run, requests):
+            return show_dry_run(options, requests, json)
+        run = launch_run(options, yes, detach=False)
+        raise_unless_well(run)
+        document = summarise(list(read_events(run.folder, skip_steps=True)))
+        return print_json(document) if json else show(document)
+
+
+def _for_measuring(options: Options, kind: str) -> Options:
     options = options.changed(script=None)
-    fleet = get_provider(options).plan(
-        Spec(device=parse_flags(options.trainer_flags)[0].get("device"))
-    )
+    flags, _ = parse_flags(options.trainer_flags)
+    fleet = get_provider(options).plan(Spec(device=flags.get("device")))
     default_schedule = None if fleet.on_gpu else "demo"  # on a CPU, a recipe's step takes minutes
-    options = options.changed(
+    return options.changed(
         name=f"bench-{kind}" if options.name == Options.name else options.name,
         data="synthetic",
         **dict.fromkeys(READING),
@@ -128,16 +102,6 @@ def _bench(
         max_restarts=0,
         trainer_flags=(*options.trainer_flags, "--bench", kind),
     )
-    if is_dry_run(dry_run, requests):
-        show_dry_run(options, requests, json)
-        return
-    run = launch_run(options, yes, detach=False)
-    raise_unless_well(run)
-    document = summarise(list(read_events(run.folder, skip_steps=True)))
-    if json:
-        print_json(document)
-    else:
-        show(document)
 
 
 def step_document(events: list[Event]) -> dict[str, Any]:
@@ -219,3 +183,19 @@ def _setting(events: list[Event]) -> dict[str, Any]:
 
 def _rows(events: list[Event], kind: str, keys: tuple[str, ...]) -> list[dict[str, Any]]:
     return [{key: dict(event)[key] for key in keys} for event in events if event["kind"] == kind]
+
+
+_add_fleet_command(
+    "step",
+    step_document,
+    print_step,
+    "Measure images a second in each phase, beside plain PyTorch loops.",
+    "--provider local --schedule demo",
+)
+_add_fleet_command(
+    "network",
+    network_document,
+    print_network,
+    "Time the all-reduce for each ring mode and compression, and each link.",
+    "--provider local --machines 2",
+)

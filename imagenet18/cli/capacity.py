@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from imagenet18.cli.options import Json, Profile
+from imagenet18.cli.options import Given, Json, flags_for, with_flags
 from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
 from imagenet18.providers import clouds, load_options
@@ -31,7 +31,9 @@ _MOST_BLOCKS_SHOWN = 4  # of each type
 _WAIT = "1h"
 
 
+@with_flags(flags_for(["profile"], "Options"))
 def capacity(
+    given: Given,
     instance_type: Annotated[
         str,
         Option(metavar="TYPE,...", help="The type to look for, or several in order of preference."),
@@ -55,7 +57,6 @@ def capacity(
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Put this in the launch command.")
     ] = None,
-    profile: Profile = None,
     json: Json = False,
 ) -> None:
     """Show where a fleet could be had: zones, quotas, prices, spot scores and Capacity Blocks.
@@ -68,10 +69,11 @@ def capacity(
     if max_hours == 0:
         raise UsageError("--max-hours allows no time at all", "give more, or leave it out")
     demand = Demand(_read_types(instance_type), machines, spot, max_hours)
+    profile = given.values.get("profile")
     (cloud,) = clouds(load_options({"profile": profile, "region": region}))
     report = cloud.capacity(demand)
-    given = {"--profile": profile, "--max-hours": max_hours and f"{max_hours:g}", "--data": data}
-    flags = {flag: str(value) for flag, value in given.items() if value}
+    passed = {"--profile": profile, "--max-hours": max_hours and f"{max_hours:g}", "--data": data}
+    flags = {flag: str(value) for flag, value in passed.items() if value}
     if json:
         return print_json(capacity_document(report, demand, flags))
     return print_capacity(report, demand, flags)

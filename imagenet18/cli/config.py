@@ -61,7 +61,7 @@ def load_defaults(root: typer.Context) -> dict[str, Any]:
 
 def _apply(table: Table, root: typer.Context, origin: str, defaults: dict[str, Any]) -> None:
     from imagenet18.cli.options import declared
-    from imagenet18.plan.options import OnResume
+    from imagenet18.declarations import OnResume
     from imagenet18.providers import IMPLIED_BY
 
     readers = {path: _readers(command, root) for path, command in _leaves(root.command, ())}
@@ -77,9 +77,7 @@ def _apply(table: Table, root: typer.Context, origin: str, defaults: dict[str, A
                 raise UsageError(f"{place}: {key} has no value", "give one, or remove the key")
         for key in keys.keys() & _ONLY_AS_FLAGS.get(name, ()):
             raise UsageError(f"{place}: {key} can only be a flag", "remove the key")
-    changeable = {
-        name for name, (_, each, _) in declared().items() if each.on_resume != OnResume.FIXED
-    }
+    changeable = {name for name, each in declared().items() if each.on_resume != OnResume.FIXED}
     for path, own in readers.items():
         barred = changeable if path == ("resume",) else _ONLY_IN_A_SECTION.get(path[0], ())
         mine = _without(shared, barred)

@@ -9,26 +9,21 @@ from imagenet18.cli.options import (
     Detach,
     Given,
     Json,
-    LabelColumn,
-    Labels,
-    MaxSide,
-    Profile,
     Requests,
-    SkipBad,
-    ValFraction,
-    ValOnTest,
     Yes,
     declared,
+    flags_for,
+    owners_of,
     read_options,
-    reading,
     with_flags,
 )
+from imagenet18.declarations import flag
 from imagenet18.errors import UsageError
 from imagenet18.formats import pack, packing_job
 from imagenet18.formats.packing_job import is_web_url
 from imagenet18.json_output import print_json
 from imagenet18.paths import absolute, located
-from imagenet18.plan.options import flag
+from imagenet18.plan.options import READING
 from imagenet18.providers import FOR_PACKING, PROVIDERS
 from imagenet18.recipe.catalog import load_schedule
 from imagenet18.store import is_url
@@ -40,23 +35,26 @@ app = typer.Typer(help="Pack and verify datasets.", no_args_is_help=True)
 _CLASSIC_VARIANTS = ("-sz/160", "-sz/352", "")
 # With --on-aws, prepare takes these of every provider's options, and AWS's own but for a few.
 _FOR_ANY_RUN = ("name", "python", "max_cost", "max_hours", "max_restarts")
-_NOT_FOR_PACKING = ("efa", "placement_group", "on")
+_NOT_FOR_PACKING = ("efa", "placement_group", "on", "keep")
 _MACHINE_DEFAULTS = {name: str(value) for name, value in packing_job.MACHINE.items()} | {
     "region": "that of DEST's bucket"
 }
 
 
-def _machine_options() -> list[str]:
-    return [
-        name
-        for name, (_, _, owners) in declared().items()
-        if name in _FOR_ANY_RUN
-        or (FOR_PACKING in owners and len(owners) < len(PROVIDERS) and name not in _NOT_FOR_PACKING)
-    ]
+def _is_for_the_machine(name: str) -> bool:
+    owners = owners_of(name)
+    is_awss = FOR_PACKING in owners and len(owners) < len(PROVIDERS)
+    return name in _FOR_ANY_RUN or (is_awss and name not in _NOT_FOR_PACKING)
+
+
+_FOR_THE_MACHINE = list(filter(_is_for_the_machine, declared()))
+_FOR_THE_PACK = ("max_side", *READING)
 
 
 @app.command()
-@with_flags(_machine_options(), "With --on-aws", _MACHINE_DEFAULTS)
+@with_flags(
+    flags_for(_FOR_THE_PACK) | flags_for(_FOR_THE_MACHINE, "With --on-aws", **_MACHINE_DEFAULTS)
+)
 def prepare(
     given: Given,
     source: Annotated[
@@ -71,12 +69,6 @@ def prepare(
             show_default="160, 352 and full size",
         ),
     ] = None,
-    max_side: MaxSide = None,
-    labels: Labels = None,
-    label_column: LabelColumn = None,
-    val_fraction: ValFraction = None,
-    val_on_test: ValOnTest = False,
-    skip_bad: SkipBad = False,
     apply_exif: Annotated[
         bool, Option("--apply-exif", help="Turn images as their EXIF says.")
     ] = False,
@@ -101,19 +93,9 @@ def prepare(
     Example: imagenet18 data prepare ~/Downloads/imagenet s3://my-bucket/imagenet
     """
     variants = load_schedule(schedule).variants if schedule else _CLASSIC_VARIANTS
-    arguments = dict(
-        resolutions=pack.resolutions_for(variants),
-        max_side=max_side,
-        **reading(
-            labels,
-            label_column=label_column,
-            val_fraction=val_fraction,
-            val_on_test=val_on_test,
-            skip_bad=skip_bad,
-        ),
-        apply_exif=apply_exif,
-        shard_images=shard_images,
-    )
+    arguments = read_options(given.only(_FOR_THE_PACK))
+    arguments["resolutions"] = pack.resolutions_for(variants)
+    arguments |= {"apply_exif": apply_exif, "shard_images": shard_images}
     place = destination.rstrip("/") if is_url(destination) else absolute(destination)
     if on_aws:
         found = _pack_on_aws(source, place, arguments, given, dry_run, requests, detach, yes, json)
@@ -133,7 +115,7 @@ def _refuse_what_needs_a_machine(given: Given, source: str) -> None:
     """Raises for a flag that only --on-aws uses. A config's keys may be meant for a launch."""
     if is_web_url(source):
         raise UsageError("a URL is read only with --on-aws", "add it, or download the file first")
-    for name in ("dry_run", "requests", "detach", "yes", *_machine_options()):
+    for name in ("dry_run", "requests", "detach", "yes", *_FOR_THE_MACHINE):
         if name in given.typed and name != "profile":
             raise UsageError(f"{flag(name)} is for --on-aws", "add --on-aws, or leave it out")
 
@@ -155,7 +137,8 @@ def _pack_on_aws(
     from imagenet18.runs.packing import packing_options, read_summary
 
     dry_run = is_dry_run(dry_run, requests)
-    with packing_options(source, destination, arguments, read_options(given), dry_run) as options:
+    machine = read_options(given.only(_FOR_THE_MACHINE))
+    with packing_options(source, destination, arguments, machine, dry_run) as options:
         if dry_run:
             show_dry_run(options, requests, json)
             return None
@@ -168,17 +151,13 @@ def _pack_on_aws(
 
 
 @app.command()
+@with_flags(flags_for(READING) | flags_for(["profile"], "Options"), read_options)
 def check(
+    options: dict[str, Any],
     path: Annotated[str, Argument(metavar="PATH", help="A pack, or anything that can be packed.")],
     sheet: Annotated[
         str | None, Option(metavar="FILE.png", help="Draw a contact sheet of labelled crops.")
     ] = None,
-    labels: Labels = None,
-    label_column: LabelColumn = None,
-    val_fraction: ValFraction = None,
-    val_on_test: ValOnTest = False,
-    skip_bad: SkipBad = False,
-    profile: Profile = None,
     json: Json = False,
 ) -> None:
     """Verify a pack's checksums, or decode every image of any other dataset.
@@ -186,14 +165,6 @@ def check(
     \b
     Example: imagenet18 data check ~/imagenet-pack --sheet crops.png
     """
-    options = reading(
-        labels,
-        label_column=label_column,
-        val_fraction=val_fraction,
-        val_on_test=val_on_test,
-        skip_bad=skip_bad,
-        profile=profile,
-    )
     found = call_tool("check", path=located(path), sheet=sheet and absolute(sheet), **options)
     if json:
         print_json(found)

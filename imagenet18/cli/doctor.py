@@ -4,9 +4,10 @@ from typing import Annotated
 from typer import Option
 
 from imagenet18.cli.options import Json, with_options
+from imagenet18.declarations import Scope
 from imagenet18.errors import UsageError
 from imagenet18.json_output import error_keys, print_json
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import Options
 from imagenet18.providers import IMPLIED_BY, provider_like
 from imagenet18.runs.doctor import diagnose
 from imagenet18.text import say, warn

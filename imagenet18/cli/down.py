@@ -7,11 +7,12 @@ from imagenet18.cli.options import Json, RunNames, Yes, with_options
 from imagenet18.cli.selection import OlderThan, Selection, States
 from imagenet18.cli.terminal import Terminal
 from imagenet18.debug import ignoring, run_folder
+from imagenet18.declarations import Scope
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.states import NodeState, State
 from imagenet18.json_output import error_keys, print_json
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import Options
 from imagenet18.providers.base import NotSearchedError
 from imagenet18.runs import registry, stop
 from imagenet18.runs.observe import observe

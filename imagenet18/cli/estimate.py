@@ -8,12 +8,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from imagenet18.cli.options import Json, with_options
+from imagenet18.declarations import Scope
 from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.fleet import DataSize, UnsuitableHardwareError
 from imagenet18.plan.forecast import Forecast, hardware_key
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Cloud

@@ -88,8 +88,8 @@ def _parameter_rows(command: Any, context: Any) -> list[tuple[str, str, str]]:
 def _spelling(option: Any) -> str:
     flags = ", ".join(sorted(option.opts, key=len))
     if option.is_flag:
-        is_off = option.default is False or not option.secondary_opts
-        return flags if is_off else f"{flags}, {option.secondary_opts[0]}"
+        is_off = option.default is False or option.show_default == "off"
+        return flags if is_off else ", ".join([flags, *option.secondary_opts])
     choices = option.type_descriptor.choices
     return f"{flags} {'|'.join(choices) if choices else option.metavar or 'N'}"
 
@@ -109,4 +109,6 @@ def _default(option: Any, context: Any) -> str | None:
 def describe_value(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return ", ".join(value) if isinstance(value, list) else "none" if value is None else str(value)
+    if isinstance(value, list | tuple):
+        return ", ".join(value) or "none"
+    return "none" if value is None else str(value)

@@ -1,7 +1,8 @@
 from imagenet18.cli.options import Detach, DryRun, Json, Requests, Yes, with_options
+from imagenet18.declarations import Scope
 from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import Options
 from imagenet18.runs.initial_weights import check_resume
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import plan_offline, with_warnings

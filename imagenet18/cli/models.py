@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,38 +13,79 @@ from rich.cells import cell_len
 from typer import Argument, Option
 
 from imagenet18.cli.options import (
-    Arch,
-    CodeFolder,
+    Given,
     Json,
-    LabelColumn,
-    Labels,
-    ModelName,
-    Size,
-    SkipBad,
-    ValOnTest,
-    read_model,
-    reading,
+    annotation_of,
+    flags_for,
+    read_options,
+    run_names,
+    with_flags,
     with_options,
 )
+from imagenet18.declarations import Scope
+from imagenet18.documents import read_value
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.events import describe_sharpness
 from imagenet18.json_output import error_keys, print_json, print_json_stream
 from imagenet18.paths import ON_NODE, absolute, located
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import Options
 from imagenet18.progress import progress
-from imagenet18.recipe.settings import TrainConfig, check_sharpness_flags, read_setting
-from imagenet18.runs.models import find_model
+from imagenet18.recipe.architectures import read_arch
+from imagenet18.recipe.settings import SETTINGS, check_sharpness_flags, read_setting
+from imagenet18.runs.models import Model, find_model
 from imagenet18.store import is_url
 from imagenet18.text import clean, percent, print_table, say, warn
 from imagenet18.training_tools import call_tool, stream_tool
 
-_SHARPNESS = "With --sharpness"
-
+ModelName = Annotated[
+    str | None,
+    Argument(
+        metavar="WEIGHTS|RUN",
+        help="A run, a file, a --logdir or a Hugging Face name. Left out, the newest run.",
+        autocompletion=run_names,
+    ),
+]
+Arch = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The model of a file of weights: a torchvision name, timm:NAME or MODULE:FUNCTION.",
+        show_default="as the file says",
+    ),
+]
+CodeFolder = Annotated[
+    str | None,
+    Option(
+        metavar="DIR",
+        help="The folder of your code, for --arch MODULE:FUNCTION.",
+        show_default="the run's",
+    ),
+]
+Size = Annotated[
+    int | None,
+    Option(
+        min=8,
+        max=2048,
+        metavar="PX",
+        help="Crop images to this size.",
+        show_default="the checkpoint's, else 224",
+    ),
+]
 Prediction = dict[str, Any]  # `path`, and `top`: each a `class`, its `probability`, and any `name`
+_READING = ("labels", "label_column", "val_on_test", "skip_bad")
+_SHARPNESS = ("sharpness_images", "sharpness_tolerance", "sharpness_iterations")
 _WIDEST_CLASS = 32
 
 
+def _sharpness_flag(name: str) -> Any:
+    text = SETTINGS[name].help
+    sentence = f"{text[0].upper()}{text[1:]}."
+    return annotation_of(replace(SETTINGS[name], help=sentence, topic="With --sharpness"))
+
+
+@with_flags(flags_for(_READING) | {name: _sharpness_flag(name) for name in _SHARPNESS})
 def evaluate(
+    given: Given,
     source: ModelName = None,
     data: Annotated[
         str | None,
@@ -59,33 +101,6 @@ def evaluate(
     sharpness: Annotated[
         bool, Option("--sharpness", help="Also find the largest eigenvalue of the loss's Hessian.")
     ] = False,
-    sharpness_images: Annotated[
-        int | None,
-        Option(
-            metavar="N",
-            help="The images in the sample.",
-            show_default=str(TrainConfig.sharpness_images),
-            rich_help_panel=_SHARPNESS,
-        ),
-    ] = None,
-    sharpness_tolerance: Annotated[
-        float | None,
-        Option(
-            metavar="SHARE",
-            help="The relative residual at which it stops.",
-            show_default=str(TrainConfig.sharpness_tolerance),
-            rich_help_panel=_SHARPNESS,
-        ),
-    ] = None,
-    sharpness_iterations: Annotated[
-        int | None,
-        Option(
-            metavar="N",
-            help="The most iterations to run.",
-            show_default=str(TrainConfig.sharpness_iterations),
-            rich_help_panel=_SHARPNESS,
-        ),
-    ] = None,
     size: Size = None,
     rect: Annotated[
         bool | None,
@@ -101,10 +116,6 @@ def evaluate(
             min=1, help="How many images share a rectangle.", show_default="as it was validated"
         ),
     ] = None,
-    labels: Labels = None,
-    label_column: LabelColumn = None,
-    val_on_test: ValOnTest = False,
-    skip_bad: SkipBad = False,
     code: CodeFolder = None,
     arch: Arch = None,
     json: Json = False,
@@ -114,20 +125,17 @@ def evaluate(
     \b
     Example: imagenet18 eval resnet50.safetensors --data ~/imagenet --size 288 --rect
     """
-    sharpness_settings = _read_sharpness(
-        sharpness,
-        sharpness_images=sharpness_images,
-        sharpness_tolerance=sharpness_tolerance,
-        sharpness_iterations=sharpness_iterations,
-    )
+    settings = {n: read_setting(n, v) for n, v in given.only(_SHARPNESS).values.items()}
+    check_sharpness_flags(settings | {"sharpness": sharpness})
     model = find_model(source)
-    if not (data := data or model.data) or is_url(data) or data.startswith(ON_NODE):
+    data = data or model.data
+    if not data or is_url(data) or data.startswith(ON_NODE):
         raise UsageError(
             "there is nothing on this computer to score the weights on", "give --data FOLDER"
         )
-    how = reading(labels, label_column=label_column, val_on_test=val_on_test, skip_bad=skip_bad)
-    how |= {"size": size, "rect": rect, "batch": batch, "arch": read_model(arch) or model.arch}
-    how |= {"sharpness": sharpness_settings}
+    how = read_options(given.only(_READING))
+    how |= {"size": size, "rect": rect, "batch": batch, "arch": _arch(arch, model)}
+    how |= {"sharpness": settings if sharpness else None}
     with model.code(code) as (folder, env):
         scores = call_tool("evaluate", folder, env, source=model.source, data=located(data), **how)
     if not per_class:
@@ -140,11 +148,8 @@ def evaluate(
     print_scores(scores)
 
 
-def _read_sharpness(wanted: bool, **options: float | None) -> dict[str, Any] | None:
-    """Returns the trainer's settings that the options give, or None without --sharpness."""
-    given = {name: read_setting(name, v) for name, v in options.items() if v is not None}
-    check_sharpness_flags(given | {"sharpness": wanted})
-    return given if wanted else None
+def _arch(text: str | None, model: Model) -> str | None:
+    return read_value(text, read_arch, "--arch") if text else model.arch
 
 
 def predict(
@@ -178,7 +183,7 @@ def predict(
     how = {
         "top": top,
         "size": size,
-        "arch": read_model(arch) or model.arch,
+        "arch": _arch(arch, model),
         "apply_exif": apply_exif,
     }
     pairs = [(path, absolute(path)) for path in paths]
@@ -258,7 +263,7 @@ def export(
         raise UsageError(
             f"{path} could replace one of the model's checkpoints", "write it elsewhere"
         )
-    how = {"output": str(path), "named": bool(out), "arch": read_model(arch) or model.arch}
+    how = {"output": str(path), "named": bool(out), "arch": _arch(arch, model)}
     with model.code(code) as (folder, env):
         about = call_tool("export", folder, env, source=model.source, **how)
     if about["blurpool"] and path.suffix != ".onnx":

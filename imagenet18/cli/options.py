@@ -2,28 +2,19 @@
 
 import inspect
 import sys
-from collections.abc import Callable
-from dataclasses import Field, fields
-from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_origin
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 from typer import Argument, Context, Option
 
 from imagenet18 import json_output
 from imagenet18.cli.help import describe_value
-from imagenet18.documents import read_value
+from imagenet18.declarations import Declaration, Scope, check_option, flag
 from imagenet18.errors import UsageError
-from imagenet18.paths import absolute, runs_folder
-from imagenet18.plan.options import (
-    FLEET,
-    READING,
-    Declaration,
-    OnResume,
-    Options,
-    Scope,
-    check_option,
-    flag,
-)
+from imagenet18.paths import runs_folder
+from imagenet18.plan.options import FLEET, Options
 from imagenet18.providers import (
     DEFAULT,
     PROVIDERS,
@@ -32,7 +23,6 @@ from imagenet18.providers import (
     load_options,
     provider_class,
 )
-from imagenet18.recipe.architectures import read_arch
 from imagenet18.runs.registry import find_run
 from imagenet18.runs.run import Run
 from imagenet18.text import warn
@@ -41,7 +31,7 @@ Command = Callable[..., None]
 _FIX_FOR = {"max_cost": "no price is known there, so limit the time with --max-hours"}
 
 
-def _run_names() -> list[str]:
+def run_names() -> list[str]:
     return sorted(path.name for path in runs_folder().glob("*"))
 
 
@@ -61,7 +51,7 @@ Requests = Annotated[bool, Option("--requests", help="With --dry-run, print AWS'
 RunName = Annotated[
     str | None,
     Argument(
-        metavar="RUN", help="A run, or its --name. Left out, the newest.", autocompletion=_run_names
+        metavar="RUN", help="A run, or its --name. Left out, the newest.", autocompletion=run_names
     ),
 ]
 RunNames = Annotated[
@@ -69,99 +59,12 @@ RunNames = Annotated[
     Argument(
         metavar="RUN...",
         help="Runs, or their --name. Left out, the newest.",
-        autocompletion=_run_names,
-    ),
-]
-ModelName = Annotated[
-    str | None,
-    Argument(
-        metavar="WEIGHTS|RUN",
-        help="A run, a file, a --logdir or a Hugging Face name. Left out, the newest run.",
-        autocompletion=_run_names,
-    ),
-]
-Arch = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="The model of a file of weights: a torchvision name, timm:NAME or MODULE:FUNCTION.",
-        show_default="as the file says",
-    ),
-]
-CodeFolder = Annotated[
-    str | None,
-    Option(
-        metavar="DIR",
-        help="The folder of your code, for --arch MODULE:FUNCTION.",
-        show_default="the run's",
-    ),
-]
-Size = Annotated[
-    int | None,
-    Option(
-        min=8,
-        max=2048,
-        metavar="PX",
-        help="Crop images to this size.",
-        show_default="the checkpoint's, else 224",
+        autocompletion=run_names,
     ),
 ]
 Flags = Annotated[
     list[str] | None, Argument(metavar="-- FLAGS", help="Flags for the trainer, or for the script.")
 ]
-
-
-@cache
-def declared() -> dict[str, tuple[Field[Any], Declaration, list[str]]]:
-    """Returns every provider's options, each with the providers that take it."""
-    found: dict[str, tuple[Field[Any], Declaration, list[str]]] = {}
-    for name in PROVIDERS:
-        for field in fields(provider_class(name).options_type):
-            declaration = field.metadata.get("option")
-            if declaration and (name in RENTING or not declaration.rented):
-                found.setdefault(field.name, (field, declaration, []))[2].append(name)
-    return found
-
-
-def annotation_of(name: str, topic: str | None = None, left_out: str | None = None) -> Any:
-    """Returns an option's annotation for typer. `topic` and `left_out` replace the declared."""
-    field, declaration, owners = declared()[name]
-    kind: Any = field.type
-    repeated = get_origin(kind) is tuple
-    if not (topic or declaration.rented) and len(owners) < len(PROVIDERS):
-        topic = "\n".join(f"With --provider {owner}" for owner in owners)
-    option = Option(
-        metavar=declaration.metavar,
-        help=declaration.help + (" May be repeated." if repeated else ""),
-        rich_help_panel=topic or declaration.topic,
-        show_default=left_out or declaration.left_out or True,
-        **declaration.typer,
-    )
-    return Annotated[list[str] | None if repeated else kind | None, option]
-
-
-if TYPE_CHECKING:
-    Epochs = int | None
-    MaxSide = int | None
-    Profile = str | None
-    Labels = list[str] | None
-    LabelColumn = str | None
-    ValFraction = float | None
-    ValOnTest = bool
-    SkipBad = bool
-else:  # for the commands that take only one or two of them
-    Epochs, MaxSide = annotation_of("epochs", "Options"), annotation_of("max_side")
-    Profile = annotation_of("profile", "Options")
-    Labels, LabelColumn, ValFraction, ValOnTest, SkipBad = map(annotation_of, READING)
-
-
-def reading(labels: list[str] | None, **others: Any) -> dict[str, Any]:
-    """Returns a tool's arguments for the options that say how to read a dataset."""
-    return {"labels": list(map(absolute, labels or [])), **others}
-
-
-def read_model(text: str | None) -> str | None:
-    return text and read_value(text, read_arch, "--arch")
 
 
 class Given(NamedTuple):
@@ -170,12 +73,69 @@ class Given(NamedTuple):
     values: dict[str, Any]
     typed: set[str]  # the names of all the command's parameters that are on the command line
 
+    def only(self, names: Collection[str]) -> "Given":
+        return Given({name: v for name, v in self.values.items() if name in names}, self.typed)
+
+
+@cache
+def declared() -> dict[str, Declaration]:
+    """Returns every provider's options, each as the first to take it declares it."""
+    found: dict[str, Declaration] = {}
+    for provider in PROVIDERS:
+        for name, declaration in provider_class(provider).options_type.declarations().items():
+            found.setdefault(name, declaration)
+    return found
+
+
+@cache
+def owners_of(name: str) -> list[str]:
+    """Returns the providers that take an option."""
+    providers = RENTING if declared()[name].rented else PROVIDERS
+    return [each for each in providers if name in provider_class(each).options_type.declarations()]
+
+
+def in_scope(scope: Scope) -> list[str]:
+    return [name for name, declaration in declared().items() if declaration.scope <= scope]
+
+
+def flags_for(names: Iterable[str], topic: str | None = None, **left_out: str) -> dict[str, Any]:
+    """Returns options' annotations for typer. `topic` and `left_out` replace the declared."""
+    annotations = {}
+    for name in names:
+        declaration, owners = declared()[name], owners_of(name)
+        heading = topic or declaration.topic
+        if len(owners) < len(PROVIDERS) and not (topic or declaration.rented):
+            heading = "\n".join(f"With --provider {owner}" for owner in owners)
+        shown = left_out.get(name, declaration.left_out)
+        annotations[name] = annotation_of(replace(declaration, topic=heading, left_out=shown))
+    return annotations
+
+
+def annotation_of(declaration: Declaration) -> Any:
+    """Returns a flag whose value is None unless it is given."""
+    repeated = get_origin(declaration.type) is tuple
+    option = Option(
+        metavar=declaration.metavar,
+        help=declaration.help + (" May be repeated." if repeated else ""),
+        rich_help_panel=declaration.topic,
+        show_default=declaration.left_out or describe_value(declaration.default),
+        min=declaration.min,
+        max=declaration.max,
+        autocompletion=declaration.autocompletion,
+    )
+    kind = list[str] if repeated else declaration.type
+    return Annotated[kind | None, option]
+
+
+def flags_to_find_runs() -> dict[str, Any]:
+    return flags_for(in_scope(Scope.FIND), "To find runs on AWS", region="all")
+
 
 def read_options(given: Given, provider: str | None = None) -> dict[str, Any]:
     """Checks and anchors the options. With a `provider`, it refuses the flags of any other."""
     values = dict(given.values)
     for name in [name for name in values if name in declared()]:
-        _, declaration, owners = declared()[name]
+        declaration, owners = declared()[name], owners_of(name)
         if provider and provider not in owners:
             if name in given.typed:
                 problem = f"{flag(name)} is for --provider {' or '.join(owners)}, not {provider}"
@@ -191,61 +151,27 @@ def read_options(given: Given, provider: str | None = None) -> dict[str, Any]:
 
 def with_options(scope: Scope) -> Callable[[Command], Command]:
     """Gives a command a scope's flags, and passes them as its first argument, as Options."""
-
-    def gather(given: Given) -> Options:
-        if scope == Scope.FIND:
-            return load_options(read_options(given))
-        provider = choose_provider(given.values, given.typed)
-        options = load_options(read_options(given, provider) | {"provider": provider})
-        if getattr(options, "on", None):
-            from imagenet18.runs.reuse import on_kept_machines
-
-            return on_kept_machines(options, given.typed)
-        return options
-
-    names = [name for name, (_, declaration, _) in declared().items() if declaration.scope <= scope]
-    defaults = {name: declared()[name][0].default for name in names}
-    extra = {name: (annotation_of(name), None if d == () else d) for name, d in defaults.items()}
     if scope == Scope.FIND:
-        extra = _for_finding()
-    if scope > Scope.FIND:
-        choices: Any = Literal[tuple(PROVIDERS)]
-        option = Option(
-            help="Where to run. --hosts implies ssh, --partition or --login slurm, and --image "
-            "kubernetes.",
-            show_default=DEFAULT,
-            rich_help_panel=FLEET,
-        )
-        extra = {"provider": (Annotated[choices | None, option], None)} | extra
-        extra["trainer_flags"] = Flags, None
-    return _adding(extra, gather)
+        return with_flags(flags_to_find_runs(), lambda given: load_options(read_options(given)))
+    choices: Any = Literal[tuple(PROVIDERS)]
+    provider = Option(
+        help="Where to run. --hosts implies ssh, --partition or --login slurm, and --image "
+        "kubernetes.",
+        show_default=DEFAULT,
+        rich_help_panel=FLEET,
+    )
+    flags = {"provider": Annotated[choices | None, provider], **flags_for(in_scope(scope))}
+    return with_flags(flags | {"trainer_flags": Flags}, _launch_options)
 
 
-def with_changes(command: Command) -> Command:
-    """Gives a command the flags that a resume may change, and passes them as a Given."""
-    names = [
-        name
-        for name, (_, declaration, _) in declared().items()
-        if declaration.on_resume in (OnResume.MAY_CHANGE, OnResume.NEW_MACHINES)
-    ]
-    extra = {name: (annotation_of(name, left_out="as before"), None) for name in names}
-    extra |= _for_finding()
-    return _adding(extra, lambda given: given)(command)
+def _launch_options(given: Given) -> Options:
+    provider = choose_provider(given.values, given.typed)
+    options = load_options(read_options(given, provider) | {"provider": provider})
+    if not given.values.get("on"):
+        return options
+    from imagenet18.runs.reuse import on_kept_machines
 
-
-def with_flags(
-    names: list[str], topic: str, defaults: dict[str, str]
-) -> Callable[[Command], Command]:
-    """Gives a command these options' flags, and passes them as a Given."""
-    shown = {
-        n: describe_value(f.default)
-        for n, (f, _, _) in declared().items()
-        if f.default not in (None, ())
-    }
-    extra = {
-        name: (annotation_of(name, topic, (shown | defaults).get(name)), None) for name in names
-    }
-    return _adding(extra, lambda given: given)
+    return on_kept_machines(options, given.typed)
 
 
 def with_run(command: Command) -> Command:
@@ -254,39 +180,26 @@ def with_run(command: Command) -> Command:
     def gather(given: Given) -> Run:
         return find_run(given.values.get("run"), load_options(read_options(given)))
 
-    return _adding({"run": (RunName, None), **_for_finding()}, gather)(command)
+    return with_flags({"run": RunName, **flags_to_find_runs()}, gather)(command)
 
 
-def _for_finding() -> dict[str, tuple[Any, Any]]:
-    names = [name for name, (_, each, _) in declared().items() if each.scope == Scope.FIND]
-    return {
-        name: (
-            annotation_of(name, "To find runs on AWS", "all" if name == "region" else None),
-            None,
-        )
-        for name in names
-    }
-
-
-def _adding(
-    extra: dict[str, tuple[Any, Any]], gather: Callable[[Given], Any]
+def with_flags(
+    flags: dict[str, Any], gather: Callable[[Given], Any] = lambda given: given
 ) -> Callable[[Command], Command]:
-    """Replaces a command's first parameter by `extra`, each an annotation and a default."""
+    """Gives a command these annotated flags, and as its first argument, `gather` of those given."""
 
     def decorate(command: Command) -> Command:
         def wrapper(typer_context: Context, **arguments: Any) -> None:
             sources = {name: typer_context.get_parameter_source(name) for name in arguments}
             typed = {name for name, by in sources.items() if by and by.name == "COMMANDLINE"}
-            values = {name: arguments.pop(name) for name in extra}
+            values = {name: arguments.pop(name) for name in flags}
             values = {name: value for name, value in values.items() if value is not None}
             command(gather(Given(values, typed)), **arguments)
 
         _, *own = inspect.signature(command).parameters.values()
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        parameters = [inspect.Parameter("typer_context", kind, annotation=Context), *own]
-        parameters += [
-            inspect.Parameter(n, kind, annotation=a, default=d) for n, (a, d) in extra.items()
-        ]
+        parameter = partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        parameters = [parameter("typer_context", annotation=Context), *own]
+        parameters += [parameter(name, annotation=flags[name], default=None) for name in flags]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
         wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__

@@ -12,13 +12,14 @@ from typer import Option
 
 from imagenet18.cli.options import Json, RunNames, with_options
 from imagenet18.debug import ignoring
+from imagenet18.declarations import Scope
 from imagenet18.errors import Error, UnreachableError, UsageError
 from imagenet18.formats.event_types import Start, read_events, select
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import task_name
 from imagenet18.json_output import print_json
 from imagenet18.paths import absolute
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import Options
 from imagenet18.runs.fetch import fetch_events
 from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import find_run, has_given_name, is_known

@@ -12,9 +12,12 @@ from imagenet18.cli.options import (
     RunName,
     Yes,
     declared,
+    flags_for,
+    flags_to_find_runs,
+    in_scope,
     read_options,
     split_at_dashes,
-    with_changes,
+    with_flags,
 )
 from imagenet18.cli.terminal import (
     Terminal,
@@ -23,8 +26,8 @@ from imagenet18.cli.terminal import (
     show_outcome,
     show_status,
 )
+from imagenet18.declarations import OnResume, Scope
 from imagenet18.errors import UsageError
-from imagenet18.plan.options import Scope
 from imagenet18.providers import load_options
 from imagenet18.recipe.settings import MAX_EPOCHS
 from imagenet18.runs import controller
@@ -32,8 +35,14 @@ from imagenet18.runs.observe import observe_afresh
 from imagenet18.runs.registry import find_run
 from imagenet18.text import say
 
+_CHANGEABLE = {
+    name: "as before"
+    for name, each in declared().items()
+    if each.on_resume in (OnResume.MAY_CHANGE, OnResume.NEW_MACHINES)
+}
 
-@with_changes
+
+@with_flags(flags_for(_CHANGEABLE, None, **_CHANGEABLE) | flags_to_find_runs())
 def resume(
     given: Given,
     run: RunName = None,
@@ -60,8 +69,8 @@ def resume(
     Example: imagenet18 resume imagenet-16 --machines 8
     """
     run, flags = split_at_dashes(run, trainer_flags)
-    where = {n: v for n, v in given.values.items() if declared()[n][1].scope == Scope.FIND}
-    found = find_run(run, load_options(read_options(given._replace(values=where))))
+    where = read_options(given.only(in_scope(Scope.FIND)))
+    found = find_run(run, load_options(where))
     if extra_epochs and found.options.script:
         raise UsageError(
             "--extra-epochs is for the built-in trainer", "give the script's own flags"
@@ -69,19 +78,18 @@ def resume(
     flags += ["--extra-epochs", str(extra_epochs)] if extra_epochs else []
     seen = observe_afresh(found)
     if when_needed and not controller.needs_resuming(found, seen.state):
-        return (
-            show_status(found, json)
-            if json
-            else say(f"Nothing to do: {found.name} is {seen.state}.")
-        )
+        if json:
+            return show_status(found, json)
+        return say(f"Nothing to do: {found.name} is {seen.state}.")
     controller.check_resumable(found, seen, flags)
     region = found.handle.region
     if region and "region" in given.typed and where["region"] != region:
         fix = "leave --region out, since it only says where to look for a run"
         raise UsageError(f"{found.name} cannot move from {region}", fix)
-    changes = {name: value for name, value in given.values.items() if name not in where}
-    stated = {name: value for name, value in changes.items() if value != ""}  # "" takes one back
-    changes |= read_options(given._replace(values=stated), found.record.provider)
-    run_on_screen(found, controller.plan_next_attempt(found, changes, flags, Terminal(yes)), detach)
+    changes = given.only(_CHANGEABLE).values
+    stated = [name for name in changes if changes[name] != ""]  # "" takes one back
+    changes |= read_options(given.only(stated), found.record.provider)
+    plan = controller.plan_next_attempt(found, changes, flags, Terminal(yes))
+    run_on_screen(found, plan, detach)
     show_outcome(found, json)
     return raise_unless_well(found)

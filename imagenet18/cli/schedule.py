@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from imagenet18.cli.options import Epochs, Json
+from imagenet18.cli.options import Given, Json, flags_for, with_flags
 from imagenet18.json_output import print_json
 from imagenet18.recipe.architectures import check_sizes
 from imagenet18.recipe.catalog import builtin_names, load_schedule, summary
@@ -51,7 +51,9 @@ def list_schedules(json: Json = False) -> None:
 
 
 @app.command()
+@with_flags(flags_for(["epochs"], "Options"))
 def show(
+    given: Given,
     schedule: Name,
     machines: Annotated[
         int | None,
@@ -68,7 +70,6 @@ def show(
             show_default="the schedule's",
         ),
     ] = None,
-    epochs: Epochs = None,
     images: Annotated[
         int, Option(min=1, help="The number of training images.")
     ] = IMAGENET_TRAIN_IMAGES,
@@ -79,6 +80,7 @@ def show(
     \b
     Example: imagenet18 schedule show 16 --machines 12
     """
+    epochs = given.values.get("epochs")
     loaded = stretch(load_schedule(schedule), epochs)
     machines = machines or loaded.machines or 1
     gpus = gpus_per_machine or loaded.gpus_per_machine

@@ -13,10 +13,11 @@ from imagenet18.cli.options import Json, RunName, split_at_dashes, with_options,
 from imagenet18.cli.selection import OlderThan, Selection, States
 from imagenet18.cli.terminal import show_status
 from imagenet18.debug import run_folder
+from imagenet18.declarations import Scope
 from imagenet18.errors import Error, UsageError
 from imagenet18.json_output import print_json, print_json_stream
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import Options, Scope
+from imagenet18.plan.options import Options
 from imagenet18.runs.follow import follow_run, log_lines
 from imagenet18.runs.registry import all_runs, discover, find_run
 from imagenet18.runs.run import Run

@@ -1,6 +1,7 @@
 from imagenet18.cli.options import Json, RunName, with_options
 from imagenet18.cli.terminal import show_outcome
-from imagenet18.plan.options import Options, Scope
+from imagenet18.declarations import Scope
+from imagenet18.plan.options import Options
 from imagenet18.runs import stop as stopping
 from imagenet18.runs.registry import find_run
 from imagenet18.text import warn

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
+from imagenet18.declarations import flag
 from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import State
@@ -18,7 +19,7 @@ from imagenet18.recipe.schedule import (
     Epoch,
     validated_epochs,
 )
-from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig, flag_of
+from imagenet18.recipe.settings import SHORT_EPOCH_BATCHES, TrainConfig
 
 IMAGENET = DataSize(IMAGENET_TRAIN_IMAGES, IMAGENET_VAL_IMAGES, 1000)
 GENERATED_SIZES = {"demo": DataSize(2560, 500, 10), "synthetic": IMAGENET}
@@ -195,7 +196,7 @@ def departure(fleet: Fleet, training: Training, data: str) -> str | None:
     tuned = tuned_settings(training.schedule)
     for name in _RECIPE.split():
         if getattr(training.settings, name) != tuned.get(name, getattr(TrainConfig, name)):
-            return f"a change of {flag_of(name)}"
+            return f"a change of {flag(name)}"
     return None
 
 

@@ -1,73 +1,29 @@
-"""The options of a launch. Each is declared once: a provider's own are in its subclass.
-
-A field's name gives its flag and its config key, and its type gives what the flag takes.
-"""
+"""The options of a launch. Each is declared once: a provider's own are in its subclass."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from enum import Enum, IntEnum
-from typing import Any, Literal, NamedTuple, Self
+from functools import partial
+from typing import Any, Literal, Self
 
 from imagenet18.debug import ignoring
+from imagenet18.declarations import (
+    Declaration,
+    OnResume,
+    Scope,
+    check_option,
+    declarations,
+    flag,
+    option,
+)
 from imagenet18.errors import UsageError
 from imagenet18.paths import ON_NODE, absolute, located
 from imagenet18.plan import script_options
 from imagenet18.recipe.catalog import builtin_names
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE, MAX_MACHINES
-from imagenet18.recipe.settings import MAX_EPOCHS, MAX_GLOBAL_BATCH
+from imagenet18.recipe.settings import MAX_EPOCHS, MAX_GLOBAL_BATCH, read_setting
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
-
-class Scope(IntEnum):
-    """Which commands take an option. Each scope includes those before it."""
-
-    FIND = 1  # all that look for a run
-    ESTIMATE = 2
-    LAUNCH = 3
-
-
-class OnResume(Enum):
-    FIXED = "stays as it was launched"
-    FORGOTTEN = "applies only to the launch, and is not stored"
-    MAY_CHANGE = "may be given again"
-    NEW_MACHINES = "may be given again, and then other machines are rented"
-
-
-class Declaration(NamedTuple):
-    help: str
-    metavar: str | None
-    topic: str | None  # its heading in the help; a provider's own go under the provider
-    left_out: str | None  # the default in words, where its value does not say
-    scope: Scope
-    on_resume: OnResume
-    check: Callable[[Any], object] | None  # raises ValueError, saying what to give
-    anchor: Callable[[Any], Any] | None  # makes a path mean the same from any folder
-    resets: str | None  # the option that is worked out again if a resume changes this one
-    rented: bool  # only for machines that are rented
-    typer: dict[str, Any]
-
-
-def option(
-    default: Any,
-    help: str,
-    metavar: str | None = None,
-    *,
-    topic: str | None = None,
-    left_out: str | None = None,
-    scope: Scope = Scope.LAUNCH,
-    on_resume: OnResume = OnResume.FIXED,
-    check: Callable[[Any], object] | None = None,
-    anchor: Callable[[Any], Any] | None = None,
-    resets: str | None = None,
-    rented: bool = False,
-    **typer: Any,
-) -> Any:
-    declared = Declaration(
-        help, metavar, topic, left_out, scope, on_resume, check, anchor, resets, rented, typer
-    )
-    return field(default=default, metadata={"option": declared})
 
 
 def seconds_in(text: str) -> float:
@@ -96,11 +52,6 @@ def _check_name(name: str) -> None:
 def _check_address(address: str) -> None:
     if not re.fullmatch(r"\w[\w.:-]*", address):
         raise ValueError("that is not an address; give one, or a host's name")
-
-
-def _check_lr(text: str) -> None:
-    if not 0 < float(text) <= 100:
-        raise ValueError("give a number above 0, up to 100")
 
 
 # The options that say how to read a dataset, and that a pack has no more use for.
@@ -208,7 +159,7 @@ class Options:
         None,
         "Scale the schedule's learning rates to this peak.",
         "PEAK",
-        check=_check_lr,
+        check=partial(read_setting, "lr"),
         **_OVERRIDE,
     )
     batch_size: int | None = option(
@@ -345,7 +296,7 @@ class Options:
 
     @classmethod
     def declarations(cls) -> dict[str, Declaration]:
-        return {f.name: f.metadata["option"] for f in fields(cls) if "option" in f.metadata}
+        return declarations(cls)  # type: ignore[arg-type]
 
     @classmethod
     def for_rented_machines(cls) -> list[str]:
@@ -360,11 +311,12 @@ class Options:
         """
         own = {f.name for f in fields(cls)}
         declared, chosen = cls.declarations(), dict[str, Any]()
-        for name in own & values.keys():
+        for name, value in values.items():
+            if name not in own or value is None:
+                continue
             with ignoring(UsageError):
-                if (value := values[name]) is not None:
-                    check_option(name, declared.get(name), value)
-                    chosen[name] = tuple(value) if isinstance(value, list) else value
+                check_option(name, declared.get(name), value)
+                chosen[name] = tuple(value) if isinstance(value, list) else value
         others: dict[str, Any] = {name: value for name, value in values.items() if name not in own}
         return cls(**chosen, others=others)
 
@@ -378,7 +330,7 @@ class Options:
 
     def reading(self) -> dict[str, Any]:
         """Returns those of READING that are given."""
-        return {name: value for name in READING if (value := getattr(self, name))}
+        return {name: getattr(self, name) for name in READING if getattr(self, name)}
 
     def job_time_limits(self) -> dict[str, float]:
         """Returns the seconds that each option allows a scheduler's job. The least holds."""
@@ -388,7 +340,8 @@ class Options:
         """Returns the flags of the declared options that are not at their defaults."""
         argv = []
         for name in self.declarations():
-            if (value := getattr(self, name)) == getattr(type(self), name):
+            value = getattr(self, name)
+            if value == getattr(type(self), name):
                 continue
             if isinstance(value, bool):
                 argv.append(flag(name if value else f"no_{name}"))
@@ -399,16 +352,3 @@ class Options:
 
     def changed(self, **changes: Any) -> Self:
         return self.of(self.values() | changes)
-
-
-def check_option(name: str, declared: Declaration | None, value: Any) -> None:
-    if declared and declared.check:
-        for each in value if isinstance(value, list | tuple) else [value]:
-            try:
-                declared.check(str(each))
-            except ValueError as error:
-                raise UsageError(f"{flag(name)} cannot be {each!r}", str(error)) from None
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

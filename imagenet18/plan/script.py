@@ -3,12 +3,13 @@
 import math
 import posixpath
 
+from imagenet18.declarations import flag
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import save_seconds
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget
 from imagenet18.plan.fleet import Fleet
-from imagenet18.plan.options import READING, Options, flag
+from imagenet18.plan.options import READING, Options
 from imagenet18.plan.workload import Code, Workload, place_data
 
 _FOR_THE_TRAINER = (

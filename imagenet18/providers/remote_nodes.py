@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from imagenet18 import bundle
+from imagenet18.declarations import option
 from imagenet18.errors import UsageError
 from imagenet18.formats.record import Node
 from imagenet18.paths import absolute, located
-from imagenet18.plan.options import Options, option
+from imagenet18.plan.options import Options
 from imagenet18.providers.base import Launch, RunContext
 from imagenet18.providers.nodes import NodeProvider
 from imagenet18.remote.endpoint import Endpoint, openssh_command

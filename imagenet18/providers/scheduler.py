@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from imagenet18.debug import ignoring
+from imagenet18.declarations import option
 from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.formats import job as names
 from imagenet18.formats.attempts import conclude, should_restart, with_outcome
@@ -24,7 +25,7 @@ from imagenet18.formats.states import Failure, NodeState, NodeStatus, State
 from imagenet18.formats.transitions import Allocated, Placed
 from imagenet18.paths import ON_NODE
 from imagenet18.plan.fleet import Fleet, NodeConfig, Spec, describe_nodes, short_hash
-from imagenet18.plan.options import CHANGEABLE, SIZING, Options, option
+from imagenet18.plan.options import CHANGEABLE, SIZING, Options
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import (
     Log,

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from imagenet18.declarations import option
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.parallel import in_parallel
 from imagenet18.paths import absolute
 from imagenet18.plan.fleet import DataSize, Finding, Fleet, NodeConfig, Spec, describe_nodes
-from imagenet18.plan.options import CHANGEABLE, SIZING, option
+from imagenet18.plan.options import CHANGEABLE, SIZING
 from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
 from imagenet18.providers.base import Launch, Log, RunContext, User

@@ -2,12 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import Field, fields
+from functools import cache
 from typing import Any, NoReturn
 
-from imagenet18.documents import read_value
+from imagenet18.declarations import Declaration, flag
 from imagenet18.errors import UsageError, suggest
-from imagenet18.recipe.settings import TrainConfig, flag_of
+from imagenet18.recipe.settings import SETTINGS, TrainConfig, read_setting
 
 # The original trainer's flags that have nothing left to do here.
 _IGNORED_SWITCHES = ("--distributed", "--skip-auto-shutdown")
@@ -23,36 +23,32 @@ def parse_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
             fix = suggest(name, flag_names(), "`imagenet18 launch -- --help` lists them all")
             raise UsageError(f"unknown trainer flag {name!r}", fix)
     given = vars(parsed)
-    settings = {
-        f.name: read_value(given[f.name], f.metadata["read"], f"trainer flag {flag_of(f.name)}")
-        for f in fields(TrainConfig)
-        if f.name in given
-    }
-    return settings, words
+    names = [name for name in SETTINGS if name in given]
+    return {name: read_setting(name, given[name], "trainer flag ") for name in names}, words
 
 
 def flag_names() -> list[str]:
-    return [flag for action in flag_parser()._actions for flag in action.option_strings]
+    return [name for action in flag_parser()._actions for name in action.option_strings]
 
 
 def to_flags(settings: TrainConfig) -> list[str]:
     """Returns the flags that `parse_flags` reads back as these settings."""
     argv = []
-    for f in fields(TrainConfig):
-        value = getattr(settings, f.name)
+    for name, declared in SETTINGS.items():
+        value = getattr(settings, name)
         # With --pretrained, a model that is left out would be looked for in the weights.
-        if value == f.default and not (f.name == "arch" and settings.pretrained):
+        if value == declared.default and not (name == "arch" and settings.pretrained):
             continue
         if isinstance(value, tuple):
-            argv += [flag_of(f.name), ",".join(map(str, value))]
+            argv += [flag(name), ",".join(map(str, value))]
         elif value is True:
-            argv.append(flag_of(f.name))
-        elif (f.name, value) == ("precision", "fp16"):
+            argv.append(flag(name))
+        elif (name, value) == ("precision", "fp16"):
             argv.append("--fp16")
         elif str(value).startswith("-"):
-            argv.append(f"{flag_of(f.name)}={value}")
+            argv.append(f"{flag(name)}={value}")
         else:
-            argv += [flag_of(f.name), str(value)]
+            argv += [flag(name), str(value)]
     return argv
 
 
@@ -61,6 +57,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"trainer flags: {message}")
 
 
+@cache
 def flag_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="python -m training",
@@ -70,11 +67,11 @@ def flag_parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    for setting in fields(TrainConfig):
-        if topic := setting.metadata.get("topic"):
-            group = parser.add_argument_group(topic)
-        _add_flag(group, setting)
-        if setting.name == "precision":
+    for name, setting in SETTINGS.items():
+        if setting.topic:
+            group = parser.add_argument_group(setting.topic)
+        _add_flag(group, name, setting)
+        if name == "precision":
             about = "the same as --precision fp16"
             group.add_argument(
                 "--fp16", dest="precision", action="store_const", const="fp16", help=about
@@ -84,18 +81,17 @@ def flag_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_flag(parser: argparse._ArgumentGroup, setting: Field[Any]) -> None:
-    name = setting.name
-    about = setting.metadata["about"]
-    spellings = [flag_of(name), *setting.metadata["aliases"]]
+def _add_flag(parser: argparse._ArgumentGroup, name: str, setting: Declaration) -> None:
+    about = setting.help
+    spellings = [flag(name), *setting.aliases]
     if setting.default is not False:
         default = "" if setting.default is None else f" (default: {setting.default})"
         parser.add_argument(*spellings, dest=name, metavar="X", help=about + default)
         return
     parser.add_argument(*spellings, dest=name, action="store_const", const="true", help=about)
-    if setting.metadata["tuned"]:
+    if setting.tuned:
         opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
         about = f"undo a schedule's {name}"
         parser.add_argument(
-            flag_of(opposite), dest=name, action="store_const", const="false", help=about
+            flag(opposite), dest=name, action="store_const", const="false", help=about
         )

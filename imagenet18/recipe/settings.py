@@ -4,11 +4,12 @@ It needs no torch, so the launcher finds a typo before a machine is rented.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from imagenet18 import bundle
+from imagenet18.declarations import OnResume, declarations, flag, option
 from imagenet18.documents import (
     Reader,
     boolean,
@@ -34,18 +35,15 @@ SMALLEST_CPU_BF16_SIZE = 17  # on smaller images, torch leaves gradients uniniti
 KFAC_UPDATES_PER_REFRESH = 10  # of the factors, between two eigendecompositions
 
 
-def _setting(default: Any, read: Reader[Any], about: str, *aliases: str, **traits: Any) -> Any:
-    """Declares a setting. Schedules may hold `tuned` ones; resumes cannot change `fixed` ones.
-
-    In the help, a `topic` heads this setting and those after it.
-    """
-    declared = {"read": read, "about": about, "aliases": aliases, "tuned": True, "fixed": False}
-    return field(default=default, metadata=declared | traits)
+def _setting(default: Any, read: Reader[Any], help: str, *aliases: str, **traits: Any) -> Any:
+    """Declares a setting. In the help, a `topic` heads this one and those after it."""
+    traits = {"tuned": True, "on_resume": OnResume.MAY_CHANGE, **traits}
+    return option(default, help, check=read, aliases=aliases, **traits)
 
 
 _run_setting = partial(_setting, tuned=False)
-_fixed_setting = partial(_setting, fixed=True)
-_fixed_run_setting = partial(_setting, tuned=False, fixed=True)
+_fixed_setting = partial(_setting, on_resume=OnResume.FIXED)
+_fixed_run_setting = partial(_fixed_setting, tuned=False)
 
 
 @dataclass(frozen=True)
@@ -279,14 +277,15 @@ class TrainConfig:
         return "fp16" in (self.precision, self.compression(machines)[:4])
 
 
-SCHEDULE_READERS = {f.name: f.metadata["read"] for f in fields(TrainConfig) if f.metadata["tuned"]}
-FIXED_ON_RESUME = {f.name for f in fields(TrainConfig) if f.metadata["fixed"]}
+SETTINGS = declarations(TrainConfig)
+SCHEDULE_READERS = {
+    name: each.check for name, each in SETTINGS.items() if each.tuned and each.check
+}
 
 
-def read_setting(name: str, value: object) -> Any:
-    """Checks the value of a command's option that is also a trainer flag."""
-    (declared,) = (f for f in fields(TrainConfig) if f.name == name)
-    return read_value(str(value), declared.metadata["read"], flag_of(name))
+def read_setting(name: str, value: object, place: str = "") -> Any:
+    """Checks a trainer flag's text, and gives it its type. `place` begins the error."""
+    return read_value(str(value), SETTINGS[name].check or text, place + flag(name))
 
 
 def target_of(values: Mapping[str, Any]) -> tuple[str, float | None]:
@@ -320,7 +319,7 @@ def combine(tuned: dict[str, Any], flags: dict[str, Any], *, on_gpu: bool) -> Tr
         chosen["precision"] = "fp16"
     for name, why in _unusable(tuned | flags).items():
         if name in flags:
-            raise UsageError(f"{flag_of(name)} cannot be used: {why}", "leave it out")
+            raise UsageError(f"{flag(name)} cannot be used: {why}", "leave it out")
         if not flags.keys() & {"arch", "optimizer"}:
             raise UsageError(f"the schedule's {name} cannot be used: {why}", "remove it")
         del chosen[name]
@@ -350,10 +349,6 @@ def override_notes(tuned: dict[str, Any], flags: dict[str, Any]) -> list[str]:
 def _unusable(chosen: dict[str, Any]) -> dict[str, str]:
     arch = chosen.get("arch", TrainConfig.arch)
     return _unusable_with(chosen, arch, chosen.get("optimizer", TrainConfig.optimizer))
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _unusable_with(chosen: dict[str, Any], arch: str, optimizer: str) -> dict[str, str]:
@@ -402,7 +397,7 @@ def _check_conflicts(settings: TrainConfig) -> None:
 def check_sharpness_flags(given: dict[str, Any]) -> None:
     details = [name for name in given if name.startswith("sharpness_")]
     if details and not given.get("sharpness"):
-        raise UsageError(f"--{details[0].replace('_', '-')} does nothing alone", "add --sharpness")
+        raise UsageError(f"{flag(details[0])} does nothing alone", "add --sharpness")
 
 
 def _check_overlap(settings: TrainConfig) -> None:

@@ -68,7 +68,7 @@ def packing_options(
             node_writes=[destination],
         )
         scratch = f"{get_provider(options).plan(Spec()).data_cache}/packing"
-        job = PackingJob(arguments, scratch, _copy_tables(arguments["labels"], Path(code)))
+        job = PackingJob(arguments, scratch, _copy_tables(arguments.get("labels", []), Path(code)))
         Path(code, packing_job.FILE).write_text(json.dumps(asdict(job)))
         shutil.copyfile(bundle.ROOT / "training/tools/prepare_script.py", Path(code, _SCRIPT))
         yield options

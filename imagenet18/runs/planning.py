@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from imagenet18.declarations import OnResume, check_option, flag
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord, Speed
@@ -15,7 +16,7 @@ from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
 from imagenet18.plan.fleet import DataSize, Fleet, Spec
 from imagenet18.plan.forecast import Measured, read_history
-from imagenet18.plan.options import Options, check_option, flag
+from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
 from imagenet18.plan.script_options import check_for_secrets, read_secrets
@@ -28,7 +29,7 @@ from imagenet18.recipe.catalog import default_schedule, schedule_from_flags, wit
 from imagenet18.recipe.flags import flag_names, parse_flags
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Schedule
-from imagenet18.recipe.settings import FIXED_ON_RESUME
+from imagenet18.recipe.settings import SETTINGS
 from imagenet18.runs import registry
 from imagenet18.runs.code import launched_code
 from imagenet18.runs.initial_weights import Pretrained, resume_file_to_send
@@ -162,7 +163,7 @@ class ResumePlanner(Planner):
 
     def _flags(self, options: Options) -> dict[str, Any]:
         before, changed = _parse(self._record.trainer_flags), _parse(self._new_flags)
-        if fixed := sorted(changed.keys() & FIXED_ON_RESUME):
+        if fixed := [name for name in changed if SETTINGS[name].on_resume == OnResume.FIXED]:
             raise UsageError(f"{flag(fixed[0])} would make this another run", "launch a new one")
         if changed.keys() & {"target_top1", "target_top5"}:
             before = {key: value for key, value in before.items() if not key.startswith("target_")}

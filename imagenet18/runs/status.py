@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from imagenet18.debug import ignoring
+from imagenet18.declarations import flag
 from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.attempts import why_not_restart
@@ -13,7 +14,7 @@ from imagenet18.formats.outputs import RESULTS_FOLDER
 from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import RESUMABLE, State
 from imagenet18.json_output import quoted_fixes
-from imagenet18.plan.options import Options, flag
+from imagenet18.plan.options import Options
 from imagenet18.providers.base import Cloud
 from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.settings import TrainConfig, target_of

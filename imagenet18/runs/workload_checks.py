@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from imagenet18.declarations import flag
 from imagenet18.errors import UsageError
 from imagenet18.plan.fleet import Finding
-from imagenet18.plan.options import flag
 from imagenet18.plan.plan import Plan
 from imagenet18.plan.script_options import pip_paths
 from imagenet18.plan.training import Training

@@ -9,6 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from imagenet18.declarations import flag
 from imagenet18.formats.event_types import ByClass, Event, Start, Step, Validated, select
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.job import INITIAL_WEIGHTS
@@ -16,7 +17,6 @@ from imagenet18.formats.record import RunRecord
 from imagenet18.formats.stages import OVERLAPPED, TimedStage
 from imagenet18.formats.states import State
 from imagenet18.plan.fleet import short_hash
-from imagenet18.plan.options import flag
 from imagenet18.providers import load_options
 from imagenet18.recipe.flags import parse_flags, to_flags
 from imagenet18.recipe.settings import TrainConfig

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from os import killpg
 from signal import SIGKILL
 
+from imagenet18.declarations import option
 from imagenet18.formats.transitions import Queued
 from imagenet18.paths import home
 from imagenet18.plan.fleet import Finding
-from imagenet18.plan.options import option
 from imagenet18.providers.deploy import Deployment
 from imagenet18.providers.scheduler import (
     JobState,

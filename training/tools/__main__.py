@@ -17,7 +17,7 @@ from training.extras import importing, needing
 
 # Each tool's module, and the extra that it needs.
 _TOOLS = {
-    "survey": ("prepare", "data"),
+    "survey": ("survey", "data"),
     "prepare": ("prepare", "data"),
     "link_or_pack": ("prepare", "data"),
     "check": ("check", "data"),

@@ -57,7 +57,7 @@ def _pack(source: str, destination: str, job: PackingJob) -> dict[str, Any]:
     if is_web_url(source):
         here[source] = str(download(os.environ.get(URL_VARIABLE, source), scratch / "download"))
     arguments = dict(job.arguments)
-    arguments["labels"] = [here.get(given, given) for given in arguments["labels"]]
+    arguments["labels"] = [here.get(given, given) for given in arguments.get("labels", [])]
     try:
         return prepare(here.get(source, source), destination, **arguments)
     except Error as error:

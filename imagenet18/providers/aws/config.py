@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 from typing import Any, Literal, NamedTuple, Self
 
+from imagenet18.declarations import OnResume, Scope, option
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.record import Handle, RunRecord
 from imagenet18.formats.transitions import HandleChanged
 from imagenet18.plan.fleet import DataSize
-from imagenet18.plan.options import CHANGEABLE, SIZING, OnResume, Scope, option, seconds_in
+from imagenet18.plan.options import CHANGEABLE, SIZING, seconds_in
 from imagenet18.providers.aws.instances import INSTANCE_TYPES, InstanceType
 from imagenet18.providers.base import RunContext
 from imagenet18.providers.remote_nodes import RemoteOptions

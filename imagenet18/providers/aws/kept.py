@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from imagenet18.debug import ignoring
+from imagenet18.declarations import OnResume, flag
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.transitions import Released
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.options import OnResume, Options, flag
+from imagenet18.plan.options import Options
 from imagenet18.polling import poll
 from imagenet18.providers.aws import access, config, renting, requests, teardown
 from imagenet18.providers.aws.account import Account

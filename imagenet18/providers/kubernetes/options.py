@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from imagenet18.declarations import Scope, option
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.record import Handle, RunRecord
 from imagenet18.paths import located
-from imagenet18.plan.options import CHANGEABLE, SIZING, Scope, option, seconds_in
+from imagenet18.plan.options import CHANGEABLE, SIZING, seconds_in
 from imagenet18.providers.kubernetes.overlay import read_overlay
 from imagenet18.providers.scheduler import SchedulerOptions
 from imagenet18.store.s3 import split_url

@@ -6,9 +6,10 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from imagenet18.declarations import option
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import stop_margin
-from imagenet18.plan.options import CHANGEABLE, SIZING, option
+from imagenet18.plan.options import CHANGEABLE, SIZING
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.remote_nodes import LoginOptions
 from imagenet18.providers.scheduler import SchedulerOptions, cores_of
