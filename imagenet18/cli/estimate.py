@@ -1,8 +1,9 @@
 """`estimate`: a launch's time and price, or the fleets to choose from."""
 
+import json
 import math
 import shlex
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,23 +11,25 @@ from typer import Option
 from imagenet18.cli.options import Json, with_options
 from imagenet18.declarations import Scope
 from imagenet18.errors import UsageError
+from imagenet18.formats.record import Speed
 from imagenet18.json_output import print_json
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.fleet import DataSize, UnsuitableHardwareError
 from imagenet18.plan.forecast import Forecast, hardware_key
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
+from imagenet18.plan.training import Training
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Cloud
 from imagenet18.providers.survey import size_in_store
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
 from imagenet18.recipe.estimate import Basis
-from imagenet18.recipe.flags import parse_flags
+from imagenet18.recipe.flags import parse_flags, to_flags
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.runs.planning import Planner
-from imagenet18.runs.preflight import with_warnings
-from imagenet18.runs.timing import time_steps
-from imagenet18.runs.workload_checks import data_warnings
+from imagenet18.runs.preflight import with_data_warnings
 from imagenet18.text import warn
+from imagenet18.training_tools import call_tool
 from imagenet18.views.comparison import Candidate, comparison_document, print_comparison
 from imagenet18.views.estimate import estimate_document, print_estimate
 
@@ -62,14 +65,14 @@ def estimate(
         if len(names) > 1:
             warn(f"This is for {names[0]}, the first type. --compare shows the others too.")
         prices = provider.quote() if isinstance(provider, Cloud) else None
-        plan = planner.plan(provider, prices, size)
+        plan = planner.plan(provider, prices, lambda: size)
         if plan.training and not plan.forecast and plan.fleet.is_this_computer:
             warn("No run here is like this one, so a few of its steps are being timed.")
             key = hardware_key(plan.fleet, plan.training.settings)
             planner.add_speeds(key, time_steps(plan.training))
-            plan = planner.plan(provider, prices, size)
+            plan = planner.plan(provider, prices, lambda: size)
             plan = replace(plan, forecast=replace(_forecast(plan), basis=_TIMED))
-        plan = with_warnings(plan, data_warnings(plan))
+        plan = with_data_warnings(plan)
         if json:
             return print_json(estimate_document(plan, _forecast(plan)))
         return print_estimate(plan, _forecast(plan))
@@ -91,12 +94,10 @@ def _candidates(cloud: Cloud, planner: Planner, size: DataSize | None) -> list[C
         prices, counts = provider.quote(), sorted({*sizes, options.machines or 1})
         try:
             providers = [get_provider(options.changed(machines=n)) for n in counts]
-            plans = [planner.plan(each, prices, size) for each in providers]
+            plans = [planner.plan(each, prices, lambda: size) for each in providers]
         except UnsuitableHardwareError:
             return []
-        return [
-            Candidate(with_warnings(plan, data_warnings(plan)), _forecast(plan)) for plan in plans
-        ]
+        return [Candidate(with_data_warnings(plan), _forecast(plan)) for plan in plans]
 
     def plan_types(types: list[Options], sizes: tuple[int, ...], **changes: str) -> list[Candidate]:
         by_type = in_parallel(lambda each: plan_sizes(each.changed(**changes), sizes), types)
@@ -129,3 +130,20 @@ def _forecast(plan: Plan) -> Forecast:
             fix += ". For machines with no GPU, add `-- --device cpu` to both commands"
         raise UsageError("nothing is known of how fast these machines are", fix)
     return plan.forecast
+
+
+def time_steps(training: Training) -> tuple[Speed, ...]:
+    """Times the model on this computer, for an estimate that no earlier run can give."""
+    unset: dict[str, Any] = dict.fromkeys(("pretrained", "resume", "bench", "schedule"))
+    unset |= dict.fromkeys(("evaluate", "auto_resume", "spare", "striped"), False)
+    unset |= {f.name: f.default for f in fields(TrainConfig) if f.name.startswith("sharpness")}
+    settings = replace(
+        training.settings,
+        phases=json.dumps(training.schedule.written),
+        lr=1e-6,  # random weights on noise could diverge, which would end the timing
+        freeze_epochs=0,
+        **unset,
+    )
+    passes = {epoch.data.size: epoch.batch // epoch.passes for epoch in training.epochs}
+    found = call_tool("time_steps", argv=to_flags(settings), batches=list(passes.items()))
+    return tuple(Speed(machines=1, world=1, **each) for each in found["speeds"])

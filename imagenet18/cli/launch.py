@@ -1,12 +1,12 @@
+"""`launch`, and its dry run."""
+
 from imagenet18.cli.options import Detach, DryRun, Json, Requests, Yes, with_options
 from imagenet18.declarations import Scope
 from imagenet18.errors import UsageError
 from imagenet18.json_output import print_json
 from imagenet18.plan.options import Options
-from imagenet18.runs.initial_weights import check_resume
 from imagenet18.runs.planning import Planner
-from imagenet18.runs.preflight import plan_offline, with_warnings
-from imagenet18.runs.workload_checks import check_code, data_warnings
+from imagenet18.runs.preflight import plan_offline
 from imagenet18.text import warn
 from imagenet18.views.dry_run import print_dry_run
 from imagenet18.views.plan import plan_document
@@ -45,12 +45,8 @@ def is_dry_run(dry_run: bool, requests: bool) -> bool:
 
 
 def show_dry_run(options: Options, requests: bool, json: bool) -> None:
-    provider, plan, findings = plan_offline(options, Planner(options))
-    findings += check_code(plan, renting=False) + check_resume(plan, classes=None)
-    for finding in findings:
-        if finding.level == "failure":
-            raise UsageError(finding.detail, finding.fix)
-    plan, submission = with_warnings(plan, findings + data_warnings(plan)), provider.dry_run(plan)
+    provider, plan = plan_offline(options, Planner(options))
+    submission = provider.dry_run(plan)
     if json:
         for warning in plan.warnings:
             warn(f"Warning: {warning}")

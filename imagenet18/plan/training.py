@@ -17,12 +17,10 @@ from imagenet18.formats.job import (
 from imagenet18.plan.fleet import Fleet, UnsuitableHardwareError
 from imagenet18.plan.options import Options
 from imagenet18.plan.workload import (
-    DATA_PLACEHOLDER,
     Code,
     Data,
     InitialWeights,
     Workload,
-    place_data,
 )
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
@@ -58,19 +56,15 @@ class Training:
     extensions: tuple[tuple[Epoch, ...], ...] = ()
 
 
-def plan_training(
+def choose_settings(
     run: str,
     options: Options,
     fleet: Fleet,
     schedule: Schedule,
     flags: dict[str, Any],
     resuming: bool,
-    extended: int = 0,
-) -> Training:
-    """`flags` are the trainer's, already parsed. They win over everything else.
-
-    `extended` counts the extensions that the run has begun already.
-    """
+) -> TrainConfig:
+    """`flags` are the trainer's, already parsed. They win over everything else."""
     text = _schedule_text(schedule)
     inline = len(text.encode()) <= _LONGEST_INLINE_SCHEDULE
     chosen = {
@@ -91,6 +85,13 @@ def plan_training(
     } | {key: value for key, value in flags.items() if key not in ("schedule", "phases")}
     settings = combine(schedule.trainer, chosen, on_gpu=fleet.on_gpu)
     check_frozen(settings)
+    return settings
+
+
+def plan_training(
+    fleet: Fleet, schedule: Schedule, settings: TrainConfig, flags: dict[str, Any], extended: int
+) -> Training:
+    """`extended` counts the extensions that the run has begun already."""
     written_lr = schedule.peak_lr
     extensions = _extensions(schedule, settings, fleet, extended)
     schedule, epochs = apply_config(schedule, settings, fleet.world, fleet.train_images, extended)
@@ -109,7 +110,7 @@ def plan_training(
 
 def trainer_workload(
     training: Training,
-    options: Options,
+    data: Data,
     fleet: Fleet,
     code: Code | None,
     weights: InitialWeights | None,
@@ -117,12 +118,12 @@ def trainer_workload(
     settings = training.settings
     if is_users(settings.arch) and not code:
         raise UsageError(f"--arch {settings.arch} names code of your own", "add --code DIR")
-    data = place_data(options, fleet) or Data(DATA_PLACEHOLDER)
     env = {"PYTHONPATH": CODE_FOLDER} if code else {}
     if settings.compile or (settings.cuda_graphs and fleet.on_gpu):
         env[COMPILE_CACHE_VARIABLE] = fleet.compile_cache
     packages, files = _PACKAGES.split(), {}
-    if needs_timm := settings.arch.startswith(TIMM_PREFIX):
+    needs_timm = settings.arch.startswith(TIMM_PREFIX)
+    if needs_timm:
         packages.append("timm=timm")
     # timm imports safetensors, and a file to resume from is sent as it is.
     if needs_timm or (weights and settings.resume and weights.path.suffix == ".safetensors"):
@@ -133,7 +134,7 @@ def trainer_workload(
     return Workload(
         argv=["-m", "training", data.path, *to_flags(settings)],
         env=env,
-        data=data._replace(variants=training.schedule.variants),
+        data=data,
         logdir=settings.logdir,
         code=code,
         weights=weights,

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from imagenet18.errors import UsageError
+from imagenet18.errors import Error, UsageError
 from imagenet18.formats.job import DATA_LINK
 from imagenet18.paths import GENERATED_DATA, ON_NODE, absolute
 from imagenet18.plan.fleet import Fleet
@@ -16,11 +16,28 @@ from imagenet18.store import is_url
 DATA_PLACEHOLDER = "<DATA>"
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What a dataset on this computer holds, and whether it needs packing."""
+
+    kind: str
+    train_images: int
+    classes: int | None = None
+    val_images: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    refusal: Error | None = None  # why it cannot be read, and then nothing else is known
+    # The rest are of the pack that must be made, if any, and the two sizes are estimates.
+    fingerprint: str = ""
+    images: int = 0
+    bytes: int = 0
+
+
 class Data(NamedTuple):
     path: str  # as the nodes see it, from their folder
     source: str | None = None  # a path here or a URL, which is copied to `path`
     variants: list[str] | None = None  # the schedule's, in order of need; None for a script's data
     unpacked: str | None = None  # a path on the nodes, which the job links or packs to `path`
+    survey: Survey | None = None  # None if it is elsewhere, or has resized copies beside it
 
 
 @dataclass(frozen=True)

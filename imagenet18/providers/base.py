@@ -19,7 +19,6 @@ from imagenet18.plan.commands import job_of
 from imagenet18.plan.fleet import DataSize, Finding, Fleet, Spec
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
-from imagenet18.providers import clouds
 from imagenet18.providers.survey import size_in_store
 from imagenet18.store import is_url
 from imagenet18.store.base import Store
@@ -165,9 +164,7 @@ class Provider(ABC):
 
     def measure_data(self) -> DataSize | None:
         """Counts the images of data that is not on this computer, if it can be reached."""
-        if is_url(self.options.data or "") and any(c.seems_used() for c in clouds(self.options)):
-            return size_in_store(self.options)
-        return None
+        return size_in_store(self.options)
 
     def try_nodes(self, launch: Launch) -> Finding:
         """Sets up and checks the nodes as `submit` would, and leaves nothing. Raises as it does."""

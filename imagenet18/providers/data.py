@@ -19,7 +19,7 @@ from imagenet18.plan.plan import Plan
 from imagenet18.plan.workload import Data
 from imagenet18.polling import retry
 from imagenet18.providers.base import Log, User
-from imagenet18.providers.survey import local_source, packing_arguments, read_manifest, survey
+from imagenet18.providers.survey import local_source, packing_arguments, read_manifest
 from imagenet18.remote.connection import Connection
 from imagenet18.store import is_url, list_data, open_store
 from imagenet18.store.base import MissingError, Store
@@ -74,7 +74,8 @@ def stage(
         return None
     manifest, recipe = read_manifest(source) if data.variants else None, dict[str, Any]()
     if data.variants and not manifest:
-        if not ((found := survey(plan.options, plan.fleet, data)) and found.fingerprint):
+        found = data.survey
+        if not (found and found.fingerprint):
             return None  # it is read in place
         recipe = packing_arguments(plan.options, source, data)
         name, size = short_hash(found.fingerprint), found.bytes

@@ -1,8 +1,5 @@
-"""Finds out what a dataset holds, wherever it is, and whether it needs packing."""
+"""Finds a dataset on this computer, and counts the images of one that is elsewhere."""
 
-import json
-from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +9,11 @@ from imagenet18.formats import pack
 from imagenet18.formats.pack import Manifest
 from imagenet18.paths import GENERATED_DATA, ON_NODE
 from imagenet18.plan.fleet import DataSize, Fleet
-from imagenet18.plan.forecast import GENERATED_SIZES
 from imagenet18.plan.options import Options
 from imagenet18.plan.workload import Data
+from imagenet18.providers import clouds
 from imagenet18.remote.connection import Connection
 from imagenet18.store import is_url, open_store
-from imagenet18.training_tools import call_tool
 
 # Prints a pack's manifest, or else the number of files in the class folders under train/.
 _COUNT = f"""
@@ -26,19 +22,6 @@ cat {pack.FILE} 2>/dev/null || {{
   files=$(timeout 20 find -L train -mindepth 2 -type f ! -name '.*' -printf .) && echo ${{#files}}
 }}
 """
-
-
-@dataclass(frozen=True)
-class Survey:
-    kind: str
-    train_images: int
-    classes: int | None
-    val_images: int | None = None
-    warnings: list[str] = field(default_factory=list)
-    # The rest are of the pack that must be made, if any, and the two sizes are estimates.
-    fingerprint: str = ""
-    images: int = 0
-    bytes: int = 0
 
 
 def local_source(fleet: Fleet, data: Data) -> Path | None:
@@ -59,50 +42,11 @@ def packing_arguments(options: Options, source: Path | str, data: Data) -> dict[
     return recipe | options.reading()
 
 
-def local_size(options: Options, fleet: Fleet, data: Data) -> DataSize | None:
-    """Counts the images of data on this computer. The checks report any that cannot be read."""
-    if data.path in GENERATED_SIZES:
-        return GENERATED_SIZES[data.path]
-    if (
-        not fleet.data_cache
-        and Path(resized := f"{data.path}{(data.variants or [''])[0]}").is_dir()
-    ):
-        data = data._replace(path=resized)
-    # Data with no validation set is refused, with the advice to hold out a tenth.
-    for reading in (options, options.changed(val_fraction=options.val_fraction or 0.1)):
-        with ignoring(Error):
-            found = survey(reading, fleet, data)
-            return DataSize(found.train_images, found.val_images, found.classes) if found else None
-    return None
-
-
-def survey(options: Options, fleet: Fleet, data: Data) -> Survey | None:
-    """Returns None for data that is elsewhere, or that has resized copies beside it."""
-    if not (source := local_source(fleet, data)):
-        return None
-    if manifest := read_manifest(source):
-        size = DataSize.of_pack(manifest)
-        return Survey("a pack", size.train_images, size.classes, size.val_images)
-    # The trainer reads resized copies in place, and their full-size folder may be incomplete.
-    if not (fleet.data_cache or options.reading()) and Path(f"{source}-sz").is_dir():
-        return None
-    arguments = packing_arguments(options, source, data) | {"copied": bool(fleet.data_cache)}
-    if isinstance(found := _survey(json.dumps(arguments)), Error):
-        raise found
-    return found
-
-
-@cache  # a launch plans several times, and a large dataset takes a while to list
-def _survey(arguments: str) -> Survey | Error:
-    try:
-        return Survey(**call_tool("survey", **json.loads(arguments)))
-    except Error as error:
-        return error
-
-
 def size_in_store(options: Options) -> DataSize | None:
-    """Reads the manifest of a pack at a URL."""
+    """Reads the manifest of a pack at a URL, if this computer seems to have credentials."""
     values, url = options.values(), options.data or ""
+    if not (is_url(url) and any(cloud.seems_used() for cloud in clouds(options))):
+        return None
     with ignoring(Error):
         raw = open_store(url, values.get("profile"), values.get("region")).read(pack.FILE)
         return _size_of(raw, url)

@@ -41,8 +41,7 @@ def apply_config(
             "--extensions goes back to where the last learning rate starts, and there is only one",
             "give the final decay a phase of its own",
         )
-    length = extended_length(config.epochs or schedule.epochs, extensions)
-    schedule = with_size(stretch(schedule, length), config.size)
+    schedule = reshaped(schedule, config, extensions)
     if config.start_epoch >= schedule.epochs:
         raise UsageError(f"--start-epoch is past the schedule's last epoch, {schedule.epochs - 1}")
     check_sizes(config.arch, schedule.data)
@@ -61,6 +60,12 @@ def apply_config(
         )
     )
     return schedule, extend(epochs, config.extra_epochs)
+
+
+def reshaped(schedule: Schedule, config: TrainConfig, extensions: int) -> Schedule:
+    """Returns the schedule at its length and image sizes, which no dataset or fleet changes."""
+    length = extended_length(config.epochs or schedule.epochs, extensions)
+    return with_size(stretch(schedule, length), config.size)
 
 
 def extended_length(planned: int, extensions: int) -> int:

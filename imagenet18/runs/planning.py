@@ -1,49 +1,58 @@
-"""Gathers what a plan needs from this computer. It reads files, and writes none."""
+"""Gathers the facts that a plan needs from this computer, each once, and then plans."""
 
 import json
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from imagenet18.declarations import OnResume, check_option, flag
-from imagenet18.errors import UsageError
+from imagenet18.errors import Error, UsageError
 from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord, Speed
 from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
 from imagenet18.plan.fleet import DataSize, Fleet, Spec
-from imagenet18.plan.forecast import Measured, read_history
+from imagenet18.plan.forecast import GENERATED_SIZES, Measured, read_history
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Past, Plan, make_plan
 from imagenet18.plan.script import script_workload
 from imagenet18.plan.script_options import check_for_secrets, read_secrets
-from imagenet18.plan.training import Training, plan_training, trainer_workload
-from imagenet18.plan.workload import Code, InitialWeights, Workload
+from imagenet18.plan.training import choose_settings, plan_training, trainer_workload
+from imagenet18.plan.workload import (
+    DATA_PLACEHOLDER,
+    Code,
+    Data,
+    InitialWeights,
+    Survey,
+    place_data,
+)
 from imagenet18.providers import RENTING, get_provider
 from imagenet18.providers.base import Provider
-from imagenet18.providers.survey import local_size
+from imagenet18.providers.survey import local_source, packing_arguments, read_manifest
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags, with_weights
+from imagenet18.recipe.epochs import reshaped
 from imagenet18.recipe.flags import flag_names, parse_flags
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Schedule
 from imagenet18.recipe.settings import SETTINGS
 from imagenet18.runs import registry
-from imagenet18.runs.code import launched_code
-from imagenet18.runs.initial_weights import Pretrained, resume_file_to_send
+from imagenet18.runs.models import Pretrained, launched_code, resume_file_to_send
 from imagenet18.runs.run import Run
+from imagenet18.training_tools import call_tool
 
 # The launcher chooses these for each attempt. The trainer's other flags stay as they were.
 PER_ATTEMPT_FLAGS = ("phases", "schedule", "spare", "auto_resume")
 
 
 class Planner:
-    """Plans a new run, again each time that more is known of its fleet or its data."""
+    """Holds the facts of a new run, and plans it on any provider's fleet."""
 
     def __init__(self, options: Options) -> None:
         self._past = _past_runs()
+        self._surveys: dict[str, Survey] = {}
         self._code: Code | None = None
         self._script = options.script
         secrets = read_secrets(options.secret)
@@ -54,39 +63,45 @@ class Planner:
             self._code, self._script = pack_code(options, secrets)
         flags = {} if self._script else _parse_new(options)
         self._pretrained = Pretrained(flags, options, self._code) if "pretrained" in flags else None
+        self._resume_file: InitialWeights | None = None
 
-    def plan(self, provider: Provider, resolved: Any = None, size: DataSize | None = None) -> Plan:
-        """`resolved` is what the checks found, and `size` that of data that is not here."""
-        options = provider.options.changed(script=self._script)
+    def plan(
+        self,
+        provider: Provider,
+        resolved: Any = None,
+        measure: Callable[[], DataSize | None] = lambda: None,
+    ) -> Plan:
+        """`resolved` is what the provider's checks found. `measure` sizes data that is not here."""
+        options, past = provider.options.changed(script=self._script), self._past
         flags = {} if self._script else self._flags(options)
         schedule = None if self._script else self._schedule(options, flags)
-        machines = (schedule.machines if schedule else None) or (
-            1 if "pretrained" in flags else None
-        )
-        spec = Spec(machines, flags.get("device"), resolved, self._past.earlier)
+        machines = schedule.machines if schedule else None
+        if "pretrained" in flags:
+            machines = machines or 1
+        spec = Spec(machines, flags.get("device"), resolved, past.earlier)
         fleet = provider.plan(spec)
         run = self._name(f"{options.name}-{fleet.machines}")
         if self._script:
             workload = script_workload(self._script, options, fleet, self._code)
-            return make_plan(run, options, fleet, workload, None, self._past)
+            return make_plan(run, options, fleet, workload, None, past)
+
         if not fleet.data_cache:  # the nodes see this computer's files, but from other folders
             flags |= {key: absolute(flags[key]) for key in ("resume", "logdir") if key in flags}
-        data = options.data or fleet.default_data
-        schedule = schedule or schedule_from_flags(
-            flags, default_schedule(data, fleet.world, flags)
-        )
+        usual = default_schedule(options.data or fleet.default_data, fleet.world, flags)
+        schedule = schedule or schedule_from_flags(flags, usual)
         flags, weights = self._initial_weights(options, flags, schedule, fleet)
+        settings = choose_settings(run, options, fleet, schedule, flags, past.attempts > 0)
 
-        def plan_on(fleet: Fleet) -> tuple[Training, Workload]:
-            resuming, extended = self._past.attempts > 0, self._past.extensions
-            training = plan_training(run, options, fleet, schedule, flags, resuming, extended)
-            return training, trainer_workload(training, options, fleet, self._code, weights)
-
-        training, workload = plan_on(fleet)
-        if size := size or (workload.data and local_size(options, fleet, workload.data)):
+        data = place_data(options, fleet) or Data(DATA_PLACEHOLDER)
+        data = data._replace(variants=reshaped(schedule, settings, past.extensions).variants)
+        data = data._replace(survey=self._survey(options, fleet, data))
+        size = self._size_here(options, fleet, data) or fleet.data_size or measure()
+        if size:
             fleet = replace(provider.plan(replace(spec, data_size=size)), data_size=size)
-            training, workload = plan_on(fleet)
-        return make_plan(run, options, fleet, workload, training, self._past)
+
+        training = plan_training(fleet, schedule, settings, flags, past.extensions)
+        workload = trainer_workload(training, data, fleet, self._code, weights)
+        return make_plan(run, options, fleet, workload, training, past)
 
     def add_speeds(self, key: str, speeds: tuple[Speed, ...]) -> None:
         """Has later plans use these speeds for the hardware of that key."""
@@ -98,14 +113,50 @@ class Planner:
     ) -> tuple[dict[str, Any], InitialWeights | None]:
         """Returns the file that node 0 needs from here, and the flags as it must get them."""
         if self._pretrained:
-            flags = with_weights(
-                ({"lr": options.lr} if options.lr else {}) | flags, self._pretrained.about, schedule
-            )
+            given = {"lr": options.lr} | flags if options.lr else flags
+            flags = with_weights(given, self._pretrained.about, schedule)
             if "resume" not in flags:
                 return flags | {"pretrained": INITIAL_WEIGHTS}, self._pretrained.weights
-        if fleet.data_cache and (path := Path(absolute(flags.get("resume", ".")))).is_file():
-            return flags | {"resume": INITIAL_WEIGHTS}, resume_file_to_send(path)
-        return flags, None
+        path = Path(absolute(flags.get("resume", ".")))
+        if not (fleet.data_cache and path.is_file()):
+            return flags, None
+        self._resume_file = self._resume_file or resume_file_to_send(path)
+        return flags | {"resume": INITIAL_WEIGHTS}, self._resume_file
+
+    def _survey(self, options: Options, fleet: Fleet, data: Data) -> Survey | None:
+        """Lists a dataset on this computer, which takes a while if it is large."""
+        source = local_source(fleet, data)
+        if not source:
+            return None
+        arguments = packing_arguments(options, source, data)
+        arguments["copied"] = bool(fleet.data_cache)
+        key = json.dumps(arguments)
+        # The trainer reads resized copies in place, and their full-size folder may be incomplete.
+        has_copies = not (fleet.data_cache or options.reading()) and Path(f"{source}-sz").is_dir()
+        try:
+            if manifest := read_manifest(source):
+                size = DataSize.of_pack(manifest)
+                return Survey("a pack", size.train_images, size.classes, size.val_images)
+            if key not in self._surveys and not has_copies:
+                self._surveys[key] = Survey(**call_tool("survey", **arguments))
+        except Error as error:
+            self._surveys[key] = Survey("", 0, refusal=error)
+        return self._surveys.get(key)
+
+    def _size_here(self, options: Options, fleet: Fleet, data: Data) -> DataSize | None:
+        """Counts the images of data on this computer. The checks report any that cannot be read."""
+        if data.path in GENERATED_SIZES:
+            return GENERATED_SIZES[data.path]
+        resized = data.path + (data.variants[0] if data.variants else "")
+        if not fleet.data_cache and Path(resized).is_dir():
+            data = data._replace(path=resized)
+        found = self._survey(options, fleet, data)
+        if found and found.refusal and not options.val_fraction:
+            # Data with no validation set is refused, with the advice to hold out a tenth.
+            found = self._survey(options.changed(val_fraction=0.1), fleet, data)
+        if not found or found.refusal:
+            return None
+        return DataSize(found.train_images, found.val_images, found.classes)
 
     def _name(self, base: str) -> str:
         return registry.unused_name(base)
@@ -127,7 +178,7 @@ class ResumePlanner(Planner):
     def __init__(
         self, run: Run, options: Options, new_flags: Sequence[str], keep_deadline: bool
     ) -> None:
-        self._record, self._new_flags = run.record, new_flags
+        self._record, self._new_flags, self._surveys = run.record, new_flags, {}
         record, now = run.record, time.time()
         spent = Spent(
             usd=record.usd(now) or 0,
@@ -171,9 +222,8 @@ class ResumePlanner(Planner):
             before.pop("loss_scale", None)
         if "extra_epochs" in changed:
             changed["extra_epochs"] += before.get("extra_epochs", 0)
-        return {
-            key: value for key, value in before.items() if key not in PER_ATTEMPT_FLAGS
-        } | changed
+        kept = {key: value for key, value in before.items() if key not in PER_ATTEMPT_FLAGS}
+        return kept | changed
 
     def _schedule(self, options: Options, flags: dict[str, Any]) -> Schedule:
         """Reads the recorded schedule. One that names no fleet keeps the launch's global batch."""
@@ -190,10 +240,11 @@ def changed_options(options: Options, record: RunRecord, changes: dict[str, Any]
     fleet: dict[str, Any] = {"machines": record.machines}
     if len(get_provider(options).choices()) == 1:  # or else the next machines may have other GPUs
         fleet["gpus_per_machine"] = record.gpus_per_machine
-    fleet |= {
-        reset: None for name in changes if name in declared and (reset := declared[name].resets)
-    }
-    return options.changed(**fleet | {name: None if v == "" else v for name, v in changes.items()})
+    for name in changes.keys() & declared.keys():
+        if reset := declared[name].resets:
+            fleet[reset] = None
+    stated = {name: None if value == "" else value for name, value in changes.items()}
+    return options.changed(**fleet | stated)
 
 
 def _check_stored(options: Options, record: RunRecord, skip: Collection[str]) -> None:

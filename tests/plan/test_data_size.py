@@ -14,6 +14,8 @@ from imagenet18.providers import get_provider, load_options
 from imagenet18.providers.survey import size_on_node
 from imagenet18.remote.connection import LocalConnection
 from imagenet18.runs.planning import Planner
+from imagenet18.runs.preflight import examine, failures
+from imagenet18.training_tools import call_tool
 from tests.support.release import FIXTURES
 from training.data.datasets import open_parts
 
@@ -113,3 +115,17 @@ def test_with_no_earlier_run_a_local_estimate_times_some_steps(cli, colours, tin
     assert "timed just now" in found["basis"]
     assert [epoch["seconds"] > 0 for epoch in found["epochs"]] == [True, True]
     assert not cli.home.exists()
+
+
+def test_a_dataset_is_listed_once_however_often_it_is_planned(colours, monkeypatch, tmp_path):
+    calls = []
+
+    def counted(tool, **arguments):
+        calls.append(tool)
+        return call_tool(tool, **arguments)
+
+    monkeypatch.setattr("imagenet18.runs.planning.call_tool", counted)
+    monkeypatch.setenv("IMAGENET18_HOME", str(tmp_path))
+    options = load_options({"provider": "local", "data": str(colours), "schedule": "demo"})
+    _, plan, findings = examine(options, Planner(options))
+    assert (calls, plan.fleet.train_images, failures(findings)) == (["survey"], 36, [])

@@ -19,7 +19,7 @@ def home(tmp_path, monkeypatch):
 
 def plan_of(size=None, **values):
     options = load_options({"instance_type": "p5.48xlarge", **values})
-    return Planner(options).plan(get_provider(options), size=size)
+    return Planner(options).plan(get_provider(options), measure=lambda: size)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from imagenet18.plan.options import Options
 from imagenet18.plan.script_options import read_pip
 from imagenet18.providers import get_provider, load_options
 from imagenet18.runs.planning import Planner
-from imagenet18.runs.workload_checks import check_code
+from imagenet18.runs.preflight import CODE_CHECKS, run_checks
 from tests.support.datasets import write_files
 from tests.support.script import SCRIPT, local
 
@@ -61,7 +61,8 @@ def test_what_would_fail_on_the_nodes_is_a_failure_before_renting(tmp_path):
         given = {"code": str(tmp_path / "code"), "script": script, "max_hours": 1}
         options = load_options(given | {"pip": read_pip(pip)})
         plan = Planner(options).plan(get_provider(options))
-        return [each.check for each in check_code(plan, renting=True) if each.level == "failure"]
+        found = run_checks(CODE_CHECKS, plan, renting=True)
+        return [each.check for each in found if each.level == "failure"]
 
     assert failures("s.py", "wh/a.whl", "-e .[extra]", "/on/the/image.whl") == []
     assert failures("bad.py") == ["script"]

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torchvision.transforms.functional import normalize
 
 from imagenet18.errors import UsageError
-from imagenet18.runs.initial_weights import resume_file_to_send
+from imagenet18.runs.models import resume_file_to_send
 from tests.rig import hub
 from tests.support.trainer import assert_identical, train_here, weights
 from training.checkpoint.matching import identify, outline
@@ -316,7 +316,8 @@ def test_an_export_is_resumed_with_its_blur_and_its_order_of_classes(tmp_path, c
 def test_a_file_that_is_sent_for_resume_carries_what_its_json_says(tmp_path):
     about = {"classes": NAMES, "blurpool": True, "mean": [0.5] * 3, "std": [0.25] * 3}
     export(saved(tmp_path, {"net": STATE} | about), str(path := tmp_path / "model.safetensors"))
-    sent = read_weights(str(resume_file_to_send(path).path))
+    to_send = resume_file_to_send(path)  # its file lasts as long as this does
+    sent = read_weights(str(to_send.path))
     assert (sent.classes, sent.blurpool, sent.std) == (NAMES, True, (0.25,) * 3)
     assert_identical(STATE, sent.tensors)
 
