@@ -170,7 +170,8 @@ def _from_yaml(node: yaml.Node, origin: str, depth: int) -> Value:
     if isinstance(node, yaml.SequenceNode):
         return [_from_yaml(item, origin, depth + 1) for item in node.value]
     table, merged = Table(node.start_mark.line + 1), list[Value]()
-    for key, value in ([_from_yaml(each, origin, depth + 1) for each in p] for p in node.value):
+    for pair in node.value:
+        key, value = (_from_yaml(each, origin, depth + 1) for each in pair)
         if not isinstance(key, str):
             raise UsageError(f"{origin}, line {table.line}: a key must be a word")
         if key == "<<":

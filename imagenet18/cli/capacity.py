@@ -178,8 +178,9 @@ def _print_notes(report: CapacityReport) -> None:
     """Prints each fix once, after all the problems that it solves."""
     for fix in dict.fromkeys(each.fix for each in report.problems):
         say()
-        for each in (each for each in report.problems if each.fix == fix):
-            _paragraph(f"Note: {each.problem}.", indent="  ")
+        for each in report.problems:
+            if each.fix == fix:
+                _paragraph(f"Note: {each.problem}.", indent="  ")
         if fix:
             _paragraph(f"Fix: {fix}", indent="  ")
 
@@ -207,7 +208,9 @@ def _launch_command(best: list[Choice], demand: Demand, flags: dict[str, str]) -
         "--wait": _WAIT,
     }
     # --no-spot overrides a config's `spot`.
-    market = ["--spot"] if best[0].spot else ["--no-spot"] if demand.spot else []
+    market = ["--no-spot"] if demand.spot else []
+    if best[0].spot:
+        market = ["--spot"]
     return ["imagenet18 launch", *map(shlex.join, (values | flags).items()), *market]
 
 

@@ -123,10 +123,11 @@ def tensorboard(
             while server.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
                     server.wait(_REFRESH_SECONDS)
-                for run in (run for run in found.values() if not run.record.fetched):
-                    with ignoring(UnreachableError):
-                        fetch_events(run)
-                        write_tensorboard(run.folder)
+                for run in found.values():
+                    if not run.record.fetched:
+                        with ignoring(UnreachableError):
+                            fetch_events(run)
+                            write_tensorboard(run.folder)
         finally:
             server.terminate()
     if server.returncode:

@@ -104,8 +104,10 @@ def forecast(
         (f"{phase.size} px from epoch {phase.start}", sum(seconds[epoch.number] for epoch in group))
         for phase, group in groupby(epochs, key=lambda epoch: epoch.data)
     ]
-    before = billing.before if billing else [("start-up", measured.start_up_seconds)]
-    parts = [*before, *parts, *(billing.after if billing else ())]
+    if billing:
+        parts = [*billing.before, *parts, *billing.after]
+    else:
+        parts = [("start-up", measured.start_up_seconds), *parts]
     total, to_target = sum(part for _, part in parts), None
     first = epoch_of_the_target(epochs)
     if first and _stops_at_its_target(training) and not departure(fleet, training, data):
@@ -158,11 +160,12 @@ def hardware_key(fleet: Fleet, settings: TrainConfig) -> str:
 def read_history(records: Iterable[RunRecord]) -> dict[str, Measured]:
     """Returns the measurements by `hardware_key`. The records go oldest first."""
     history: dict[str, Measured] = {}
-    for record in (record for record in records if record.speeds):
-        earlier = history.get(record.hardware, Measured())
-        history[record.hardware] = Measured(
-            (*record.speeds, *earlier.speeds), _start_up(record) or earlier.start_up_seconds
-        )
+    for record in records:
+        if record.speeds:
+            earlier = history.get(record.hardware, Measured())
+            history[record.hardware] = Measured(
+                (*record.speeds, *earlier.speeds), _start_up(record) or earlier.start_up_seconds
+            )
     return history
 
 

@@ -248,7 +248,9 @@ class TrainConfig:
     @property
     def metric(self) -> str:
         """The score that a target is for, and that chooses best.pt."""
-        return "top1" if self.target_top1 else "top5" if self.target_top5 else self.best_by
+        if self.target_top1:
+            return "top1"
+        return "top5" if self.target_top5 else self.best_by
 
     @property
     def most_extensions(self) -> int:

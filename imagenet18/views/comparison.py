@@ -109,7 +109,8 @@ def _print_fleets(candidates: list[Candidate]) -> None:
             f"{fleet.machines} x {fleet.key}",
             each.plan.training.schedule.name if each.plan.training else None,
             duration(each.seconds),
-            *((dollars(each.usd), f"{low}-{high[1:]}") if each.usd else (None, None)),
+            dollars(each.usd) if each.usd else None,
+            f"{low}-{high[1:]}" if each.usd else None,
             each.evidence,
         )
 

@@ -37,7 +37,9 @@ def unfinished_epoch(events: list[Event]) -> list[dict[str, float]]:
     """Sums the seconds of the steps that no epoch's event covers, under that event's keys."""
     ended = {event["epoch"] for event in epoch_ends(events)}
     sums, logged = [], 0
-    for step in (event for event in select(events, Step) if event["epoch"] not in ended):
+    for step in select(events, Step):
+        if step["epoch"] in ended:
+            continue
         count, logged = step["step"] - logged, step["step"]  # it holds the means since the last
         data, network = count * step["data_seconds"], count * step["network_seconds"]
         compute = max(0, count * step["seconds"] - data - network)

@@ -149,25 +149,23 @@ def print_findings(findings: list[Finding]) -> None:
 
 
 def launch_steps(plan: Plan) -> list[str]:
-    how = "packed, the first phase's images first" if plan.training else "as it is"
-    data, nodes = plan.workload.data, plan.fleet.destination
-    uploads = [
-        f"upload one archive to {nodes}: imagenet18/, training/, schedules/, setup_scripts/",
-        *([f"upload your code to {nodes}'s code/"] if plan.workload.code else []),
-        *([f"send the weights to node 0, as {INITIAL_WEIGHTS}"] if plan.workload.weights else []),
-        *([f"copy {plan.data_source} to {nodes}, {how}"] if plan.data_source else []),
-    ]
-    unpacked = data.unpacked if data else None
+    fleet, workload = plan.fleet, plan.workload
+    nodes = fleet.destination
+    uploads = [f"upload one archive to {nodes}: imagenet18/, training/, schedules/, setup_scripts/"]
+    if workload.code:
+        uploads.append(f"upload your code to {nodes}'s code/")
+    if workload.weights:
+        uploads.append(f"send the weights to node 0, as {INITIAL_WEIGHTS}")
+    if plan.data_source:
+        how = "packed, the first phase's images first" if plan.training else "as it is"
+        uploads.append(f"copy {plan.data_source} to {nodes}, {how}")
+    steps = [*fleet.setup, *uploads, *fleet.submission]
+    if workload.data and workload.data.unpacked:
+        place = workload.data.unpacked
+        steps.append(f"read {place} in place; or if it needs packing, pack it in the job")
+    also = ", its GPUs and every phase's data" if plan.training else ""
     return [
-        *plan.fleet.setup,
-        *uploads,
-        *plan.fleet.submission,
-        *(
-            [f"read {unpacked} in place; or if it needs packing, pack it in the job"]
-            if unpacked
-            else []
-        ),
-        "check each node's packages"
-        + (", its GPUs and every phase's data" if plan.training else ""),
+        *steps,
+        f"check each node's packages{also}",
         "start an agent on each node, which saves its command as task-<i>.cmd and runs it",
     ]

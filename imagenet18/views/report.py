@@ -89,11 +89,13 @@ def _overview(subjects: list[Subject]) -> str:
             record.state if record.provider or record.state != State.LOST else "unfinished",
             *(percent(epoch and epoch[key]) for epoch in epochs for key in keys),
             duration(record.seconds(now)),
-            *(["-" if usd is None else f"${usd:,.2f}"] if any(costs) else []),
         ]
+        if any(costs):
+            cells.append("-" if usd is None else f"${usd:,.2f}")
         rows.append([_key(colour, record.run), *map(_text, cells)])
     scores = [f"{which} {metric_name(key)}" for which in ("Best", "Last") for key in keys]
-    table = _table(["Run", "State", *scores, "Time", *(["Cost"] if any(costs) else [])], rows)
+    cost = ["Cost"] if any(costs) else []
+    table = _table(["Run", "State", *scores, "Time", *cost], rows)
     legend = "Best is the epoch in best.pt, which eval, predict and export use."
     return f"<h2>Results</h2>{table}<p>{legend}</p>"
 
@@ -344,9 +346,10 @@ def data_name(record: RunRecord, start: Mapping[str, Any]) -> str:
 def _describe(record: RunRecord, start: Mapping[str, Any]) -> dict[str, str | None]:
     settings = start.get("settings") or parse_flags(record.trainer_flags)[0]
     settings = asdict(TrainConfig()) | settings
-    for key in (key for key in ("pretrained", "resume") if settings[key] == INITIAL_WEIGHTS):
-        # The nodes knew the weights by another name.
-        settings[key] = parse_flags(_user_flags(record))[0].get(key, INITIAL_WEIGHTS)
+    for key in ("pretrained", "resume"):
+        if settings[key] == INITIAL_WEIGHTS:
+            # The nodes knew the weights by another name.
+            settings[key] = parse_flags(_user_flags(record))[0].get(key, INITIAL_WEIGHTS)
     script = record.options.get("script")
     phases = record.schedule.get("phases") or settings["phases"]
     return {

@@ -37,25 +37,22 @@ def print_phases(epochs: tuple[Epoch, ...], images: int | None, no_crop: bool) -
         last = rest[-1] if rest else first
         steps = first.steps(images or IMAGENET_TRAIN_IMAGES)
         lrs = dict.fromkeys(f"{lr:.3g}" for lr in (first.lr(1, steps), last.lr(steps, steps)))
+        in_passes = f"{first.passes} x {math.ceil(first.batch / first.passes)}"
         rows.append(
             [
                 f"{first.number}-{last.number}" if rest else first.number,
                 first.data.size,
                 f"{first.global_batch:,}",
-                f"{first.passes} x {math.ceil(first.batch / first.passes)}"
-                if first.passes > 1
-                else first.batch,
-                *([steps] if images else []),
+                in_passes if first.passes > 1 else first.batch,
+                steps if images else None,
                 " to ".join(lrs) + (", head only" if first.frozen else ""),
                 _source(first.data.trndir),
                 "centre" if no_crop else f"{first.data.min_scale:.0%}+",
                 "rect" if first.data.rect_val else "square",
             ]
         )
-    steps_heading = [">steps"] if images else []
-    headings = ["epochs", ">px", ">batch", ">per GPU", *steps_heading]
-    headings += ["learning rate", "source", "crop", "val"]
-    print_table(headings, rows)
+    headings = ["epochs", ">px", ">batch", ">per GPU", ">steps", "learning rate"]
+    print_table([*headings, "source", "crop", "val"], rows, skip_empty=True)
 
 
 def _source(variant: str) -> str:
@@ -70,8 +67,9 @@ def print_lr_curve(epochs: tuple[Epoch, ...]) -> None:
         lrs.append(epochs[int(number)].lr(round(part * 1000), 1000))
     peak = max(epoch.lr(step, 1000) for epoch in epochs for step in (1, 1000))
     heights = [max(1, round(8 * _CURVE_HEIGHT * lr / (peak or 1))) for lr in lrs]
+    labels = {0: "0", _CURVE_HEIGHT - 1: f"{peak:.3g}"}
     for row in reversed(range(_CURVE_HEIGHT)):
-        label = f"{peak:.3g}" if row == _CURVE_HEIGHT - 1 else "" if row else "0"
+        label = labels.get(row, "")
         bars = "".join(_EIGHTHS[min(8, max(0, height - 8 * row))] for height in heights)
         say(f"{label:>8} │{bars}".rstrip())
     say(f"{'epoch':>8}  0{len(epochs):>{_CURVE_WIDTH - 1}}")

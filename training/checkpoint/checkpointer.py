@@ -155,7 +155,8 @@ def newest_checkpoint(logdir: Path, world: World) -> tuple[str | None, list[str]
     """
     found = ""
     damaged = []
-    for path in (logdir / name for name in RESUME_FILES if world.rank == 0):
+    paths = [logdir / name for name in RESUME_FILES] if world.rank == 0 else []
+    for path in paths:
         if path.exists() and files.is_intact(path.read_bytes()):
             found = str(path)
             break

@@ -95,9 +95,10 @@ def _state_dicts(
         ("." in name or name == "weight") and tensor.ndim > 1 for name, tensor in tensors.items()
     ):
         yield path, tensors
-    for key, value in content.items() if len(path) < _DEPTH else ():
-        if isinstance(value, Mapping):
-            yield from _state_dicts(value, (*path, str(key)))
+    if len(path) < _DEPTH:
+        for key, value in content.items():
+            if isinstance(value, Mapping):
+                yield from _state_dicts(value, (*path, str(key)))
 
 
 def _without_blur(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -103,7 +103,9 @@ def contents(weights: Mapping[str, Tensor]) -> str:
 
 def _candidates(weights: Mapping[str, Tensor], hints: list[str]) -> Iterator[str]:
     # A file's word is never taken for MODULE:FUNCTION.
-    for hint in (hint for hint in hints if re.fullmatch(r"\w[\w.-]*", hint, re.ASCII)):
+    for hint in hints:
+        if not re.fullmatch(r"\w[\w.-]*", hint, re.ASCII):
+            continue
         name = hint.partition(".")[0]
         yield from [name] if name in listed() else []
         yield from dict.fromkeys([TIMM_PREFIX + hint, TIMM_PREFIX + name])

@@ -150,7 +150,9 @@ def label_images(
         column = _CLASS_COLUMNS.get(posixpath.basename(table.path), options.label_column)
         rows = read_table(table.text(), table.origin, ImageIndex(images), column, warnings)
         _check_missing(rows, table, tree.where(scope[0]), options, warnings)
-        for row in (row for row in rows if row.images and row.label):
+        for row in rows:
+            if not (row.images and row.label):
+                continue
             image = _choose_image(row, table, splits)
             by_name = table.split if table.split != "train" else None  # train.csv may list all
             place = row.split or by_name or _folder_split(image, splits) or "train", row.label

@@ -128,8 +128,11 @@ def _rows(tree: Tree, path: str, shard: _Shard) -> Iterator[tuple[str, Any, byte
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             image, label = row[shard.image], row[shard.label]
             image = image if isinstance(image, dict) else {"bytes": image}
-            if isinstance(label, float):  # pandas' type for whole numbers, if any are missing
-                label = int(label) if label.is_integer() else None if isnan(label) else label
+            # This is pandas' type for whole numbers, if any are missing.
+            if isinstance(label, float) and isnan(label):
+                label = None
+            elif isinstance(label, float) and label.is_integer():
+                label = int(label)
             name = image.get("path") or f"row-{number:09}"
             beyond = shard.classes and not (isinstance(label, int) and label < len(shard.classes))
             missing = str(label).startswith("-") or not str(label).strip() or beyond

@@ -211,7 +211,9 @@ def _find_files(text: str, origin: str, find: _Find) -> tuple[str, int] | None:
     ranked = sorted(hits, key=lambda place: (-spelled[place], -hits[place], -divided[place[0]]))
     (delimiter, column), *rest = ranked
     lines = first_rows[delimiter]
-    for rival in (place for place in rest if place[0] == delimiter):
+    for rival in rest:
+        if rival[0] != delimiter:
+            continue
         as_good = (spelled[rival], hits[rival]) == (spelled[ranked[0]], hits[ranked[0]])
         pairs = [(c[column], c[rival[1]]) for c in lines if len(c) > max(column, rival[1])]
         if as_good and any(find(one) != find(other) for one, other in pairs):

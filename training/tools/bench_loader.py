@@ -27,7 +27,9 @@ def bench_loader(data: str, schedule: str, workers: int, seconds: float) -> dict
     loaded = load_schedule(schedule)
     epochs = resolve(loaded, loaded.tuned_world or 1)
     phases = []
-    for epoch in (e for e in phase_starts(epochs) if not e.data.keep_dl):
+    for epoch in phase_starts(epochs):
+        if epoch.data.keep_dl:
+            continue
         dataset = open_for_training(data, (epoch,))
         images = dataset.parts["train", epoch.data.trndir]
         epoch = replace(epoch, world=1, batch=_BATCH, passes=1)

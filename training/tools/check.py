@@ -73,8 +73,9 @@ def _check_source(
     path: str, options: ReadOptions, profile: str | None, warned: bool
 ) -> dict[str, Any]:
     layout = recognise(path, options, profile)
-    for warning in [] if warned else layout.warnings:
-        warn(f"Warning: {warning}")
+    if not warned:
+        for warning in layout.warnings:
+            warn(f"Warning: {warning}")
     damaged = []
     keys: dict[str, set[str]] = {split: set() for split in pack.SPLITS}
     counts = dict.fromkeys(pack.SPLITS, 0)

@@ -57,8 +57,9 @@ def prepare(
         raise UsageError("DEST is SOURCE, which must stay as it is", "give another DEST")
     options = ReadOptions(**reading)
     layout, val_fraction = recognise(source, options, profile), options.val_fraction
-    for warning in [] if warned else layout.warnings:
-        warn(f"Warning: {warning}")
+    if not warned:
+        for warning in layout.warnings:
+            warn(f"Warning: {warning}")
     recipe = PackOptions(resolutions, max_side, apply_exif)
     mark = fingerprint(layout, recipe, val_fraction)
     made_from = {"source": source, "layout": layout.kind, **asdict(recipe), "fingerprint": mark}
