@@ -60,6 +60,8 @@ if [ ! -f "$archive" ]; then
   mv "$tmp" "$archive"
 fi
 mkdir -p "$3"
+# Another release's modules could hide this one's.
+find "$3/imagenet18" "$3/training" -name '*.py' -delete 2>/dev/null || :
 tar -xzmf "$archive" -C "$3"
 ln -sn "$3" "$1/identity" 2>/dev/null || :
 readlink "$1/identity"

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cli import read_events, wait_for
+from tests.support.datasets import write_files
 from tests.support.release import (
     FIXTURES,
     RELEASES,
@@ -88,6 +89,9 @@ def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(cli):
     unpack("pack", cli.folder)
     then = unpack("stopped", cli.folder)
     assert_same_outcome(cli.json("status"), then["status"])
+    # The release's own code is still there, and had a package where there is now a module.
+    for folder in cli.home.glob("runs/*/nodes/[01]"):
+        write_files(folder, {"training/metrics/__init__.py": ""})
 
     status = cli.json("resume")
     assert (status["state"], status["attempt"], status["epoch"]) == ("succeeded", 2, 7)
