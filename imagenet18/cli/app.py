@@ -40,10 +40,10 @@ _TOPICS = {
         "ssh": ("status", "ssh", "Open a shell on a node."),
         "stop": ("stop", "stop", "Checkpoint a run, end it and give its machines back."),
         "resume": ("resume", "resume", "Continue a stopped, failed or lost run."),
-        "down": ("down", "down", "End runs at once, and remove all that was made for them."),
+        "down": ("stop", "down", "End runs at once, and remove all that was made for them."),
     },
     "Use the results": {
-        "fetch": ("fetch", "fetch", "Bring a run's results to this computer."),
+        "fetch": ("status", "fetch", "Bring a run's results to this computer."),
         "eval": ("models", "evaluate", "Score a run or a file of weights."),
         "predict": ("models", "predict", "Classify images with a run or a file of weights."),
         "export": ("models", "export", "Write a model as a plain state dict, or as ONNX."),

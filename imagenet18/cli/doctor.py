@@ -21,8 +21,7 @@ from imagenet18.runs.preflight import Check, examine, failures, run_checks
 from imagenet18.runs.start import refuse_live_namesake
 from imagenet18.text import say, warn
 from imagenet18.training_tools import call_tool
-from imagenet18.views.dry_run import as_yaml
-from imagenet18.views.plan import print_findings
+from imagenet18.views.plan import as_yaml, print_findings
 
 _MOST_IMAGES_READ = 100_000  # about a minute on a laptop
 

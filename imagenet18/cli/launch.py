@@ -8,8 +8,7 @@ from imagenet18.plan.options import Options
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import plan_offline
 from imagenet18.text import warn
-from imagenet18.views.dry_run import print_dry_run
-from imagenet18.views.plan import plan_document
+from imagenet18.views.plan import plan_document, print_dry_run
 
 
 @with_options(Scope.LAUNCH)

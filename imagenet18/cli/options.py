@@ -1,20 +1,22 @@
-"""Turns the declared options into each command's flags."""
+"""The flags that several commands share, and those that come from the declared options."""
 
 import inspect
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Annotated, Any, Literal, NamedTuple, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
 
 from typer import Argument, Context, Option
 
 from imagenet18 import json_output
 from imagenet18.cli.help import describe_value
 from imagenet18.declarations import Declaration, Scope, check_option, flag
-from imagenet18.errors import UsageError
+from imagenet18.errors import UsageError, suggest
+from imagenet18.formats.states import FINAL, State
 from imagenet18.paths import runs_folder
-from imagenet18.plan.options import FLEET, Options
+from imagenet18.plan.options import FLEET, Options, seconds_in
 from imagenet18.providers import (
     DEFAULT,
     PROVIDERS,
@@ -29,6 +31,37 @@ from imagenet18.text import warn
 
 Command = Callable[..., None]
 _FIX_FOR = {"max_cost": "no price is known there, so limit the time with --max-hours"}
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before spending or deleting.")]
+Detach = Annotated[bool, Option(help="Return once the run has started, and leave it running.")]
+DryRun = Annotated[bool, Option(help="Print each node's command and the plan, and start nothing.")]
+Requests = Annotated[bool, Option("--requests", help="With --dry-run, print AWS's requests too.")]
+Flags = Annotated[
+    list[str] | None, Argument(metavar="-- FLAGS", help="Flags for the trainer, or for the script.")
+]
+
+_STATES = {state.value: {state} for state in State} | {
+    "live": set(State) - set(FINAL),
+    "ended": set(FINAL),
+}
+
+States = Annotated[
+    list[str] | None,
+    Option(
+        "--state",
+        metavar="STATE",
+        help=f"Only runs in this state: {', '.join(_STATES)}. May be repeated.",
+        show_default="any",
+        autocompletion=lambda: list(_STATES),
+    ),
+]
+OlderThan = Annotated[
+    str | None,
+    Option(
+        metavar="TIME",
+        help="Only runs that were launched longer ago than this, such as 12h or 7d.",
+        show_default="any age",
+    ),
+]
 
 
 def run_names() -> list[str]:
@@ -44,10 +77,6 @@ Json = Annotated[
     bool,
     Option("--json", help="Print one JSON document, also on an error.", callback=_note_json),
 ]
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before spending or deleting.")]
-Detach = Annotated[bool, Option(help="Return once the run has started, and leave it running.")]
-DryRun = Annotated[bool, Option(help="Print each node's command and the plan, and start nothing.")]
-Requests = Annotated[bool, Option("--requests", help="With --dry-run, print AWS's requests too.")]
 RunName = Annotated[
     str | None,
     Argument(
@@ -61,9 +90,6 @@ RunNames = Annotated[
         help="Runs, or their --name. Left out, the newest.",
         autocompletion=run_names,
     ),
-]
-Flags = Annotated[
-    list[str] | None, Argument(metavar="-- FLAGS", help="Flags for the trainer, or for the script.")
 ]
 
 
@@ -214,3 +240,28 @@ def split_at_dashes(run: str | None, rest: list[str] | None) -> tuple[str | None
     if run is not None and [run, *(rest or [])] == after:
         return None, after
     return run, rest or []
+
+
+class Selection(NamedTuple):
+    """Chooses runs by their state and their age, for `ls` and `down`."""
+
+    states: set[State]
+    launched_before: float
+
+    @classmethod
+    def of(cls, states: list[str] | None, older_than: str | None) -> Self | None:
+        """Returns None if neither option is given."""
+        if not states and older_than is None:
+            return None
+        names = [name.strip().lower() for text in states or _STATES for name in text.split(",")]
+        if unknown := [name for name in names if name not in _STATES]:
+            raise UsageError(f"--state cannot be {unknown[0]!r}", suggest(unknown[0], _STATES))
+        try:
+            age = 0 if older_than is None else seconds_in(older_than)
+        except ValueError as error:
+            raise UsageError(f"--older-than cannot be {older_than!r}", str(error)) from None
+        chosen = {state for name in names for state in _STATES[name]}
+        return cls(chosen, time.time() - age if age else float("inf"))
+
+    def includes(self, state: State, created: float) -> bool:
+        return state in self.states and created < self.launched_before

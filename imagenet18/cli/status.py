@@ -1,4 +1,4 @@
-"""`status`, `ls`, `logs`, `tail` and `ssh`: the commands that look at runs."""
+"""`status`, `ls`, `logs`, `tail`, `fetch` and `ssh`: the commands that look at runs."""
 
 import os
 import shlex
@@ -9,8 +9,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from imagenet18.cli.options import Json, RunName, split_at_dashes, with_options, with_run
-from imagenet18.cli.selection import OlderThan, Selection, States
+from imagenet18.cli.options import (
+    Json,
+    OlderThan,
+    RunName,
+    Selection,
+    States,
+    split_at_dashes,
+    with_options,
+    with_run,
+)
 from imagenet18.cli.terminal import show_status
 from imagenet18.debug import run_folder
 from imagenet18.declarations import Scope
@@ -18,7 +26,9 @@ from imagenet18.errors import Error, UsageError
 from imagenet18.json_output import print_json, print_json_stream
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options
+from imagenet18.runs import fetch as fetching
 from imagenet18.runs.follow import follow_run, log_lines
+from imagenet18.runs.observe import observe
 from imagenet18.runs.registry import all_runs, discover, find_run
 from imagenet18.runs.run import Run
 from imagenet18.runs.status import status_of
@@ -33,6 +43,10 @@ Lines = Annotated[
     int | None, Option("--lines", "-n", min=0, help="Print only this many of the last lines.")
 ]
 Follow = Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")]
+
+Everything = Annotated[
+    bool, Option("--all", help="Bring all of a script's working folder, however large.")
+]
 
 
 @with_run
@@ -180,3 +194,19 @@ def ssh(
     if not shutil.which(argv[0]):
         raise UsageError(f"there is no {argv[0]} on this computer", "install it")
     os.execvp(argv[0], argv)
+
+
+@with_run
+def fetch(run: Run, everything: Everything = False, json: Json = False) -> None:
+    """Bring a run's checkpoints and logs to this computer, and print their folder.
+
+    \b
+    Example: imagenet18 fetch imagenet-16
+    """
+    if not observe(run).final:
+        warn(f"{run.name} is still live, so this is what it has so far.")
+    fetching.fetch(run, again=True, everything=everything)
+    if json:
+        print_json({"run": run.name, "state": run.record.state, "dir": str(run.folder)})
+    else:
+        say(str(run.folder))

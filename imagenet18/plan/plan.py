@@ -17,10 +17,9 @@ from imagenet18.plan.forecast import (
     possible_extensions,
 )
 from imagenet18.plan.options import Options
-from imagenet18.plan.script import script_notes
 from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.training import Training, schedule_warnings
-from imagenet18.plan.workload import Workload
+from imagenet18.plan.workload import Workload, script_notes
 from imagenet18.recipe.catalog import PUBLISHED, Evidence
 from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.schedule import Epoch

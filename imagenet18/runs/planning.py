@@ -18,7 +18,6 @@ from imagenet18.plan.fleet import DataSize, Fleet, Spec
 from imagenet18.plan.forecast import GENERATED_SIZES, Measured, read_history
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Past, Plan, make_plan
-from imagenet18.plan.script import script_workload
 from imagenet18.plan.script_options import check_for_secrets, read_secrets
 from imagenet18.plan.training import choose_settings, plan_training, trainer_workload
 from imagenet18.plan.workload import (
@@ -28,6 +27,7 @@ from imagenet18.plan.workload import (
     InitialWeights,
     Survey,
     place_data,
+    script_workload,
 )
 from imagenet18.providers import RENTING, get_provider
 from imagenet18.providers.base import Provider

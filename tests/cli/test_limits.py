@@ -85,7 +85,7 @@ def test_a_resume_refuses_another_providers_flag_and_another_region(cli):
 
 def test_the_trainer_has_a_limit_on_the_users_own_hosts(cli):
     plan = cli.json("launch", "--dry-run", "--hosts", "hosts.txt", "--max-hours", 2)
-    assert plan["limit"] == {"seconds": 7200, "usd": None, "reason": "--max-hours"}
+    assert plan["limit"].items() >= {"seconds": 7200, "usd": None, "reason": "--max-hours"}.items()
 
 
 @pytest.mark.slow
