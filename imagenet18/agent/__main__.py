@@ -53,6 +53,8 @@ def start(job: Job) -> int:
     earlier = _last_status(job.results, job.node)
     if earlier and earlier.run_id == job.run_id and earlier.attempt >= job.first_attempt:
         return Job.decode(_JOB_FILE.read_bytes()).master_port  # a repeat, whose answer was lost
+    if job.deadline and job.sent and not job.rental:  # whose guard goes by this machine's clock
+        job = replace(job, deadline=job.deadline + time.time() - job.sent)
     _claim_results(job, earlier)
     _kill_job()
     job, listener = peers.listen(job) if job.node == 0 else (job, None)

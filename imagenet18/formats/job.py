@@ -194,6 +194,7 @@ class Job:
     max_restarts: int = 0
     stall_seconds: float | None = None
     deadline: float | None = None
+    sent: float | None = None  # when, by the clock that set the deadline
     time_limit: float | None = None  # in seconds, each time that a scheduler starts it
 
     # Each of these is off unless it is given.

@@ -193,7 +193,7 @@ class Deployment:
     def _ask(self, node: Node, command: str) -> Any:
         """Gives a node's agent a command and the job. Returns its answer, or raises its error."""
         job = replace(self.job, node=max(0, node.rank), workdir=node.workdir)
-        job = replace(job, results=relative_results(node))
+        job = replace(job, results=relative_results(node), sent=time.time())
         argv = self._enter(["sh", "-c", _AGENT, node.python, command])
         result = self.connect(node).run(argv, node.folder, job.encode(), _SLOW_SECONDS)
         try:

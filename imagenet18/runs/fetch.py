@@ -37,6 +37,8 @@ def fetch(run: Run, again: bool = False, everything: bool = False) -> None:
         left = _mirror_home(run, everything)
     for rank, error in left.missed.items():
         warn(f"Warning: node {rank} was missed, so the next fetch tries again: {error.problem}")
+    if left.absent and run.record.final:  # a live script may just have deleted them
+        warn(f"Warning: {describe_absent(left)}")
     if left.waiting:
         place = run.handle.output or "its nodes"
         warn(f"{describe_waiting(left)} wait on {place}: `{command('fetch --all', run.name)}`")
@@ -52,6 +54,12 @@ def describe_waiting(left: Shortfall) -> str:
     _, largest = max(left.waiting, key=left.waiting.__getitem__)
     count, size = plural(len(left.waiting), "file"), amount(sum(left.waiting.values()))
     return f"{count} of the script's working folder ({size}, the largest {plain(largest)})"
+
+
+def describe_absent(left: Shortfall) -> str:
+    node, path = min(left.absent)
+    count = plural(len(left.absent), "listed file")
+    return f"{count} cannot be found, such as node {node}'s {plain(path)}"
 
 
 def _mirror_home(run: Run, everything: bool) -> Shortfall:

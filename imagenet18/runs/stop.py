@@ -15,7 +15,13 @@ from imagenet18.formats.transitions import Cancelled, Released, Removed
 from imagenet18.parallel import concurrently
 from imagenet18.polling import poll
 from imagenet18.providers.base import Log
-from imagenet18.runs.fetch import describe_waiting, fetch, fetch_before_removal, upload_rescued
+from imagenet18.runs.fetch import (
+    describe_absent,
+    describe_waiting,
+    fetch,
+    fetch_before_removal,
+    upload_rescued,
+)
 from imagenet18.runs.follow import observations
 from imagenet18.runs.run import Run
 from imagenet18.store.results import Shortfall
@@ -81,10 +87,12 @@ def down(run: Run, log: Log, purge: bool = False, discard: bool = False) -> None
     A node's folder goes only once its files are here, but for the large ones if `discard`.
     """
     with _ending(run, log):
-        left = Shortfall({}, {})
+        left = Shortfall({}, {}, [])
         if not (purge or run.handle.output or run.record.removed):
             with _fetching(run, "its processes are ended, and its nodes' folders are kept"):
                 left = fetch_before_removal(run)
+                if left.absent:
+                    raise Error(describe_absent(left))
         kept = {*left.missed, *(node for node, _ in left.waiting if not discard)}
         run.provider.remove(run, but=kept)
         if not kept:

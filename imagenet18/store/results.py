@@ -81,6 +81,7 @@ class Shortfall(NamedTuple):
 
     missed: dict[int, UnreachableError]  # the nodes that did not answer
     waiting: dict[File, int]  # the sizes of the files that come only if asked for
+    absent: list[File]  # listed, and then not found
 
 
 def fetch_results(
@@ -117,7 +118,7 @@ def fetch_results(
         _fetch_replica(stores[1], home, but=fetched.get(0, {}))
     scripted = [rank for rank in stores if manifest_name(rank) in listings[stores[rank]]]
     found = in_parallel(lambda rank: Outputs.read(stores[rank], rank).rescanned(), scripted)
-    return Shortfall(missed, _fetch_outputs(found, home, everything))
+    return _fetch_outputs(found, home, everything)._replace(missed=missed)
 
 
 def _fetch_named(store: Store, home: FolderStore, sizes: dict[str, int], prefix: str = "") -> None:
@@ -140,14 +141,15 @@ def in_order(files: Iterable[str]) -> list[str]:
     return sorted(files, key=lambda name: (name == "last.pt", name))
 
 
-def _fetch_outputs(found: list[Outputs], home: FolderStore, everything: bool) -> dict[File, int]:
+def _fetch_outputs(found: list[Outputs], home: FolderStore, everything: bool) -> Shortfall:
     before = _manifests(home)
     manifests = before | {each.node: each.manifest for each in found}
     folders = outputs.home_folders(manifests)
     _make_way(home.path, before, folders)
-    unasked, waiting = set() if everything else outputs.waiting(manifests), {}
+    unasked = set() if everything else outputs.waiting(manifests)
+    left = Shortfall({}, {}, [])
     for each in found:
-        copies = []
+        copies, done = {}, set[Copy]()
         for path, entry in each.manifest.items():
             root = folders.get((each.node, path))
             if not root:  # another node has written it anew
@@ -157,12 +159,14 @@ def _fetch_outputs(found: list[Outputs], home: FolderStore, everything: bool) ->
             if holds(home.path, copy) or (was_listed and _was_edited(home.path, copy)):
                 continue
             if (each.node, path) in unasked:
-                waiting[each.node, path] = entry.stamp.size
+                left.waiting[each.node, path] = entry.stamp.size
             else:
-                copies.append(copy)
-        mirror(each.store, home, copies)
+                copies[copy] = each.node, path
+        mirror(each.store, home, copies, done.add)
+        if not (each.baseline and each.baseline.restoring):  # or they may not be in place yet
+            left.absent.extend(copies[copy] for copy in copies.keys() - done)
         home.write(manifest_name(each.node), outputs.encode_manifest(each.manifest))
-    return waiting
+    return left
 
 
 def _was_edited(home: Path, copy: Copy) -> bool:

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 from imagenet18.formats import job as names
@@ -37,3 +38,13 @@ def test_no_node_waits_for_a_save_when_another_stopped_before_starting_its_worke
     os.kill(second, signal.SIGCONT)
     wait_for(lambda: not cli.processes())
     assert (status(0).state, status(0).note, status(1).state) == (State.STOPPED, "", State.LOST)
+
+
+def test_a_deadline_holds_on_a_host_whose_clock_is_wrong(cli):
+    ahead = time.time() + 86_400  # the launcher's time
+    job = shell_job(cli.folder, "sleep 999", deadline=ahead + 0.01, sent=ahead)
+    agent = [sys.executable, "-m", "imagenet18.agent", "start"]
+    subprocess.check_output(agent, input=job.encode(), cwd=cli.folder, env=cli.env)
+    wait_for(lambda: not cli.processes(), 60)
+    status = NodeStatus.decode((cli.folder / "results" / names.state_name(0)).read_bytes())
+    assert (status.state, "--max-hours" in status.note) == (State.STOPPED, True)

@@ -311,7 +311,7 @@ def test_a_working_folder_comes_home_and_is_back_after_a_crash_and_after_down(cl
     script = """
 import os, pathlib, sys, time
 rank, attempt, Path = os.environ["RANK"], os.environ["IMAGENET18_ATTEMPT"], pathlib.Path
-deep = Path(*["猫" * 80] * 5)  # too long for a key in S3
+deep = Path(*["猫" * 80] * 5, "caf\\udce9\\n")  # too long for a key in S3, and no UTF-8
 if (rank, attempt) == ("0", "1"):
     deep.mkdir(parents=True)
     for path in (deep / "model", Path("config"), Path(os.environ["IMAGENET18_RESULTS"], "score")):

@@ -40,6 +40,7 @@ from imagenet18.runs import stop
 from imagenet18.runs.fetch import fetch
 from imagenet18.runs.run import Run
 from imagenet18.store.folder import FolderStore
+from imagenet18.store.results import Outputs
 from tests.support.cli import wait_for
 from tests.support.datasets import TINY_SCHEDULE, read_files, write_files
 from tests.support.hurried import Clock
@@ -374,3 +375,12 @@ def test_a_late_break_of_an_upload_is_waited_out_or_is_an_error(cli, colours, mo
         with pytest.raises(Error, match="the upload of the data broke: the host stopped"):
             uploader.send_the_rest()
     assert bool(list(folder.glob(f"data/dataset/{pack.ARRIVING}*"))) == (outage != 100)
+
+
+def test_a_listed_file_that_cannot_be_found_keeps_its_nodes_folder(tmp_path, monkeypatch):
+    world = World(tmp_path)
+    world.write(1, "working", "model")
+    monkeypatch.setattr(Outputs, "name", lambda _, path: f"{path}/misspelt")
+    with pytest.raises(Error, match="1 listed file cannot be found, such as node 1's model"):
+        stop.down(Run.open(world.home), print)
+    assert world.missing(world.nodes[1]) == []
