@@ -136,8 +136,8 @@ class Provider(ABC):
         """Starts the job, and applies `Started` or `Queued`. It saves its handle before it acts."""
 
     @abstractmethod
-    def poll(self, run: RunContext) -> list[NodeStatus]:
-        """Returns each node's status, and records any restarts that the agents have made."""
+    def reconcile(self, run: RunContext) -> list[NodeStatus]:
+        """Returns each node's status. Records the agents' restarts, and ends what is done."""
 
     @abstractmethod
     def results(self, run: RunContext, rank: int) -> Store:

@@ -83,7 +83,7 @@ class NodeProvider(Provider):
             deployment.check_logdir()
         return Finding("nodes", "ok", "each has all that the run needs")
 
-    def poll(self, run: RunContext) -> list[NodeStatus]:
+    def reconcile(self, run: RunContext) -> list[NodeStatus]:
         nodes = [] if run.record.state in (State.PROVISIONING, State.QUEUED) else run.record.nodes
         statuses = in_parallel(lambda node: self.node_status(run, node), nodes)
         record_restarts(run, statuses)

@@ -67,10 +67,11 @@ class RemoteProvider(NodeProvider):
         self._connections: dict[Endpoint, SshConnection] = {}
 
     @abstractmethod
-    def endpoint(self, run: RunContext, host: str) -> Endpoint: ...
+    def open_route(self, run: RunContext, host: str) -> Endpoint:
+        """Returns how to log in to a host, once any firewall of ours admits this computer."""
 
     def connect(self, run: RunContext, node: Node) -> "SshConnection":
-        return self.connection_to(self.endpoint(run, node.host))
+        return self.connection_to(self.open_route(run, node.host))
 
     def connection_to(self, endpoint: Endpoint) -> "SshConnection":
         from imagenet18.remote.ssh import SshConnection
@@ -83,7 +84,7 @@ class RemoteProvider(NodeProvider):
 
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
         remote = shlex.join(super().shell_command(run, node, action, tty))
-        return [*openssh_command(self.endpoint(run, node.host), terminal=tty), remote]
+        return [*openssh_command(self.open_route(run, node.host), terminal=tty), remote]
 
     def host_info(self, endpoint: Endpoint) -> HostInfo:
         python, source = self.python, (bundle.PACKAGE / "remote/host_info.py").read_bytes()

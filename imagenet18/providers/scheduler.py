@@ -81,8 +81,8 @@ class SchedulerProvider(Provider):
         self._warned = False
 
     @abstractmethod
-    def job_state(self, run: RunContext) -> JobState:
-        """Asks the scheduler."""
+    def reconcile_job(self, run: RunContext) -> JobState:
+        """Asks the scheduler how the job is, and ends one that can never start."""
 
     @abstractmethod
     def end_job(self, run: RunContext) -> None:
@@ -126,9 +126,9 @@ class SchedulerProvider(Provider):
         run.apply(Allocated(nodes), required=True)
         return replace(node, rank=-1, host=name)
 
-    def poll(self, run: RunContext) -> list[NodeStatus]:
+    def reconcile(self, run: RunContext) -> list[NodeStatus]:
         try:
-            return self._poll(run)
+            return self._reconcile(run)
         except UnreachableError as error:
             if not self._warned:
                 warn(f"Warning: {error}")
@@ -137,7 +137,7 @@ class SchedulerProvider(Provider):
 
     def cancel(self, run: RunContext, graceful: bool, log: Log) -> None:
         with _stopping(run) if graceful else nullcontext():
-            if graceful and self.job_state(run).phase == "running":
+            if graceful and self.reconcile_job(run).phase == "running":
                 self.results(run, 0).write(names.stop_name(run.record.job), b"stop\n")
             else:
                 self.end_job(run)
@@ -159,7 +159,7 @@ class SchedulerProvider(Provider):
             results.remove(statuses)
         seed(run.folder, results, ranks, is_new=names.log_name(0) not in present)
 
-    def _poll(self, run: RunContext) -> list[NodeStatus]:
+    def _reconcile(self, run: RunContext) -> list[NodeStatus]:
         if not (machines := len(run.record.nodes)):
             return []
         if self.can_read_results_while_queued(run):
@@ -213,7 +213,7 @@ class SchedulerProvider(Provider):
 
     def _query(self, run: RunContext) -> JobState:
         if not self._state or time.monotonic() >= self._next_query:
-            earlier, self._state = self._state, self.job_state(run)
+            earlier, self._state = self._state, self.reconcile_job(run)
             changed = not earlier or earlier.phase != self._state.phase
             self._pause = _SHORTEST_PAUSE_SECONDS if changed else 1.5 * self._pause
             self._pause = min(self._pause, self.longest_pause)

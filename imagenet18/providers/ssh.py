@@ -116,7 +116,7 @@ class SshProvider(RemoteProvider):
             launch, self._lay_out(launch, "doctor"), lambda node: connections[node.rank]
         )
 
-    def endpoint(self, run: RunContext, host: str) -> Endpoint:
+    def open_route(self, run: RunContext, host: str) -> Endpoint:
         return self._resolve(parse_host(host, "host"))
 
     @staticmethod

@@ -35,7 +35,7 @@ def observe(run: Run) -> Observation:
         run.sync()
         if run.record.final or time.time() - record.updated < _LONGEST_START_SECONDS:
             return _recorded(run)
-    job, statuses = run.record.job, run.provider.poll(run)
+    job, statuses = run.record.job, run.provider.reconcile(run)
     seen = conclude(statuses)
     if seen.final:
         _record_end(run, job, seen, statuses)

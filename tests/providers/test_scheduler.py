@@ -48,14 +48,14 @@ def test_the_scheduler_is_asked_less_and_less_often_and_never_while_nodes_are_al
     record = replace(RunRecord.blank("a", "slurm", 0, ""), machines=1, nodes=[node])
     run = SimpleNamespace(record=record, folder=tmp_path)
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
-    provider.job_state = lambda run: asked.append(clock.now) or JobState("waiting", "busy")
+    provider.reconcile_job = lambda run: asked.append(clock.now) or JobState("waiting", "busy")
     for clock.now in range(600):
-        assert provider.poll(run)[0].state == "queued"
+        assert provider.reconcile(run)[0].state == "queued"
     assert (asked[:4], asked[-1] - asked[-2], len(asked)) == ([0, 2, 5, 10], 60, 17)
 
     (tmp_path / "node-0.json").write_bytes(NodeStatus(State.RUNNING, time.time()).encode())
     clock.now += 600
-    assert (provider.poll(run)[0].state, len(asked)) == ("running", 17)
+    assert (provider.reconcile(run)[0].state, len(asked)) == ("running", 17)
 
 
 def test_only_the_granted_cores_count(monkeypatch):

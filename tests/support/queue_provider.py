@@ -72,12 +72,12 @@ class QueueProvider(SchedulerProvider):
         (folder / "pid").write_text(str(shell.pid))
         run.apply(Queued("it has just been submitted"))
 
-    def job_state(self, run):
+    def reconcile_job(self, run):
         phase = state_file(run).read_text().strip() or "running"
         return JobState(phase, f"lane {self.options.lane} is busy" if phase == "waiting" else "")
 
     def end_job(self, run):
-        if self.job_state(run).phase != "ended":
+        if self.reconcile_job(run).phase != "ended":
             with suppress(ProcessLookupError):
                 killpg(int((run.folder / "job/pid").read_text()), SIGKILL)
             state_file(run).write_text("ended")

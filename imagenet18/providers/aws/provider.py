@@ -185,7 +185,9 @@ class AwsProvider(RemoteProvider, Cloud):
             instance = instances[rank]
             name, address = instance["InstanceId"], instance["PrivateIpAddress"]
             host = address if self.options.private_ips else instance["PublicIpAddress"]
-            self.disconnect(endpoint := self.endpoint(run, host))  # or it repeats its last failure
+            self.disconnect(
+                endpoint := self.open_route(run, host)
+            )  # or it repeats its last failure
             info = self.host_info(endpoint)
             interface = self.options.interface or interface_of(info, address)
             node = lay_out(launch, run.record.id, rank, host, info, name)
@@ -210,7 +212,7 @@ class AwsProvider(RemoteProvider, Cloud):
         assert isinstance(options, AwsOptions)
         return kept.inherit(self.options, kept_by, options, typed)
 
-    def endpoint(self, run: RunContext, host: str) -> Endpoint:
+    def open_route(self, run: RunContext, host: str) -> Endpoint:
         if not (run.folder / access.KEY_FILE).exists():
             raise UnreachableError(
                 f"there is no key for {run.record.run} here: it stays on the computer that "
@@ -252,9 +254,9 @@ class AwsProvider(RemoteProvider, Cloud):
             deployment.start()
         return None
 
-    def poll(self, run: RunContext) -> list[NodeStatus]:
+    def reconcile(self, run: RunContext) -> list[NodeStatus]:
         """Also terminates each node whose results are in S3. Its own shutdown would be billed."""
-        statuses = super().poll(run)
+        statuses = super().reconcile(run)
         done = {
             str(node.instance_id)
             for node, status in zip(run.record.nodes, statuses, strict=False)

@@ -119,7 +119,7 @@ class KubernetesProvider(SchedulerProvider):
         log(f"Created job/{name}")
         run.apply(Queued("it has just been submitted"))
 
-    def job_state(self, run: RunContext) -> JobState:
+    def reconcile_job(self, run: RunContext) -> JobState:
         handle, kubectl, snapshot = KubernetesHandle.of(run.record), _kubectl(run), self._look(run)
         refusals = f"--field-selector=involvedObject.name={handle.job},reason=FailedCreate"
         state = states.job_state(
@@ -156,7 +156,7 @@ class KubernetesProvider(SchedulerProvider):
 
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
         """Deletes the Job and finished transfer pods. Other pods may be another command's."""
-        if not wait and self.job_state(run).phase != "ended":
+        if not wait and self.reconcile_job(run).phase != "ended":
             return False
         if self._connection:
             self._connection.delete_own_pod()

@@ -120,7 +120,7 @@ class SlurmProvider(SchedulerProvider):
         log(f"Submitted job {job_id.number}")
         run.apply(Queued("it has just been submitted"))
 
-    def job_state(self, run: RunContext) -> JobState:
+    def reconcile_job(self, run: RunContext) -> JobState:
         job = self._job(run)
         if job and job.is_active:
             return JobState("waiting", job.explain()) if job.is_waiting else JobState("running")
