@@ -24,8 +24,7 @@ from imagenet18.formats.job import (
 )
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.paths import absolute
-from imagenet18.pdeathsig import die_if_gone, die_with_parent
-from imagenet18.signal_flag import SignalFlag
+from imagenet18.signals import SignalFlag, die_if_gone, die_with_parent
 from training.args import GPU_INDEX_VARIABLE, TrainArgs, parse_args
 from training.errors import failure_of
 from training.extras import importing, needing

@@ -24,7 +24,7 @@ from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import locks, pack
 from imagenet18.formats.files import atomic_write, replacing
 from imagenet18.formats.job import DATA_LINK, DataSpec, Job
-from imagenet18.pdeathsig import die_with_parent
+from imagenet18.signals import die_with_parent
 from imagenet18.store import list_data, open_store
 from imagenet18.store.folder import FolderStore
 from imagenet18.store.mirror import DataFile, copy_pack, pack_files
@@ -131,7 +131,8 @@ def _ready_file(attempt: int) -> Path:
 def _download(job: Job, data: DataSpec, source: str, mark_ready: Callable[[], None]) -> None:
     store = open_store(source, region=job.region)
     raw = store.read(pack.FILE) if data.variants and store.has(pack.FILE) else b""
-    if not (manifest := pack.Manifest.decode(raw, source)):
+    manifest = pack.Manifest.decode(raw, source)
+    if not manifest:
         _download_files(job, data, source)
         return
     folder = _link_cache(data, manifest.id) / data.name

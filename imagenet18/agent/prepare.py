@@ -4,25 +4,29 @@ A launcher has this done before it starts any agent, so that bad input starts no
 scheduler, the agent does whatever the launcher could not.
 """
 
+import hashlib
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from imagenet18.agent import pip_install, redaction
+from imagenet18.agent import redaction
 from imagenet18.agent.processes import run_step
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import job as names
 from imagenet18.formats import locks
-from imagenet18.formats.job import Job, NodeSpec, Rental, command
-from imagenet18.formats.stages import TimedStage
+from imagenet18.formats.attempts import TimedStage
+from imagenet18.formats.files import replacing
+from imagenet18.formats.job import CODE_FOLDER, PIP_LINK, Job, NodeSpec, Rental, command
 from imagenet18.parallel import concurrently
 from imagenet18.polling import retry
 from imagenet18.store import is_url, list_data, open_store, store_module
@@ -30,6 +34,7 @@ from imagenet18.store import is_url, list_data, open_store, store_module
 _POLICY_SECONDS = 30  # a new one takes some seconds to apply
 _IN_BACKGROUND = 'nice -n 19 "$@" </dev/null >"$0" 2>/dev/null &'
 _TIMED_IMPORT = "import time; began = time.time(); import {}; print(time.time() - began)"
+_INDEX_OPTION = re.compile(r"-[if]|--(?!editable|require-hashes)")
 
 
 def prepare(job: Job) -> dict[str, float]:
@@ -43,7 +48,8 @@ def prepare(job: Job) -> dict[str, float]:
         stages[TimedStage.PACKAGES] = time.monotonic() - began
 
     unpack(job, Path())
-    if not (rental := job.rental):
+    rental = job.rental
+    if not rental:
         install()
         install_packages(job, store_packages(job))
         return {}
@@ -147,7 +153,7 @@ def _install_requirements(job: Job) -> None:
     # pip builds a folder in place, so nodes that share it must take turns.
     builds = code.is_symlink() and any(line.startswith(".") for line in job.pip)
     with locks.exclusive(code.resolve().with_name(".pip.lock")) if builds else nullcontext():
-        pip_install.install(job, _installers_environment(job))
+        _pip_install(job, _installers_environment(job))
 
 
 def _tool(name: str, arguments: object) -> list[str]:
@@ -189,3 +195,51 @@ def _use_stores(job: Job) -> None:
             if file.size:
                 open_store(url, region=job.region).read(file.name, limit=1)
                 break
+
+
+def _pip_install(job: Job, env: dict[str, str]) -> None:
+    """Installs `--pip` in a folder of the workdir, named by the packages' hashes, and links it.
+
+    pip first resolves against what is installed, so that the node's torch is not fetched again.
+    """
+    lines, wheels, secrets, workdir = job.pip, job.wheels, job.secrets, Path(job.workdir).absolute()
+    Path(CODE_FOLDER).mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".pip-", dir=workdir) as tmp:
+
+        def pip(requirements: list[str], *options: str) -> None:
+            Path(tmp, "requirements.txt").write_text("\n".join(requirements), "utf-8")
+            argv = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", *options]
+            argv += ["--disable-pip-version-check", "-r", f"{tmp}/requirements.txt"]
+            argv += ["--no-index", "--find-links", str(Path(wheels).resolve())] if wheels else []
+            # Nothing of the system is changed, so its marker against pip does not apply.
+            variables = env | secrets | {"PIP_BREAK_SYSTEM_PACKAGES": "1"}
+            run_step(job, "--pip", argv, variables, cwd=CODE_FOLDER)
+
+        pip(lines, "--dry-run", "--report", f"{tmp}/report.json")
+        missing = json.loads(Path(tmp, "report.json").read_bytes())["install"]
+        sources = [each["download_info"] for each in missing]
+        # A folder has no hash, so what is built from one is never reused.
+        once = tmp if any("dir_info" in source for source in sources) else ""
+        digest = hashlib.sha256(json.dumps([sys.version, sources, once]).encode()).hexdigest()
+        target = Path(workdir, "pip", digest[:16])
+        if not target.exists():
+            Path(tmp, "new").mkdir()
+            if missing:
+                options = [line for line in lines if _INDEX_OPTION.match(line)]
+                pip([*options, *map(_pinned, missing)], "--no-deps", "--target", f"{tmp}/new")
+            target.parent.mkdir(exist_ok=True)
+            with suppress(OSError):  # another node that shares the workdir was first
+                Path(tmp, "new").rename(target)
+    with replacing(Path(PIP_LINK)) as link:
+        link.symlink_to(os.path.relpath(target))
+
+
+def _pinned(item: dict[str, Any]) -> str:
+    name, source = item["metadata"]["name"], item["download_info"]
+    if not item["is_direct"]:
+        return f"{name}=={item['metadata']['version']}"
+    url = source["url"]
+    if vcs := source.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    folder = source.get("subdirectory")
+    return f"{name} @ {url}" + (f"#subdirectory={folder}" if folder else "")

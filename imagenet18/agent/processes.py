@@ -18,7 +18,7 @@ from imagenet18.agent.redaction import redact
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import locks
 from imagenet18.formats.job import Job
-from imagenet18.pdeathsig import die_with_parent
+from imagenet18.signals import die_with_parent
 
 _MARK_VARIABLE = "IMAGENET18_NODE"
 _PR_SET_CHILD_SUBREAPER = 36

@@ -27,8 +27,7 @@ from imagenet18.formats.job import (
     WORKERS_FOLDER_VARIABLE,
 )
 from imagenet18.formats.states import Failure, NodeStatus, State
-from imagenet18.pdeathsig import die_if_gone, die_with_parent
-from imagenet18.signal_flag import SignalFlag
+from imagenet18.signals import SignalFlag, die_if_gone, die_with_parent
 from imagenet18.text import describe_exit
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 6

@@ -29,13 +29,18 @@ from imagenet18.agent.results import ScriptFiles, Uploader
 from imagenet18.agent.workers import Workers, write_task
 from imagenet18.formats import job as names
 from imagenet18.formats import locks
-from imagenet18.formats.attempts import Attempt, final_statuses, should_restart, with_outcome
+from imagenet18.formats.attempts import (
+    Attempt,
+    TimedStage,
+    final_statuses,
+    should_restart,
+    with_outcome,
+)
 from imagenet18.formats.files import atomic_write
 from imagenet18.formats.job import Job
-from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import Failure, NodeState, NodeStatus, State
 from imagenet18.parallel import in_background
-from imagenet18.signal_flag import SignalFlag
+from imagenet18.signals import SignalFlag
 from imagenet18.text import duration
 
 _TICK_SECONDS = 0.1

@@ -26,7 +26,7 @@ from imagenet18.formats.files import atomic_write
 from imagenet18.formats.heartbeat import Heartbeat
 from imagenet18.formats.job import Job, command
 from imagenet18.formats.states import Failure, NodeStatus, State, root_cause
-from imagenet18.pdeathsig import die_with_parent
+from imagenet18.signals import die_with_parent
 from imagenet18.text import describe_exit, shell_command
 
 FOLDER = Path(names.WORKERS_FOLDER)
@@ -121,7 +121,8 @@ class Workers:
         ended = {int(f.stem): NodeStatus.decode(f.read_bytes()) for f in FOLDER.glob("*.json")}
 
         failures = [each.failure for each in ended.values() if each.failure]
-        if (silent := gone - ended.keys()) and all(failure.secondary for failure in failures):
+        silent = gone - ended.keys()
+        if silent and all(failure.secondary for failure in failures):
             failures += self._silent_deaths(silent)
         if not failures and status is not None and (status != 0 or not ended):
             failures.append(self._launcher_failure(status))
@@ -136,7 +137,8 @@ class Workers:
     def is_stalled(self, timeout: float) -> bool:
         """True once no worker here has sent a new heartbeat for as long as its stage allows."""
         beats = _heartbeats()
-        if (ticks := {rank: beat.tick for rank, beat in beats.items()}) != self._last_ticks:
+        ticks = {rank: beat.tick for rank, beat in beats.items()}
+        if ticks != self._last_ticks:
             self._last_ticks = ticks
             self.reset_stall_timer()
         if not beats or any(beat.warming_up for beat in beats.values()):
@@ -180,10 +182,12 @@ class Workers:
         """Explains the ranks that ended without writing an outcome."""
         log, now = self._log_tail(), time.time()
         aborts = [abort for rank in sorted(ranks) if (abort := watchdog_abort(log, rank, now))]
-        if not (unexplained := ranks - {abort.rank for abort in aborts}):
+        unexplained = ranks - {abort.rank for abort in aborts}
+        if not unexplained:
             return aborts
         with suppress(subprocess.TimeoutExpired):  # only the launcher learns which signal it was
-            if (status := self._launcher.wait(1)) < 0:
+            status = self._launcher.wait(1)
+            if status < 0:
                 return [*aborts, self._launcher_failure(status)]
         found = re.search(r"failed \(exitcode: (-?\d+)\)", self._log_tail())
         message = (
@@ -217,7 +221,8 @@ def watchdog_abort(log: str, rank: int, time: float) -> Failure | None:
     The watchdog ends every rank that waits for a lost or hung one, so an abort is a secondary
     failure. The exception is a CUDA error, which is this rank's own.
     """
-    if not (found := re.search(_WATCHDOG_ABORT.format(rank=rank), log)):
+    found = re.search(_WATCHDOG_ABORT.format(rank=rank), log)
+    if not found:
         return None
     cause = found[1].strip()[:300]
     return Failure(f"NCCL's watchdog ended it: {cause}", time, rank, "CUDA error" not in cause)

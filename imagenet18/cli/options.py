@@ -195,7 +195,7 @@ def _launch_options(given: Given) -> Options:
     options = load_options(read_options(given, provider) | {"provider": provider})
     if not given.values.get("on"):
         return options
-    from imagenet18.runs.reuse import on_kept_machines
+    from imagenet18.runs.registry import on_kept_machines
 
     return on_kept_machines(options, given.typed)
 

@@ -27,8 +27,7 @@ from imagenet18.json_output import print_json, print_json_stream
 from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import Options
 from imagenet18.runs import fetch as fetching
-from imagenet18.runs.follow import follow_run, log_lines
-from imagenet18.runs.observe import observe
+from imagenet18.runs.observe import follow_run, log_lines, observe
 from imagenet18.runs.registry import all_runs, discover, find_run
 from imagenet18.runs.run import Run
 from imagenet18.runs.status import status_of

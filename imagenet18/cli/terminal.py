@@ -12,7 +12,7 @@ from imagenet18.json_output import print_json
 from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
 from imagenet18.runs.controller import run_with_restarts
-from imagenet18.runs.follow import follow_run
+from imagenet18.runs.observe import follow_run
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import clear_for_launch
 from imagenet18.runs.run import Run

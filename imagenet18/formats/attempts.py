@@ -1,16 +1,16 @@
-"""An attempt's outcome, as derived from its nodes' statuses, and whether it is worth a restart.
+"""An attempt: its timed stages, its outcome, and whether it is worth a restart.
 
 The launcher and the agents both decide with these functions, so they agree.
 """
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import NamedTuple
 
 from imagenet18.formats.files import known_fields
-from imagenet18.formats.stages import TimedStage, slowest
 from imagenet18.formats.states import (
     CRASHED,
     FINAL,
@@ -22,6 +22,31 @@ from imagenet18.formats.states import (
 )
 
 _TIE_SECONDS = 3  # last heartbeats this close together count as simultaneous
+
+
+class TimedStage(StrEnum):
+    """In order. Those in OVERLAPPED run beside `SET_UP`, and the others one after another."""
+
+    QUEUE = "queue"  # until the request that brought machines; nothing is billed
+    BOOT = "boot"  # until every machine answers over SSH
+    SET_UP = "set-up"  # until every agent has started
+    PACKAGES = "packages"
+    IMPORT = "torch import"
+    DATA_COPY = "data copy"  # of what the workers need to start
+    DATA_WAIT = "data wait"  # until the workers start
+    WORKERS = "workers"
+    UPLOAD = "upload"  # of the last results
+
+
+OVERLAPPED = (TimedStage.PACKAGES, TimedStage.IMPORT, TimedStage.DATA_COPY)
+
+
+def slowest(nodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Returns each stage's longest time on any node."""
+    longest: dict[str, float] = {}
+    for stages in nodes:
+        longest |= {name: max(seconds, longest.get(name, 0)) for name, seconds in stages.items()}
+    return longest
 
 
 @dataclass(frozen=True)
@@ -82,7 +107,8 @@ def conclude(statuses: list[NodeStatus]) -> Observation:
         return Observation(State.QUEUED, states, note)
     if live := [status.time for status in statuses if not status.final]:
         return Observation(State.RUNNING, states, heartbeat=min(live))
-    if not (failures := {n: status.failure for n, status in enumerate(statuses) if status.failure}):
+    failures = {n: status.failure for n, status in enumerate(statuses) if status.failure}
+    if not failures:
         return Observation(
             State.STOPPED if State.STOPPED in states else State.SUCCEEDED, states, note
         )

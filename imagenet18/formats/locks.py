@@ -30,7 +30,8 @@ def hold(path: Path) -> None:
             fcntl.lockf(descriptor, fcntl.LOCK_EX)
         except OSError as error:
             os.close(descriptor)
-            hold(local := _local_file(path, error))
+            local = _local_file(path, error)
+            hold(local)
             descriptor = _held.pop(local)
     _held[path] = descriptor
 

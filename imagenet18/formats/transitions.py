@@ -6,9 +6,8 @@ docs/architecture.md has the diagram.
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from imagenet18.formats.attempts import Attempt
+from imagenet18.formats.attempts import Attempt, TimedStage
 from imagenet18.formats.record import Handle, Node, RunRecord, Speed
-from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import STARTING, State
 
 

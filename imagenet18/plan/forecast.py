@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from imagenet18.declarations import flag
+from imagenet18.formats.attempts import TimedStage
 from imagenet18.formats.record import RunRecord, Speed
-from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import State
 from imagenet18.plan.fleet import DataSize, Fleet, Hardware
 from imagenet18.plan.training import Training

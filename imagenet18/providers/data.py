@@ -70,7 +70,8 @@ def stage(
     profile: str | None = None,
 ) -> str | None:
     """Packs or uploads local data under `root`. Returns the new `--data`, or None if it stays."""
-    if not ((data := plan.workload.data) and (source := local_source(plan.fleet, data))):
+    data = plan.workload.data
+    if not (data and (source := local_source(plan.fleet, data))):
         return None
     manifest, recipe = read_manifest(source) if data.variants else None, dict[str, Any]()
     if data.variants and not manifest:
@@ -93,7 +94,8 @@ def stage(
     store, sent = open_store(destination, profile), dict[str, int]()
     with ignoring(MissingError):  # the bucket may be yet to be made
         sent = {file.name: file.size for file in store.walk()}
-    if (last := pack.FILE if data.variants else ".complete") not in sent:
+    last = pack.FILE if data.variants else ".complete"
+    if last not in sent:
         user.log(_describe_upload(max(0, size - sum(sent.values())), size, destination))
         if is_url(root):
             user.confirm("Upload it? No machine is rented yet.")

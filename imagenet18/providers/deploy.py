@@ -17,9 +17,9 @@ from imagenet18.agent import redaction
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UsageError
 from imagenet18.formats import job as names
+from imagenet18.formats.attempts import slowest
 from imagenet18.formats.job import Job
 from imagenet18.formats.record import Node, RunRecord
-from imagenet18.formats.stages import slowest
 from imagenet18.formats.transitions import NodeProgressed, RunEvent
 from imagenet18.parallel import in_parallel
 from imagenet18.paths import ON_NODE

@@ -69,7 +69,8 @@ class LocalProvider(NodeProvider):
 
     def check(self, plan: Plan) -> tuple[list[Finding], None]:
         findings = [Finding("machines", "ok", plan.fleet.summary)]
-        if not shutil.which(python := plan.fleet.nodes[0].python):
+        python = plan.fleet.nodes[0].python
+        if not shutil.which(python):
             findings = [Finding("python", "failure", f"there is no {python}", "check --python")]
         if data := plan.workload.data and plan.workload.data.path:
             fix = "give a dataset's folder or archive, or `demo`"

@@ -1,22 +1,29 @@
-"""The base of the providers that start an agent on each node themselves: local, ssh and aws."""
+"""The bases of the providers that start each node's agent themselves: local, ssh and aws."""
 
+import json
+import posixpath
 import shlex
 import time
 from abc import abstractmethod
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
+from imagenet18 import bundle
 from imagenet18.debug import ignoring
-from imagenet18.errors import Error, UnreachableError
+from imagenet18.declarations import option
+from imagenet18.errors import Error, UnreachableError, UsageError
 from imagenet18.formats import job as names
+from imagenet18.formats.attempts import TimedStage
 from imagenet18.formats.job import Job
 from imagenet18.formats.record import Node, RunRecord
-from imagenet18.formats.stages import TimedStage
 from imagenet18.formats.states import NodeState, NodeStatus, State
 from imagenet18.formats.transitions import Allocated, Started, Timed
 from imagenet18.parallel import in_parallel
+from imagenet18.paths import absolute, located
 from imagenet18.plan.fleet import Finding
+from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Launch, Log, Provider, RunContext, is_fresh, record_restarts
 from imagenet18.providers.data import DataUploader
@@ -29,11 +36,19 @@ from imagenet18.providers.deploy import (
     trial_run,
 )
 from imagenet18.remote.connection import Connection
+from imagenet18.remote.endpoint import Endpoint, openssh_command
+from imagenet18.remote.network import HostInfo
 from imagenet18.store import results
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
 
 _FRESH_SECONDS = 3  # an older heartbeat only prompts a probe, so a wrong clock does no harm
+if TYPE_CHECKING:
+    from imagenet18.remote.ssh import SshConnection
+
+REMOTE_ENV = {"PYTHONPATH": "packages"}  # a link to the packages that the node's Python lacked
+ADDS_INTERFACE = "A launch adds each node's network interface; --interface fills it in."
+_OLDEST_PYTHON = [3, 11]
 
 
 class NodeProvider(Provider):
@@ -180,3 +195,97 @@ def carry_over(run: RunContext, previous: RunRecord, connect: Connect) -> None:
     if has_moved:  # node 0 keeps the files of the ranks that the run has no more
         most = max(attempt.machines for attempt in previous.attempts)
         results.send_outputs(run.folder, store_of(nodes[0]), range(len(nodes), most))
+
+
+@dataclass(frozen=True)
+class RemoteOptions(Options):
+    jump: str | None = option(None, "Connect through this jump host.", "HOST")
+    workdir: str = option(
+        "~/imagenet18-work", "The folder on the nodes for runs and caches.", "PATH"
+    )
+    wheelhouse: str | None = option(
+        None,
+        "Install the packages that a node lacks from this folder of wheels.",
+        "FOLDER",
+        left_out="the package index",
+        anchor=located,
+    )
+
+
+@dataclass(frozen=True)
+class LoginOptions(RemoteOptions):
+    """For hosts that the user logs in to with keys of their own."""
+
+    ssh_key: str | None = option(
+        None, "The key to log in with.", "FILE", left_out="as ssh chooses", anchor=absolute
+    )
+    known_hosts: str | None = option(
+        None,
+        "Check host keys against this file.",
+        "FILE",
+        left_out="~/.ssh/known_hosts",
+        anchor=absolute,
+    )
+
+
+class RemoteProvider(NodeProvider):
+    options: RemoteOptions
+    default_python = "python3"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.python = options.python or self.default_python
+        self._connections: dict[Endpoint, SshConnection] = {}
+
+    @abstractmethod
+    def open_route(self, run: RunContext, host: str) -> Endpoint:
+        """Returns how to log in to a host, once any firewall of ours admits this computer."""
+
+    def connect(self, run: RunContext, node: Node) -> "SshConnection":
+        return self.connection_to(self.open_route(run, node.host))
+
+    def connection_to(self, endpoint: Endpoint) -> "SshConnection":
+        from imagenet18.remote.ssh import SshConnection
+
+        return self._connections.setdefault(endpoint, SshConnection(endpoint, self.python))
+
+    def disconnect(self, endpoint: Endpoint) -> None:
+        if connection := self._connections.pop(endpoint, None):
+            connection.close()
+
+    def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
+        remote = shlex.join(super().shell_command(run, node, action, tty))
+        return [*openssh_command(self.open_route(run, node.host), terminal=tty), remote]
+
+    def host_info(self, endpoint: Endpoint) -> HostInfo:
+        python, source = self.python, (bundle.PACKAGE / "remote/host_info.py").read_bytes()
+        at_home = python.startswith("~/")
+        program = ["sh", "-c", 'exec ~/"$0" "$@"', python[2:]] if at_home else [python]
+        argv = [*program, "-I", "-", self.options.workdir]
+        result = self.connection_to(endpoint).run(argv, None, source, 90)
+        if result.status:
+            raise UsageError(f"{python} failed on {endpoint}: {result.message}", "check --python")
+        info: HostInfo = json.loads(result.stdout.splitlines()[-1])
+        if info["python"] < _OLDEST_PYTHON:
+            version = ".".join(map(str, info["python"]))
+            raise UsageError(f"{python} on {endpoint} is {version}", "give --python, 3.11 or newer")
+        if not info["writable"]:
+            raise UsageError(f"{endpoint} cannot write {info['workdir']}", "give another --workdir")
+        info["executable"] = info["executable"] if at_home else python
+        return info
+
+
+def lay_out(
+    launch: Launch,
+    run_id: str,
+    rank: int,
+    host: str,
+    info: HostInfo,
+    instance_id: str | None = None,
+) -> Node:
+    """Chooses a node's folders. The rank is in their name, since hosts may share a home."""
+    folder = f"{info['workdir']}/runs/{run_id}/node-{rank}"
+    results = posixpath.join(
+        folder, launch.plan.workload.logdir.replace("~/", f"{info['home']}/", 1)
+    )
+    return Node(rank, host, info["executable"], info["workdir"], folder, results, instance_id)

@@ -36,7 +36,7 @@ from imagenet18.providers.base import (
     record_restarts,
 )
 from imagenet18.providers.deploy import Deployment, seed
-from imagenet18.providers.remote_nodes import REMOTE_ENV
+from imagenet18.providers.nodes import REMOTE_ENV
 from imagenet18.providers.survey import packing_arguments
 from imagenet18.recipe.settings import TrainConfig
 from imagenet18.store.base import Store
@@ -160,7 +160,8 @@ class SchedulerProvider(Provider):
         seed(run.folder, results, ranks, is_new=names.log_name(0) not in present)
 
     def _reconcile(self, run: RunContext) -> list[NodeStatus]:
-        if not (machines := len(run.record.nodes)):
+        machines = len(run.record.nodes)
+        if not machines:
             return []
         if self.can_read_results_while_queued(run):
             statuses, is_over = self._read(run)

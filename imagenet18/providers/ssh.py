@@ -15,7 +15,7 @@ from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
 from imagenet18.providers.base import Launch, Log, RunContext, User
 from imagenet18.providers.deploy import check_wheelhouse
-from imagenet18.providers.remote_nodes import (
+from imagenet18.providers.nodes import (
     ADDS_INTERFACE,
     REMOTE_ENV,
     LoginOptions,

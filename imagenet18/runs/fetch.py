@@ -107,7 +107,8 @@ def weights_of(run: Run, last: bool = False) -> Path:
             f"{run.name} ran a script, whose files only it can read", "`fetch` gets them"
         )
     fetch(run)
-    if not (path := checkpoint_in(run.folder, last)):
+    path = checkpoint_in(run.folder, last)
+    if not path:
         raise UsageError(f"{run.name} has saved no weights; its state is {run.record.state}")
     return path
 

@@ -1,26 +1,34 @@
-"""Polls a run's provider, and records the run's state when it changes."""
+"""Follows a run: it records the run's state as that changes, and streams its events and logs."""
 
+import os
 import time
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from imagenet18.debug import ignoring
-from imagenet18.errors import Error
-from imagenet18.formats import locks
-from imagenet18.formats.attempts import Observation, conclude
-from imagenet18.formats.stages import TimedStage, slowest
+from imagenet18.errors import Error, UnreachableError
+from imagenet18.formats import events, locks
+from imagenet18.formats.attempts import Observation, TimedStage, conclude, slowest
+from imagenet18.formats.event_types import Event, decode_events
+from imagenet18.formats.job import log_name
 from imagenet18.formats.states import (
+    CRASHED,
     NodeState,
     NodeStatus,
     State,
 )
 from imagenet18.formats.transitions import Ended, Queued, Started
+from imagenet18.parallel import in_parallel
 from imagenet18.plan.options import seconds_in
 from imagenet18.runs.fetch import fetch, read_progress
 from imagenet18.runs.run import Run
 from imagenet18.store.folder import FolderStore
+from imagenet18.store.lines import LineReader, offset_of_last
 
 _LONGEST_START_SECONDS = 1800
 _LONGEST_LEASE_SECONDS = 1200  # of a node with no job, or with results that it cannot upload
 _LONGEST_TRUST_SECONDS = 7  # for which any provider takes a heartbeat as proof of life
+Update = tuple[Observation, list[Event], list[str]]  # with the new events, or a script's output
 
 
 def observe(run: Run) -> Observation:
@@ -90,3 +98,54 @@ def _record_end(run: Run, job: int, seen: Observation, statuses: list[NodeStatus
     with ignoring(Error, OSError):
         if run.record.final and isinstance(run.results(0), FolderStore):
             fetch(run)  # which costs nothing on one disk
+
+
+def observations(run: Run, through_restarts: bool = False) -> Iterator[Observation]:
+    """Observes the run until it ends. Whatever is read after the last one is complete."""
+    while True:
+        restarter = locks.holder(run.follow_lock) if through_restarts else None
+        if through_restarts:
+            run.reload()
+        yield (seen := observe(run))
+        if seen.final and not (seen.state in CRASHED and restarter not in (None, os.getpid())):
+            return
+        time.sleep(run.provider.poll_seconds)
+
+
+def follow_run(run: Run, through_restarts: bool = False) -> Iterator[Update]:
+    """Yields updates, reading each attempt from the start, as a new node's file may be shorter."""
+    is_script, attempt = bool(run.options.script), None
+    for seen in observations(run, through_restarts):
+        if attempt != (attempt := run.record.attempt):
+            reader = LineReader(log_name(0) if is_script else events.FILE)
+        lines: list[bytes] = []
+        with ignoring(UnreachableError):
+            lines += [] if seen.state == State.QUEUED else reader.new_lines(run.results(0))
+        if is_script:
+            yield seen, [], list(map(_as_text, lines + (reader.rest() if seen.final else [])))
+        else:
+            yield seen, list(decode_events(lines)), []
+
+
+def log_lines(
+    run: Run, nodes: Sequence[int], last: int | None, follow: bool
+) -> Iterator[tuple[int, str]]:
+    """Yields each line with its node. `last` skips all but so many of each node's lines so far."""
+
+    def open_reader(node: int) -> LineReader:
+        offset = 0 if last is None else offset_of_last(run.results(node), log_name(node), last)
+        return LineReader(log_name(node), offset)
+
+    observe(run)  # which finds out where each log is best read
+    readers = dict(zip(nodes, in_parallel(open_reader, nodes), strict=True))
+    for seen in chain([None], observations(run, through_restarts=True) if follow else []):
+        if seen and seen.state == State.QUEUED:
+            continue
+        for node, reader in readers.items():
+            with ignoring(*([UnreachableError] if follow else [])):
+                yield from ((node, _as_text(line)) for line in reader.new_lines(run.results(node)))
+    yield from ((n, _as_text(line)) for n, reader in readers.items() for line in reader.rest())
+
+
+def _as_text(line: bytes) -> str:
+    return line.decode(errors="replace")

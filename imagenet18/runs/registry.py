@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import time
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +16,10 @@ from imagenet18.formats.transitions import Released, Replaced
 from imagenet18.paths import home, runs_folder
 from imagenet18.plan.options import Options
 from imagenet18.providers import FALLBACK, clouds, load_options, provider_class
-from imagenet18.providers.base import NotSearchedError, UnusedCloudError
+from imagenet18.providers.base import Cloud, NotSearchedError, UnusedCloudError
 from imagenet18.runs.observe import observe
 from imagenet18.runs.run import Run, read_record
-from imagenet18.text import warn
+from imagenet18.text import command, warn
 
 
 def claiming() -> AbstractContextManager[None]:
@@ -159,3 +161,34 @@ def _pick_by_given_name(runs: list[Run], name: str | None, to_end: bool) -> Run 
 
 def _is_safe(name: str) -> bool:
     return "/" not in name and name[:1] not in ("", ".")
+
+
+def kept_run(options: Options) -> Run | None:
+    """Returns None without `--on`. Raises unless that run's machines are free to use."""
+    name = getattr(options, "on", None)
+    if not name:
+        return None
+    run = find_run(name, options)
+    if not observe(run).final or run.is_being_restarted():
+        raise UsageError(f"{run.name} is still using its machines", "launch once it has ended")
+    if run.record.unsaved and not run.record.released:
+        problem = f"the machines of {run.name} hold the only copy of its results"
+        raise UsageError(problem, f"first run `{command('fetch', run.name)}`")
+    if successor := run.handle.successor:
+        raise UsageError(
+            f"{successor} has taken the machines of {run.name}", f"give --on {successor}"
+        )
+    if not run.record.kept_until(time.time()):
+        raise UsageError(
+            f"{run.name} has no kept machines",
+            "leave --on out. --keep 20m keeps a run's machines that long, for one more run",
+        )
+    return run
+
+
+def on_kept_machines(options: Options, typed: Collection[str]) -> Options:
+    """Fills in the options that `--on` implies."""
+    run = kept_run(options)
+    if run and isinstance(run.provider, Cloud):
+        return run.provider.inherit(run, options, typed)
+    return options

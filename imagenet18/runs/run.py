@@ -162,7 +162,8 @@ class Run:
 
     def _published(self) -> RunRecord:
         try:
-            raw = store.read(FILE) if (store := self.artifact_store) else b""
+            store = self.artifact_store
+            raw = store.read(FILE) if store else b""
             return RunRecord.decode(raw, "its published record") if raw else self.record
         except NewerFormatError:
             raise

@@ -24,7 +24,7 @@ from imagenet18.plan.script_options import read_secrets
 from imagenet18.providers.base import Cloud, Launch, Log, Provider
 from imagenet18.runs import registry, watchdog
 from imagenet18.runs.observe import observe_afresh
-from imagenet18.runs.reuse import kept_run
+from imagenet18.runs.registry import kept_run
 from imagenet18.runs.run import Run
 from imagenet18.runs.stop import release
 from imagenet18.store.folder import FolderStore
@@ -64,7 +64,8 @@ def _submit(run: Run, launch: Launch, log: Log) -> None:
         code, store = plan.workload.code, run.artifact_store
         if code and store and not store.has(CODE_FILE):
             store.write(CODE_FILE, code.archive)
-        if (weights := plan.workload.weights) and plan.attempt == 1:
+        weights = plan.workload.weights
+        if weights and plan.attempt == 1:
             FolderStore(run.folder).put(weights.path, INITIAL_WEIGHTS)
         if weights and store and not store.has(INITIAL_WEIGHTS):  # before anything is rented
             log(f"Uploading the weights, {amount((run.folder / INITIAL_WEIGHTS).stat().st_size)}")

@@ -22,7 +22,7 @@ from imagenet18.runs.fetch import (
     fetch_before_removal,
     upload_rescued,
 )
-from imagenet18.runs.follow import observations
+from imagenet18.runs.observe import observations
 from imagenet18.runs.run import Run
 from imagenet18.store.results import Shortfall
 from imagenet18.text import command
@@ -105,7 +105,8 @@ def down(run: Run, log: Log, purge: bool = False, discard: bool = False) -> None
     if left.waiting:
         log(f"Deleted {describe_waiting(left)}.")
     if purge:
-        if (store := run.artifact_store) and str(run.handle.output).endswith(run.record.id):
+        store = run.artifact_store
+        if store and str(run.handle.output).endswith(run.record.id):
             store.remove([file.name for file in store.walk()])
         shutil.rmtree(run.folder, ignore_errors=True)
 

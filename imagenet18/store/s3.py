@@ -1,17 +1,25 @@
-"""A store under an S3 prefix."""
+"""A store under an S3 prefix, and the clients that all such stores share."""
 
+import os
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from functools import cache
+from pathlib import Path
 from typing import IO, Any
 
 from imagenet18.errors import UnreachableError, UsageError
 from imagenet18.store.base import FileInfo, MissingError, Store
-from imagenet18.store.s3_client import get_client
 
 PACKAGES = ("boto3=boto3",)
 _CHUNK_BYTES = 1 << 20
+_ASSET_TAG = Path("/sys/class/dmi/id/board_asset_tag")  # on EC2, the instance's id
+_METADATA_ON_EC2 = {"metadata_service_timeout": 3, "metadata_service_num_attempts": 2}
+_LOOKUPS_ON_EC2 = 3  # whatever its settings, botocore does not ask again for a token that timed out
+_RETRY_SECONDS = 5  # between searches that find nothing, which take 2 s outside EC2
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -38,7 +46,8 @@ class S3Store(Store):
     def client(self) -> Any:
         from botocore.exceptions import NoCredentialsError
 
-        if (client := get_client(self.profile, self.region)) is None:
+        client = get_client(self.profile, self.region)
+        if client is None:
             raise NoCredentialsError()
         return client
 
@@ -180,3 +189,59 @@ def _transfer() -> Any:
     # fork. A node's boto3 may be too old to take this as an argument.
     config.preferred_transfer_client = "classic"
     return config
+
+
+def get_client(profile: str | None, region: str | None) -> Any | None:
+    """Returns None while there are no credentials."""
+    return _shared(profile, region, os.getpid()).get()
+
+
+class _SharedClient:
+    def __init__(self, profile: str | None, region: str | None) -> None:
+        self._profile, self._region = profile, region
+        self._client: Any | None = None
+        self._retry_at = float("-inf")
+        self._lock = threading.Lock()
+
+    def get(self) -> Any | None:
+        with self._lock:
+            if self._client is None and time.monotonic() >= self._retry_at:
+                self._client = _make_client(self._profile, self._region)
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
+            return self._client
+
+
+@cache
+def _shared(profile: str | None, region: str | None, process: int) -> _SharedClient:
+    """Returns this process's own, since a fork must not share its parent's connections."""
+    return _SharedClient(profile, region)
+
+
+def _make_client(profile: str | None, region: str | None) -> Any | None:
+    import boto3
+    import botocore.session
+    from botocore.config import Config
+
+    core = botocore.session.get_session()
+    session = boto3.Session(botocore_session=core, profile_name=profile)
+    if on_ec2 := _is_ec2():
+        for name, least in _METADATA_ON_EC2.items():
+            core.set_config_variable(name, max(least, core.get_config_variable(name)))
+    config = Config(
+        connect_timeout=10,
+        read_timeout=30,
+        retries={"mode": "standard", "total_max_attempts": 3},
+        max_pool_connections=128,
+    )
+    for lookup in range(_LOOKUPS_ON_EC2 if on_ec2 else 1):
+        time.sleep(lookup / 2)  # the service throttles
+        if session.get_credentials():
+            return session.client("s3", region_name=region, config=config)
+    return None
+
+
+def _is_ec2() -> bool:
+    try:
+        return _ASSET_TAG.read_bytes().startswith(b"i-")
+    except OSError:
+        return False

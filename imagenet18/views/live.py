@@ -29,7 +29,7 @@ from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Epoch, phase_starts
 from imagenet18.recipe.settings import TrainConfig
 from imagenet18.remote import ssh
-from imagenet18.runs.follow import Update
+from imagenet18.runs.observe import Update
 from imagenet18.text import clean, console, duration, metric_name, metrics, percent
 
 _PLAIN_STEP_SECONDS = 30

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from imagenet18.declarations import flag
+from imagenet18.formats.attempts import OVERLAPPED, TimedStage
 from imagenet18.formats.event_types import ByClass, Event, Start, Step, Validated, select
 from imagenet18.formats.files import known_fields
 from imagenet18.formats.job import INITIAL_WEIGHTS
 from imagenet18.formats.record import RunRecord
-from imagenet18.formats.stages import OVERLAPPED, TimedStage
 from imagenet18.formats.states import State
 from imagenet18.plan.fleet import short_hash
 from imagenet18.providers import load_options

@@ -4,7 +4,7 @@ import sys
 # Delivers a second SIGTERM at every line of the first one's handling.
 PROGRAM = """
 import os, signal, sys
-from imagenet18.signal_flag import SignalFlag
+from imagenet18.signals import SignalFlag
 
 flag, handled = SignalFlag(), []
 signal.signal(signal.SIGTERM, lambda *_: (flag.set(), handled.append(1)))

@@ -32,7 +32,7 @@ from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 from imagenet18.providers.aws.config import IMAGE_PARAMETER, AwsOptions
-from imagenet18.providers.aws.policy import iam_policy
+from imagenet18.providers.aws.iam import iam_policy
 from tests.rig.ec2 import IMAGE, REGIONS, StrictEc2
 from tests.rig.kms import Kms
 from tests.rig.markets import Markets

@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from imagenet18.errors import UnreachableError
-from imagenet18.store import open_store, s3_client
+from imagenet18.store import open_store, s3
 from tests.rig import metadata
 from tests.rig.cloud import USER, Cloud
 from tests.support.cli import ROOT, wait_for
@@ -38,10 +38,10 @@ def cloud(account, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("AWS_ENDPOINT_URL", account.url)
     monkeypatch.setattr(account, "interfere", account.interfere)
-    monkeypatch.setattr(s3_client, "_ASSET_TAG", tmp_path / "board_asset_tag")
-    s3_client._shared.cache_clear()
+    monkeypatch.setattr(s3, "_ASSET_TAG", tmp_path / "board_asset_tag")
+    s3._shared.cache_clear()
     yield account
-    s3_client._shared.cache_clear()
+    s3._shared.cache_clear()
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_on_ec2_a_missed_metadata_reply_fails_no_call(service, tmp_path):
 
 
 def test_a_store_that_had_no_credentials_gets_them_later(service, monkeypatch):
-    monkeypatch.setattr(s3_client, "_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(s3, "_RETRY_SECONDS", 0.1)
     service.has_role = False
     store = opened()
     with pytest.raises(UnreachableError, match="credentials"):
@@ -92,7 +92,7 @@ def test_a_store_that_had_no_credentials_gets_them_later(service, monkeypatch):
 
 
 def test_outside_ec2_the_metadata_service_is_asked_once_for_many_calls(service, monkeypatch):
-    monkeypatch.setattr(s3_client, "_RETRY_SECONDS", 3600)
+    monkeypatch.setattr(s3, "_RETRY_SECONDS", 3600)
     service.has_role = False
     for _ in range(3):
         with pytest.raises(UnreachableError, match="credentials"):

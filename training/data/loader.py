@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from imagenet18.errors import Error
-from imagenet18.pdeathsig import die_with_parent
+from imagenet18.signals import die_with_parent
 from training.data.batches import BatchSpec
 from training.data.source import Images, Integers, Part, Pixels
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from PIL import Image, ImageOps
 
 from imagenet18.formats.pack import FULL
-from imagenet18.pdeathsig import die_with_parent
+from imagenet18.signals import die_with_parent
 from training.data import pictures, tiles
 from training.data.packed import ORIGINAL, RAW, TILED
 from training.data.trees import Tree

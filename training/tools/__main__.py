@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from imagenet18.agent.redaction import redact_text
 from imagenet18.errors import Error
-from imagenet18.pdeathsig import die_with_parent
+from imagenet18.signals import die_with_parent
 from training.extras import importing, needing
 
 # Each tool's module, and the extra that it needs.

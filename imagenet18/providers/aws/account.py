@@ -12,6 +12,7 @@ from typing import Any
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error
+from imagenet18.providers.aws.config import COMPILED_PREFIX
 from imagenet18.store.s3 import S3Store, open_url
 
 DEFAULT_REGION = "us-east-1"
@@ -55,6 +56,21 @@ _FIXES = {
 _CREDENTIAL_FILES = ("~/.aws/config", "~/.aws/credentials", "~/.boto", "/etc/boto.cfg")
 # On EC2 the first reads "Amazon EC2", or under Xen the second begins with "ec2".
 _FIRMWARE_FILES = (Path("/sys/class/dmi/id/sys_vendor"), Path("/sys/hypervisor/uuid"))
+_BLOCKS = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
+# An upload that a dying node left half-done is billed, and appears in no listing.
+_DROP_UNFINISHED_UPLOADS = {
+    "ID": "unfinished-uploads",
+    "Status": "Enabled",
+    "Filter": {"Prefix": ""},
+    "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2},
+}
+# No run owns these, so no `down` removes them.
+_DROP_OLD_COMPILE_CACHES = {
+    "ID": "old-compile-caches",
+    "Status": "Enabled",
+    "Filter": {"Prefix": f"{COMPILED_PREFIX}/"},
+    "Expiration": {"Days": 30},
+}
 
 
 class AwsError(Error):
@@ -126,7 +142,8 @@ class Account:
             return dict(getattr(client, xform_name(operation))(**request or {}))
         except exceptions.ClientError as error:
             details = error.response.get("Error", {})
-            if (code := details.get("Code", "")) in tolerate:
+            code = details.get("Code", "")
+            if code in tolerate:
                 return {}
             raise AwsError(operation, code, details.get("Message", "")) from error
         except (
@@ -188,7 +205,8 @@ class Account:
         from botocore.config import Config
 
         with self._lock:
-            if (key := (service, region, retry)) not in self._clients:
+            key = (service, region, retry)
+            if key not in self._clients:
                 tries = {"mode": "standard", "total_max_attempts": 6 if retry else 1}
                 config = Config(connect_timeout=10, read_timeout=60, retries=tries)
                 self._clients[key] = self._session.client(service, region, config=config)
@@ -205,3 +223,16 @@ def owner_of(arn: str, login: str) -> str:
 
 def tags_of(resource: dict[str, Any]) -> dict[str, str]:
     return {tag["Key"]: tag["Value"] for tag in resource.get("Tags", [])}
+
+
+def create_bucket(account: Account, name: str) -> None:
+    bucket = {"Bucket": name}
+    where = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
+    request = bucket | ({} if account.region == "us-east-1" else where)
+    account.call("s3", "CreateBucket", request, tolerate=["BucketAlreadyOwnedByYou"])
+    private = dict.fromkeys(_BLOCKS, True)
+    account.call("s3", "PutPublicAccessBlock", bucket | {"PublicAccessBlockConfiguration": private})
+    rules = {"Rules": [_DROP_UNFINISHED_UPLOADS, _DROP_OLD_COMPILE_CACHES]}
+    account.call(
+        "s3", "PutBucketLifecycleConfiguration", bucket | {"LifecycleConfiguration": rules}
+    )

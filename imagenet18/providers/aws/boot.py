@@ -49,7 +49,8 @@ def wait_for_ssh(
 
     for spent in poll(_SSH_SECONDS, pause):
         in_parallel(ask, [rank for rank in waiting if spent >= next_try.get(rank, 0)])
-        if not (error := next(iter(waiting.values()), None)):
+        error = next(iter(waiting.values()), None)
+        if not error:
             return
         problem, ended = error.problem, {}
         if spent < next_look:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from imagenet18.errors import Error, UsageError, suggest
 from imagenet18.parallel import in_parallel
-from imagenet18.providers.aws import prices, quotas
+from imagenet18.providers.aws import market
 from imagenet18.providers.aws.account import DENIED, UNANSWERED, Account, AwsError
-from imagenet18.providers.aws.instances import INSTANCE_TYPES, NEAREST_8_GPU_TYPE, RETIRED
+from imagenet18.providers.aws.config import INSTANCE_TYPES, NEAREST_8_GPU_TYPE, RETIRED
 from imagenet18.providers.capacity import (
     Availability,
     BlockOffer,
@@ -99,15 +99,15 @@ def _survey_region(account: Account, demand: Demand, lookups: _Lookups) -> list[
         return lookups.attempt(subject, account, lambda: lookup(account, *arguments))
 
     @cache  # types of one family share a quota
-    def read_quota(code: str) -> quotas.Quota | None:
-        return look("Quotas", quotas.read_quota, code)
+    def read_quota(code: str) -> market.Quota | None:
+        return look("Quotas", market.read_quota, code)
 
     def quota(name: str, vcpus: int | None, spot: bool) -> VcpuQuota | None:
-        code = quotas.quota_code(name, spot)
+        code = market.quota_code(name, spot)
         if not (vcpus and code and (found := read_quota(code))):
             return None
         needed = vcpus * demand.machines
-        request = quotas.increase_command(found, needed, account.region)
+        request = market.increase_command(found, needed, account.region)
         return VcpuQuota(needed, found.used, found.allowed, request)
 
     offered = look("Zones", _offered_zones, demand.instance_types)
@@ -116,10 +116,10 @@ def _survey_region(account: Account, demand: Demand, lookups: _Lookups) -> list[
     rows = []
     for name in demand.instance_types if offered is None else offered:
         vcpus = look("vCPU counts", _vcpus, name)
-        spot_prices = look("Spot prices", prices.spot_prices, name) or {}
+        spot_prices = look("Spot prices", market.spot_prices, name) or {}
         if offered is None and not spot_prices:  # nothing says that this region has the type
             continue
-        on_demand = look("On-demand prices", prices.listed_price, name)
+        on_demand = look("On-demand prices", market.listed_price, name)
         row = Availability(
             instance_type=name,
             region=account.region,

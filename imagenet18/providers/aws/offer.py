@@ -1,10 +1,15 @@
 """Describes a fleet on EC2 for a plan. It never calls AWS, so a dry run needs no credentials."""
 
-from typing import Any
+from collections.abc import Iterable
+from statistics import median
+from typing import Any, NamedTuple
 
 from imagenet18.errors import UsageError
+from imagenet18.formats.attempts import Attempt, TimedStage
+from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.fleet import (
     Billing,
+    DataSize,
     Fleet,
     Hardware,
     NodeConfig,
@@ -12,13 +17,20 @@ from imagenet18.plan.fleet import (
     UnsuitableHardwareError,
 )
 from imagenet18.plan.options import seconds_in
-from imagenet18.providers.aws import config, overheads, prices, requests
-from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig
-from imagenet18.providers.aws.instances import INSTANCE_TYPES, RETIRED, TABLE_DATE, InstanceType
-from imagenet18.providers.aws.node_role import node_policy
+from imagenet18.providers.aws import config, market, requests
+from imagenet18.providers.aws.config import (
+    INSTANCE_TYPES,
+    RETIRED,
+    TABLE_DATE,
+    AwsOptions,
+    InstanceType,
+    ResolvedAwsConfig,
+)
+from imagenet18.providers.aws.iam import node_policy
 from imagenet18.providers.aws.requests import FleetRequest
-from imagenet18.providers.remote_nodes import ADDS_INTERFACE, REMOTE_ENV
+from imagenet18.providers.nodes import ADDS_INTERFACE, REMOTE_ENV
 from imagenet18.recipe.estimate import UNKNOWN_GPU
+from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES
 
 # Huge pages make libfabric fail when a loader forks.
 NODE_ENV = REMOTE_ENV | {"OMP_NUM_THREADS": "1", "FI_EFA_USE_HUGE_PAGE": "0"}
@@ -39,6 +51,11 @@ _SETUP_OF_KEPT = (
     "move the machines' deadline, and tag them and their groups for this run",
     _SETUP[-1],
 )
+# Assumptions, for a type that has not been timed.
+_BOOT_SECONDS, _SET_UP_SECONDS, _TEARDOWN_SECONDS = 240, 60, 60
+_COPY_GB_PER_SECOND, _FIRST_PHASE_GB_OF_IMAGENET = 0.4, 15
+_FLEETS = 5  # the newest ones count
+_LEAST_GB = 1  # a smaller copy shows the latency, and not the speed
 
 
 def unresolved(options: AwsOptions) -> ResolvedAwsConfig:
@@ -52,21 +69,21 @@ def make_offer(options: AwsOptions, spec: Spec) -> Fleet:
     instance, machines = resolved.instance, options.machines or spec.machines or 16
     on_gpu = instance.gpus > 0 if options.script else spec.device != "cpu"
     _check_options(options, instance, on_gpu)
-    expected, ceiling = prices.hourly(options, resolved) or (None, None)
-    market = "spot" if options.spot else options.capacity_reservation or "on demand"
+    expected, ceiling = market.hourly(options, resolved) or (None, None)
+    terms = "spot" if options.spot else options.capacity_reservation or "on demand"
     source = "as AWS quotes it now" if resolved.priced_live else f"by the table of {TABLE_DATE}"
     if options.spot and not resolved.spot_usd_per_hour:
         source += ", on demand: spot prices need credentials"
     if resolved.capacity_block:
         source = "for disks and addresses: the Capacity Block is already paid for"
-    upfront = 0 if options.on else prices.initialization_usd(resolved, machines)
+    upfront = 0 if options.on else market.initialization_usd(resolved, machines)
     price = f"${(expected or 0) * machines:,.2f} an hour, {source}"
     price += f", and up to ${upfront:,.2f} to load the image faster" if upfront else ""
-    overhead = overheads.estimate(options, resolved, spec.earlier, spec.data_size)
+    overhead = estimate_overheads(options, resolved, spec.earlier, spec.data_size)
     gpus = f"each {instance.gpus} x {instance.gpu}, " if instance.vcpus and instance.gpus else ""
     node = NodeConfig(options.python or config.PYTHON, env=NODE_ENV, interface=options.interface)
     return Fleet(
-        summary=f"{machines} x {instance.name}, {gpus}{market}, in {resolved.region}",
+        summary=f"{machines} x {instance.name}, {gpus}{terms}, in {resolved.region}",
         nodes=(node,) * machines,
         gpus_per_machine=options.gpus_per_machine or min(max(instance.gpus, 1), 8),
         on_gpu=on_gpu,
@@ -173,3 +190,40 @@ def _notes(options: AwsOptions, resolved: ResolvedAwsConfig, machines: int) -> l
             "Otherwise the rest save and end themselves, and `imagenet18 resume` continues."
         )
     return notes
+
+
+class Overheads(NamedTuple):
+    boot: float  # with set-up
+    data: float  # what set-up does not hide of the first copy
+    teardown: float
+    timed_fleets: int
+
+
+def estimate_overheads(
+    options: AwsOptions,
+    resolved: ResolvedAwsConfig,
+    earlier: Iterable[Attempt],
+    size: DataSize | None,
+) -> Overheads:
+    same = [each for each in earlier if each.instance_type == resolved.instance.name]
+    timed = [each for each in same if {TimedStage.BOOT, TimedStage.SET_UP} <= each.stages.keys()][
+        -_FLEETS:
+    ]
+
+    def typical(stage: TimedStage, assumed: float) -> float:
+        return median([each.stages[stage] for each in timed if stage in each.stages] or [assumed])
+
+    speeds = [
+        gb / seconds
+        for each in timed
+        if (gb := each.first_phase_gb or 0) >= _LEAST_GB
+        and (seconds := each.stages.get(TimedStage.DATA_COPY))
+    ]
+    share = (size.train_images if size else IMAGENET_TRAIN_IMAGES) / IMAGENET_TRAIN_IMAGES
+    gb = resolved.first_phase_gb or share * _FIRST_PHASE_GB_OF_IMAGENET
+    is_there = options.on or options.data in GENERATED_DATA
+    copy = 0 if is_there else gb / median(speeds or [_COPY_GB_PER_SECOND])
+    set_up = typical(TimedStage.SET_UP, _SET_UP_SECONDS)
+    boot = 0 if options.on else typical(TimedStage.BOOT, _BOOT_SECONDS)
+    teardown = typical(TimedStage.UPLOAD, _TEARDOWN_SECONDS)
+    return Overheads(boot + set_up, max(0, copy - set_up), teardown, len(timed))

@@ -14,9 +14,9 @@ from pydantic import TypeAdapter
 
 from imagenet18.debug import ignoring
 from imagenet18.errors import Error, UnreachableError, UsageError, suggest
+from imagenet18.formats.attempts import TimedStage, slowest
 from imagenet18.formats.job import Job, Rental, state_name, stop_name
 from imagenet18.formats.record import Node, RunRecord
-from imagenet18.formats.stages import TimedStage, slowest
 from imagenet18.formats.states import NodeStatus, State
 from imagenet18.formats.transitions import Held, NodeProgressed, Timed
 from imagenet18.parallel import in_background, in_parallel
@@ -26,28 +26,26 @@ from imagenet18.plan.plan import Plan
 from imagenet18.providers import data
 from imagenet18.providers.aws import (
     access,
+    account,
     boot,
-    bucket,
     config,
+    iam,
     kept,
-    node_role,
+    market,
     offer,
-    prices,
     renting,
     teardown,
 )
 from imagenet18.providers.aws.account import Account, AwsError, has_credentials
-from imagenet18.providers.aws.config import AwsHandle, AwsOptions, ResolvedAwsConfig
-from imagenet18.providers.aws.instances import INSTANCE_TYPES
-from imagenet18.providers.aws.policy import iam_policy
+from imagenet18.providers.aws.config import INSTANCE_TYPES, AwsHandle, AwsOptions, ResolvedAwsConfig
+from imagenet18.providers.aws.iam import iam_policy
 from imagenet18.providers.aws.requests import FleetRequest, output_root
 from imagenet18.providers.aws.waiting import FleetRequester
 from imagenet18.providers.base import Cloud, Launch, Log, RunContext, Search, User, is_fresh
 from imagenet18.providers.capacity import CapacityReport, Demand
 from imagenet18.providers.data import DataUploader
 from imagenet18.providers.deploy import Deployment, check_wheelhouse
-from imagenet18.providers.nodes import read_status
-from imagenet18.providers.remote_nodes import RemoteProvider, lay_out
+from imagenet18.providers.nodes import RemoteProvider, lay_out, read_status
 from imagenet18.remote.endpoint import Endpoint
 from imagenet18.remote.network import interface_of
 from imagenet18.store.base import Store
@@ -102,13 +100,14 @@ class AwsProvider(RemoteProvider, Cloud):
         return findings + check_wheelhouse(self.options.wheelhouse), resolved
 
     def quote(self) -> ResolvedAwsConfig:
-        if (name := self.options.instance_types[0]) not in INSTANCE_TYPES:
+        name = self.options.instance_types[0]
+        if name not in INSTANCE_TYPES:
             problem = f"{name!r} is not in the table of types; `launch` takes any, and estimates it"
             raise UsageError(problem, suggest(name, INSTANCE_TYPES))
         resolved = offer.unresolved(self.options)
         with ignoring(AwsError):
             if self.options.profile or has_credentials():
-                quoted = prices.quote(self.account, self.options, resolved)
+                quoted = market.quote(self.account, self.options, resolved)
                 return replace(resolved, region=self.account.region, **quoted)
         return resolved
 
@@ -172,7 +171,7 @@ class AwsProvider(RemoteProvider, Cloud):
     def acquire(self, launch: Launch, run: RunContext, log: Log) -> tuple[list[Node], Plan]:
         fleets = [self._request(plan, run.record.id) for plan in launch.plan.choices]
         if self.options.instance_profile is None:
-            node_role.grant_node_access(self.account, fleets[0])
+            iam.grant_node_access(self.account, fleets[0])
         reused = kept.reuse(self.account, launch, fleets, run, self.connect, log)
         if not reused:
             log("Renting the machines")
@@ -185,9 +184,8 @@ class AwsProvider(RemoteProvider, Cloud):
             instance = instances[rank]
             name, address = instance["InstanceId"], instance["PrivateIpAddress"]
             host = address if self.options.private_ips else instance["PublicIpAddress"]
-            self.disconnect(
-                endpoint := self.open_route(run, host)
-            )  # or it repeats its last failure
+            endpoint = self.open_route(run, host)
+            self.disconnect(endpoint)  # or it repeats its last failure
             info = self.host_info(endpoint)
             interface = self.options.interface or interface_of(info, address)
             node = lay_out(launch, run.record.id, rank, host, info, name)
@@ -279,7 +277,8 @@ class AwsProvider(RemoteProvider, Cloud):
                 return published
             age = store.age(state_name(node.rank)) if published else time.time() - record.updated
             if why := self._why_gone(record, node):
-                if (last := read_status(run, store, node)) and last.final:  # written meanwhile
+                last = read_status(run, store, node)
+                if last and last.final:  # written meanwhile
                     return last
                 return NodeStatus.lost(why, last.time if last else record.updated)
         if direct := super().node_status(run, node):
@@ -337,7 +336,7 @@ class AwsProvider(RemoteProvider, Cloud):
 
     def _ensure_bucket(self, plan: Plan) -> None:
         if not (self.options.output or plan.fleet.resolved.bucket_exists):
-            bucket.create_bucket(self.account, plan.fleet.resolved.bucket)
+            account.create_bucket(self.account, plan.fleet.resolved.bucket)
 
     def _why_gone(self, record: RunRecord, node: Node) -> str | None:
         with self._lock, ignoring(AwsError):

@@ -10,8 +10,7 @@ from imagenet18 import bundle
 from imagenet18.plan.fleet import short_hash
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.aws import config
-from imagenet18.providers.aws.config import AwsOptions, ResolvedAwsConfig, Subnet
-from imagenet18.providers.aws.instances import InstanceType
+from imagenet18.providers.aws.config import AwsOptions, InstanceType, ResolvedAwsConfig, Subnet
 
 Request = dict[str, Any]
 

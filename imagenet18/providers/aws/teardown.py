@@ -9,7 +9,7 @@ from imagenet18.errors import Error
 from imagenet18.formats.record import RunRecord
 from imagenet18.plan.options import seconds_in
 from imagenet18.polling import poll
-from imagenet18.providers.aws import access, node_role
+from imagenet18.providers.aws import access, iam
 from imagenet18.providers.aws.account import DENIED, Account, AwsError, tags_of
 from imagenet18.providers.aws.config import ATTEMPT_TAG, ID_TAG, AwsHandle, AwsOptions, save_handle
 from imagenet18.providers.base import Log, RunContext
@@ -89,7 +89,7 @@ def remove_the_rest(account: Account, run: RunContext) -> bool:
     record, handle = run.record, AwsHandle.of(run.record)
     try:
         if handle.grants is not False:
-            node_role.revoke_node_access(account, record.id)
+            iam.revoke_node_access(account, record.id)
     except AwsError as error:
         if handle.grants or error.code not in DENIED:
             raise

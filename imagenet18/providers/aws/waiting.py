@@ -12,7 +12,7 @@ from imagenet18.formats.record import FILE as RECORD_FILE
 from imagenet18.formats.transitions import Queued, Refused
 from imagenet18.plan.options import seconds_in
 from imagenet18.polling import poll
-from imagenet18.providers.aws import access, boot, renting, reservations, teardown
+from imagenet18.providers.aws import access, boot, market, renting, teardown
 from imagenet18.providers.aws.account import DENIED, UNANSWERED, Account, AwsError
 from imagenet18.providers.aws.config import AwsHandle, Subnet, save_handle
 from imagenet18.providers.aws.renting import NO_CAPACITY, TRANSIENT, Rented
@@ -80,7 +80,7 @@ class FleetRequester:
     def _try_each_zone(self, choice: int) -> Rented | None:
         fleet, dry_zone = self._fleets[choice], AwsHandle.of(self._run.record).dry_zone
         name = fleet.resolved.instance.name
-        if refusal := reservations.not_started(self._account, fleet):
+        if refusal := market.not_started(self._account, fleet):
             self._refusals.append((name, refusal))
             return None
         for subnet in sorted(fleet.resolved.subnets, key=lambda subnet: subnet.zone == dry_zone):
@@ -170,7 +170,8 @@ class FleetRequester:
             return Error(
                 f"the quota is used up\n{lines}", "`imagenet18 doctor` names the one to raise"
             )
-        if (last := self._refusals[-1][1]).code in TRANSIENT:
+        last = self._refusals[-1][1]
+        if last.code in TRANSIENT:
             return last
         waited = f", after {duration(spent)}" if self._wait else ""
         return Error(

@@ -47,7 +47,8 @@ def run_checks(plan: Plan, options: KubernetesOptions) -> tuple[list[Finding], C
     )
     template = objects[-1]["spec"]["template"]
     volume, exclusive = _check_volume(kubectl, plan, options)
-    if not (pods := _check_pod(kubectl, template)) and uses_volume(options):
+    pods = _check_pod(kubectl, template)
+    if not pods and uses_volume(options):
         pods = _check_pod(kubectl, transfer_pod(options, plan.fleet.nodes[0].python, "", "0" * 12))
     secret = _check_secret(kubectl) if plan.signs_compile_cache and not options.secret else []
     return [
@@ -75,7 +76,8 @@ def _check_pod(kubectl: Kubectl, template: Manifest) -> list[Finding]:
     """A Job is accepted even if its pods would not be, so one is tried by itself."""
     metadata = template["metadata"] | {"name": "imagenet18-check"}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
-    if not (tried := kubectl.attempt("create", "--dry-run=server", objects=[pod])).status:
+    tried = kubectl.attempt("create", "--dry-run=server", objects=[pod])
+    if not tried.status:
         return []
     if "exceeded quota" in tried.message:
         return [Finding("quota", "warning", tried.message, "the Job will wait until there is room")]
@@ -105,7 +107,8 @@ def _check_nodes(kubectl: Kubectl, plan: Plan, template: Manifest) -> list[Findi
     if not each:
         return []
     path = "jsonpath={.items[*].status.allocatable.nvidia\\.com/gpu}"
-    if (listed := kubectl.attempt("get", "nodes", "-o", path)).status:
+    listed = kubectl.attempt("get", "nodes", "-o", path)
+    if listed.status:
         return []
     room = sum(int(count) // each for count in listed.stdout.split() if count.isdigit())
     if room >= plan.fleet.machines:
@@ -131,7 +134,8 @@ def _check_volume(
         )
     if not options.volume:
         return [], False
-    if (found := kubectl.attempt("get", "pvc", options.volume, "-o", "json")).status:
+    found = kubectl.attempt("get", "pvc", options.volume, "-o", "json")
+    if found.status:
         return failure(
             found.message,
             ROLE_FIX if "Forbidden" in found.message else "give a claim of this namespace",

@@ -20,8 +20,7 @@ from imagenet18.formats.job import (
 from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.deploy import wheelhouse_path
-from imagenet18.providers.kubernetes.options import KubernetesOptions
-from imagenet18.providers.kubernetes.overlay import CONTAINER, merge
+from imagenet18.providers.kubernetes.options import CONTAINER, KubernetesOptions, merge
 from imagenet18.providers.scheduler import batch_job, cores_of
 
 Manifest = dict[str, Any]

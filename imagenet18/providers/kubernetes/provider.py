@@ -22,10 +22,9 @@ from imagenet18.providers import data
 from imagenet18.providers.base import Launch, Log, RunContext, User
 from imagenet18.providers.deploy import Deployment, remove_folder
 from imagenet18.providers.kubernetes import checks, manifests, states
-from imagenet18.providers.kubernetes.kubectl import Kubectl
+from imagenet18.providers.kubernetes.kubectl import Kubectl, VolumeConnection
 from imagenet18.providers.kubernetes.manifests import ID_LABEL, WORKDIR, uses_volume
 from imagenet18.providers.kubernetes.options import KubernetesHandle, KubernetesOptions
-from imagenet18.providers.kubernetes.volume import VolumeConnection
 from imagenet18.providers.scheduler import JobState, SchedulerProvider, batch_job
 from imagenet18.store import is_url, open_store
 from imagenet18.store.base import Store
@@ -109,7 +108,8 @@ class KubernetesProvider(SchedulerProvider):
         secret = manifests.secret_data(plan, launch.secrets, launch.signing_key)
         objects = manifests.manifests(plan, self.options, run.record.id, secret)
         _save(run, required=True, active=True)
-        if (made := kubectl.attempt("create", objects=objects)).status:
+        made = kubectl.attempt("create", objects=objects)
+        if made.status:
             raise UsageError(f"Kubernetes refused the job: {made.message}")
         (created,) = kubectl.get("job", name)
         uid = created["metadata"]["uid"]
@@ -177,7 +177,8 @@ class KubernetesProvider(SchedulerProvider):
         _delete_pods(_kubectl(run), f"{ID_LABEL}={run.record.id}")
 
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
-        if not (pod := self._look(run).running_pod(node.rank)):
+        pod = self._look(run).running_pod(node.rank)
+        if not pod:
             raise UsageError(f"{run.record.run}'s pod {node.rank} is not running")
         # The agent's folder has a random name, and is the working folder of process 1.
         return _kubectl(run).shell(pod, f"cd -P /proc/1/cwd; {action}", tty)
@@ -246,7 +247,8 @@ class KubernetesProvider(SchedulerProvider):
         ):
             return
         log("Uploading to the volume")
-        if (made := volume.run(["mkdir", "-p", node.results])).status:
+        made = volume.run(["mkdir", "-p", node.results])
+        if made.status:
             raise UsageError(
                 f"cannot write to the volume: {made.message}",
                 "set a securityContext with --pod-overlay",

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from imagenet18.formats.job import INCOMPLETE_STATUS, RESTART_STATUS
-from imagenet18.providers.kubernetes.overlay import CONTAINER
+from imagenet18.providers.kubernetes.options import CONTAINER
 from imagenet18.providers.scheduler import JobState
 
 Object = dict[str, Any]
@@ -53,7 +53,8 @@ class Snapshot(NamedTuple):
 
 
 def job_state(snapshot: Snapshot, events: list[Object]) -> JobState:
-    if not (job := snapshot.job):
+    job = snapshot.job
+    if not job:
         running = snapshot.running_pod()
         return JobState("running") if running else JobState("ended", "its Job no longer exists")
     conditions = {
@@ -131,9 +132,11 @@ def _ending(pods: list[Object], message: str) -> JobState:
         return status
 
     failed = [pod for pod in pods if pod["status"]["phase"] == "Failed"]
-    if not (failed := sorted(failed, key=lambda pod: exit_status(pod) != RESTART_STATUS)):
+    failed = sorted(failed, key=lambda pod: exit_status(pod) != RESTART_STATUS)
+    if not failed:
         return JobState("ended", f"its Job ended: {message}")
-    at_fault = exit_status(last := failed[-1]) not in (None, RESTART_STATUS, INCOMPLETE_STATUS)
+    last = failed[-1]
+    at_fault = exit_status(last) not in (None, RESTART_STATUS, INCOMPLETE_STATUS)
     return JobState("ended", f"its Job ended: pod {_rank(last)} {why_ended(last)}", at_fault)
 
 

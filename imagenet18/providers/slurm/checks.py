@@ -91,7 +91,8 @@ def _find_partition(login: LoginNode, flags: Flags) -> Partition | None:
 
 
 def _try_script(login: LoginNode, script: str, flags: Flags) -> Finding:
-    if (result := login.shell("sbatch --test-only", flags, script.encode())).status:
+    result = login.shell("sbatch --test-only", flags, script.encode())
+    if result.status:
         return Finding("sbatch", "failure", result.message, SITE_FIX)
     start = re.search(r"to start at (\S+)", result.message)
     return Finding("sbatch", "ok", f"the job would start by {start[1]}" if start else "accepted")
@@ -120,7 +121,8 @@ def _check_python(login: LoginNode, plan: Plan, options: SlurmOptions) -> Findin
     """Tries `--setup` and the job's Python now, and not after a wait in the queue."""
     python = plan.fleet.nodes[0].python
     argv = in_job_environment(options, [python, "-c", _PROBE])
-    if (result := login.connection.run(argv, timeout=300)).status:
+    result = login.connection.run(argv, timeout=300)
+    if result.status:
         fix = "give --python, or --setup with what brings torch; both must work on the login node"
         return Finding("python", "failure", result.message, fix)
     return Finding("python", "ok", f"{python} has torch")

@@ -11,7 +11,7 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.job import stop_margin
 from imagenet18.plan.options import CHANGEABLE, SIZING
 from imagenet18.plan.plan import Plan
-from imagenet18.providers.remote_nodes import LoginOptions
+from imagenet18.providers.nodes import LoginOptions
 from imagenet18.providers.scheduler import SchedulerOptions, cores_of
 from imagenet18.remote.hosts import parse_host
 
@@ -164,7 +164,8 @@ def sbatch_flags(plan: Plan, options: SlurmOptions) -> Flags:
     # To the batch shell alone: the tasks' children have no handler, and NCCL may catch USR1.
     ours |= {"signal": f"B:USR2@{margin:.0f}", "requeue": None}
     flags = _merged(ours | {"output": "slurm-%j.out", "open-mode": "append"}, theirs)
-    if (nodes := flags.get("nodes")) not in (None, str(fleet.machines)):
+    nodes = flags.get("nodes")
+    if nodes not in (None, str(fleet.machines)):
         raise UsageError(
             f"--sbatch asks for {nodes} nodes, and the run has {fleet.machines}", "give --machines"
         )
@@ -183,7 +184,8 @@ def seconds_of(limit: str) -> float:
     """Reads a time as Slurm writes it: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if limit.lower() in ("infinite", "unlimited"):
         return math.inf
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit, re.ASCII)):
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit, re.ASCII)
+    if not found:
         raise ValueError("give a time as Slurm does, such as 90, 1:30:00 or 2-00")
     parts = list(map(int, found[2].split(":")))
     units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)

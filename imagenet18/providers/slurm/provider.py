@@ -138,7 +138,8 @@ class SlurmProvider(SchedulerProvider):
 
     def end_job(self, run: RunContext) -> None:
         for _ in poll(_KILL_SECONDS):
-            if not (jobs := self._active_jobs(run)):
+            jobs = self._active_jobs(run)
+            if not jobs:
                 return
             for job in jobs:
                 if job.state != "COMPLETING":  # it may come back from that, if it was requeued
@@ -148,7 +149,8 @@ class SlurmProvider(SchedulerProvider):
     def release(self, run: RunContext, log: Log, wait: bool = True) -> bool:
         """Lets a running job end by itself first, so that Slurm does not record it as cancelled."""
         for _ in poll(_EXIT_SECONDS):
-            if not (jobs := self._active_jobs(run)):
+            jobs = self._active_jobs(run)
+            if not jobs:
                 return True
             if not wait:
                 return False
@@ -170,7 +172,8 @@ class SlurmProvider(SchedulerProvider):
                 remove_folder(self._login.connection, node)
 
     def shell_command(self, run: RunContext, node: Node, action: str, tty: bool) -> list[str]:
-        if not ((job := self._job(run)) and job.state == "RUNNING"):
+        job = self._job(run)
+        if not (job and job.state == "RUNNING"):
             raise UsageError(
                 f"{run.record.run} has no nodes now", f"its files are in {node.folder}"
             )

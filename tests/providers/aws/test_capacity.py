@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from imagenet18.providers.aws import capacity, quotas
+from imagenet18.providers.aws import capacity, market
 from imagenet18.providers.capacity import (
     Availability,
     CapacityReport,
@@ -198,7 +198,7 @@ def test_machines_in_a_block_use_no_quota():
         call=lambda *_: {"Quota": {"Value": 96}},
         instances=lambda _: [machine, machine | {"InstanceLifecycle": "capacity-block"}],
     )
-    assert quotas.read_quota(account, ON_DEMAND).used == 96
+    assert market.read_quota(account, ON_DEMAND).used == 96
 
 
 def row(name=P5, region=WEST, usd=50, free=(8, 8), score=1):

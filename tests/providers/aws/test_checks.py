@@ -8,7 +8,7 @@ import pytest
 
 from imagenet18.providers.aws.account import owner_of
 from imagenet18.providers.aws.config import AwsOptions
-from imagenet18.providers.aws.policy import iam_policy
+from imagenet18.providers.aws.iam import iam_policy
 from tests.rig.ec2 import IMAGE
 from tests.support.aws import launch
 from tests.support.hurried import hurried

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from imagenet18.providers.aws.config import OUTPUT_TAG, AwsOptions
-from imagenet18.providers.aws.policy import iam_policy
+from imagenet18.providers.aws.iam import iam_policy
 from tests.support.as_node import succeeds, when_rented
 from tests.support.hurried import run_hurried
 from tests.support.script import rented

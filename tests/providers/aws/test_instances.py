@@ -4,7 +4,7 @@ import json
 
 from moto.ec2.models.instance_types import INSTANCE_TYPES as DESCRIBED
 
-from imagenet18.providers.aws.instances import INSTANCE_TYPES, RETIRED
+from imagenet18.providers.aws.config import INSTANCE_TYPES, RETIRED
 from imagenet18.recipe.estimate import GPU_SPEEDS
 from tests.support.hurried import hurried
 

@@ -11,7 +11,7 @@ import pytest
 from imagenet18 import polling
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats.attempts import Attempt
-from imagenet18.providers.aws import boot, offer, overheads, renting
+from imagenet18.providers.aws import boot, offer, renting
 from imagenet18.providers.aws.config import AwsOptions
 from imagenet18.remote.connection import RefusedError
 from tests.rig.cloud import USER, Refusal
@@ -204,11 +204,11 @@ def test_later_estimates_use_the_timings_of_their_own_type():
 
     options = AwsOptions(instance_type="p5.48xlarge", data="s3://b/d")
     resolved = replace(offer.unresolved(options), first_phase_gb=60)
-    assert overheads.estimate(options, resolved, [], None) == (300, 90, 60, 0)
+    assert offer.estimate_overheads(options, resolved, [], None) == (300, 90, 60, 0)
     earlier = [
         timed("p4d.24xlarge", 999, 10, 999),
         timed("p5.48xlarge", 100, 10, 5),
         timed("p5.48xlarge", 110, 0.001, 1),  # too little data to show a speed
         timed("p5.48xlarge", 900, 10, 5),
     ]
-    assert overheads.estimate(options, resolved, earlier, None) == (130, 10, 5, 3)
+    assert offer.estimate_overheads(options, resolved, earlier, None) == (130, 10, 5, 3)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from imagenet18.errors import UsageError
 from imagenet18.providers.kubernetes import manifests, states
-from imagenet18.providers.kubernetes.overlay import read_overlay
+from imagenet18.providers.kubernetes.options import read_overlay
 from tests.support.scheduled import planned
 from tests.support.script import CODE
 

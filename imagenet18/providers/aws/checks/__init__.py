@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from imagenet18.errors import Error
 from imagenet18.plan.fleet import Finding
-from imagenet18.providers.aws.checks import encryption, machines, network, packing, storage
+from imagenet18.providers.aws.checks import machines, network, storage
 from imagenet18.providers.aws.checks.context import (
     AlternativeError,
     CheckContext,
@@ -14,9 +14,9 @@ from imagenet18.providers.aws.checks.context import (
 from imagenet18.providers.aws.config import ResolvedAwsConfig
 
 _PACKING = {
-    "source": packing.check_source,
-    "destination": packing.check_destination,
-    "disk": packing.check_disk,
+    "source": storage.check_source,
+    "destination": storage.check_destination,
+    "disk": storage.check_disk,
 }
 
 
@@ -37,7 +37,7 @@ def run_checks(context: CheckContext) -> tuple[list[Finding], ResolvedAwsConfig]
         "ssh": network.check_jump_host,
         **(_PACKING if context.options.node_writes else {"data": storage.check_data}),
         "bucket": storage.check_bucket,
-        "encryption": encryption.check_encryption,
+        "encryption": storage.check_encryption,
         "instance profile": storage.check_instance_profile,
         "price": machines.check_price,
         "permission": machines.check_permission,

@@ -7,7 +7,7 @@ from typing import Any
 
 from imagenet18.errors import Error
 from imagenet18.plan.options import seconds_in
-from imagenet18.providers.aws import prices, quotas, requests, reservations
+from imagenet18.providers.aws import market, requests
 from imagenet18.providers.aws.account import DENIED, AwsError, tags_of
 from imagenet18.providers.aws.checks.context import (
     AlternativeError,
@@ -15,11 +15,14 @@ from imagenet18.providers.aws.checks.context import (
     CheckWarning,
     Found,
 )
-from imagenet18.providers.aws.config import ID_TAG, IMAGE_PARAMETER, OWNER_TAG, RUN_TAG
-from imagenet18.providers.aws.instances import (
+from imagenet18.providers.aws.config import (
+    ID_TAG,
+    IMAGE_PARAMETER,
     INSTANCE_TYPES,
     NEAREST_8_GPU_TYPE,
+    OWNER_TAG,
     RETIRED,
+    RUN_TAG,
     InstanceType,
 )
 from imagenet18.recipe.estimate import UNKNOWN_GPU
@@ -28,7 +31,8 @@ from imagenet18.text import local_time
 
 def check_instance_type(context: CheckContext) -> Found:
     name = context.resolved.instance.name
-    if not (zones := _offered(context, name)):
+    zones = _offered(context, name)
+    if not zones:
         raise _not_offered(context, name)
     (found,) = context.account.describe(
         "DescribeInstanceTypes", "InstanceTypes", {}, InstanceTypes=[name]
@@ -46,14 +50,14 @@ def check_instance_type(context: CheckContext) -> Found:
 
 def check_reservation(context: CheckContext) -> Found:
     name, now = context.options.capacity_reservation, time.time()
-    found = reservations.describe(context.account, name)
-    block, wait = reservations.block_of(found, now), seconds_in(context.options.wait)
+    found = market.describe_reservation(context.account, name)
+    block, wait = market.block_of(found, now), seconds_in(context.options.wait)
     ours = _running(context, {f"tag:{ID_TAG}": context.options.on or context.plan.run_id or "-"})
     ending = context.account.instances({"instance-state-name": "shutting-down"})
-    free = reservations.free_instances(found)
+    free = market.free_instances(found)
     free += sum(each.get("CapacityReservationId") == name for each in (*ours, *ending))
     detail = f"{name} is {found['State']}, with {free} x {found['InstanceType']} free"
-    is_coming = block and found["State"] in reservations.NOT_STARTED
+    is_coming = block and found["State"] in market.NOT_STARTED
     is_usable = found["State"] == "active" or is_coming
     if not is_usable or found["InstanceType"] != context.resolved.instance.name:
         raise Error(detail, "match --instance-type to an active reservation")
@@ -86,16 +90,17 @@ def check_name(context: CheckContext) -> Found:
 
 def check_quota(context: CheckContext) -> Found:
     instance = context.resolved.instance
-    if not (code := quotas.quota_code(instance.name, context.options.spot)):
+    code = market.quota_code(instance.name, context.options.spot)
+    if not code:
         raise CheckWarning(f"the quota for {instance.name} was not checked")
     try:
-        quota = quotas.read_quota(context.account, code, [context.plan.run_id, context.options.on])
+        quota = market.read_quota(context.account, code, [context.plan.run_id, context.options.on])
     except AwsError as error:
         raise CheckWarning(f"quota {code} could not be read: {error.message}") from error
     needed = context.request.machines * instance.vcpus
     detail = f"{needed:,} vCPUs needed, {quota.used:,} in use, {quota.allowed:,} allowed"
     if needed + quota.used > quota.allowed:
-        raise Error(detail, quotas.increase_command(quota, needed, context.resolved.region))
+        raise Error(detail, market.increase_command(quota, needed, context.resolved.region))
     return detail, {}
 
 
@@ -126,9 +131,10 @@ def check_image(context: CheckContext) -> Found:
 
 def check_price(context: CheckContext) -> Found:
     options = context.options
-    quoted = prices.quote(context.account, options, context.resolved)
+    quoted = market.quote(context.account, options, context.resolved)
     resolved = replace(context.resolved, **quoted)
-    if not (hourly := prices.hourly(options, resolved)):
+    hourly = market.hourly(options, resolved)
+    if not hourly:
         problem = f"the price of {resolved.instance.name} is unknown, so no cost can be capped"
         if options.max_hours and not options.max_cost:
             raise CheckWarning(problem)
@@ -186,7 +192,7 @@ def _not_offered(context: CheckContext, name: str) -> Error:
     problem = f"{name} is not offered to this account in {context.resolved.region}"
     if name not in RETIRED or not _offered(context, NEAREST_8_GPU_TYPE):
         return Error(problem, "give another --instance-type or --region")
-    price = prices.on_demand_price(context.account, NEAREST_8_GPU_TYPE)
+    price = market.on_demand_price(context.account, NEAREST_8_GPU_TYPE)
     price = price or INSTANCE_TYPES[NEAREST_8_GPU_TYPE].usd_per_hour
     error = AlternativeError(
         f"{problem}: AWS retired P3 in December 2025",

@@ -1,4 +1,4 @@
-"""Ties a process to its parent, so that killing one leaves no orphan holding a GPU."""
+"""Ties a process to its parent, and notes a signal for later."""
 
 import ctypes
 import os
@@ -37,3 +37,19 @@ def _watch(parent: int, number: int) -> None:
 def _die_if_orphaned(parent: int, number: int) -> None:
     if os.getppid() != parent:
         os.kill(os.getpid(), number)
+
+
+class SignalFlag:
+    """Like `threading.Event`, but with no lock.
+
+    A second signal can run the handler again inside the first, which would deadlock on that lock.
+    """
+
+    def __init__(self) -> None:
+        self._is_set = False
+
+    def set(self) -> None:
+        self._is_set = True
+
+    def is_set(self) -> bool:
+        return self._is_set
