@@ -192,8 +192,7 @@ class World:
         run.provider.connect = lambda _, node: Wire(lambda: request(node.rank))
         with suppress(Error, KeyboardInterrupt):
             command(run)
-        for thread in set(threading.enumerate()) - before:
-            thread.join()
+        wait_for(lambda: set(threading.enumerate()) <= before, pause=0.001)
 
     def replace_file(self, draft, path):
         """Stands in for the last step of every write."""

@@ -1,7 +1,6 @@
 """Scarce machines: `--wait`, several types, reservations and Capacity Blocks."""
 
 import base64
-import json
 import os
 import re
 import signal
@@ -93,17 +92,16 @@ def test_the_plan_shows_each_type_with_its_own_price_and_limit(cli):
     ]
 
 
-def test_a_repeated_type_overrides_as_it_always_has_and_says_so(cli):
+def test_a_repeated_type_is_refused(cli):
     types = ["--instance-type", "p5.48xlarge", "--instance-type=p4d.24xlarge"]
-    done = cli("launch", "--dry-run", "--json", *types)
-    assert json.loads(done.stdout)["instance_type"] == "p4d.24xlarge"
-    assert "To give several, write A,B" in done.stderr
+    assert "to give several, write A,B" in cli.error("launch", "--dry-run", *types)
 
 
 def test_a_type_that_cannot_work_is_left_out_and_the_next_brings_its_own_gpus(cli, dry_cloud):
     types = ["--instance-type", "p3.16xlarge,g4dn.xlarge,g4dn.12xlarge"]
     dry_cloud.ec2.has_capacity = lambda name, _: name == "g4dn.12xlarge"
-    _, said = run_hurried(cli, *launch("demo", "demo", 2, *types, *ONE_ZONE))
+    training = ["--machines", 2, "--data", "demo", "--yes", "--", "--device", "cpu"]
+    _, said = run_hurried(cli, "launch", *types, *ONE_ZONE, *training)
     assert "p3.16xlarge is left out" in said
     assert [name for name, _ in dry_cloud.ec2.asked] == ["g4dn.xlarge", "g4dn.12xlarge"]
     assert record_of(cli, "imagenet-2")["gpus_per_machine"] == 4
