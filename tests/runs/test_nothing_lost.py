@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from imagenet18 import polling
@@ -55,12 +55,12 @@ STEPS = st.one_of(
     WRITES,
     st.tuples(st.sampled_from(["scan", "unplug", "plug_in", "lose"]), NODES),
     st.tuples(st.sampled_from(["fill", "make_room"]), st.sampled_from([0, 1, "home"])),
-    st.tuples(st.sampled_from(["restart"])),
-    # A command, and after how many requests it is cut off from the nodes, or killed.
+    st.sampled_from([("restart",), ("restart",), ("lose", 0, 1)]),
+    # A command, and at which request to a node it is killed, cut off, or cut off just once.
     st.tuples(
         st.sampled_from(["fetch", "down"]),
-        st.sampled_from([1, 3, 5, 8, 11, 14, 999, 999, 999]),
-        st.sampled_from([UnreachableError, KeyboardInterrupt]),
+        st.sampled_from([0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 999]),
+        st.sampled_from(["killed", "cut off", "a blip"]),
     ),
 )
 
@@ -156,9 +156,8 @@ class World:
             assert self.full, [each.exception() for each in restores]
             Run.open(self.home).apply(Ended(State.FAILED, 1))
 
-    def lose(self, rank):
-        self.unplug(rank)
-        states = [State.LOST if node == rank else State.FAILED for node in (0, 1)]
+    def lose(self, *ranks):
+        states = [State.LOST if node in ranks else State.FAILED for node in (0, 1)]
         Run.open(self.home).apply(Ended(State.LOST, 1, node_states=tuple(states)))
 
     def unplug(self, rank):
@@ -179,14 +178,16 @@ class World:
     def down(self, *cut):
         self._command(lambda run: stop.down(run, print), *cut)
 
-    def _command(self, command, requests, error):
-        run, count, before = Run.open(self.home), itertools.count(), set(threading.enumerate())
+    def _command(self, command, failing, fault):
+        run, before = Run.open(self.home), set(threading.enumerate())
+        counts = [itertools.count() for _ in self.nodes]
 
         def request(rank):
             if rank in self.unplugged:
                 raise UnreachableError("it is unplugged")
-            if next(count) >= requests:
-                raise error("it was cut off")
+            number = next(counts[rank])
+            if number == failing or (number > failing and fault != "a blip"):
+                raise KeyboardInterrupt if fault == "killed" else UnreachableError(fault)
 
         run.provider = LocalProvider(run.options)
         run.provider.connect = lambda _, node: Wire(lambda: request(node.rank))
@@ -208,6 +209,9 @@ class World:
 
 @settings(max_examples=60)
 @given(st.lists(WRITES, max_size=4), st.lists(STEPS, max_size=14))
+@example([("write", 1, "results", "a")], [("lose", 0, 1), ("down", 1, "a blip")])
+@example([("write", 1, "results", "a")], [("unplug", 1), ("lose", 1), ("fetch", 999, "")])
+@example([("write", 0, "working", "a")], [("fill", 0), ("scan", 0), ("down", 999, "")])
 def test_no_order_of_faults_loses_a_file_and_in_the_end_all_are_home(writes, steps):
     with TemporaryDirectory() as folder:
         world = World(Path(folder))
