@@ -24,7 +24,7 @@ from torchvision.models.resnet import BasicBlock
 from benchmarks.common import imagenet18, table
 from imagenet18.errors import Error
 from imagenet18.formats.event_types import read_events
-from imagenet18.formats.heartbeat import HeartbeatWriter
+from imagenet18.formats.states import HeartbeatWriter
 from training.args import parse_args
 from training.build import train
 

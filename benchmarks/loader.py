@@ -29,7 +29,7 @@ from imagenet18.recipe.catalog import load_schedule
 from imagenet18.recipe.schedule import phase_starts, resolve
 from training.data import crops, pictures
 from training.data.datasets import open_for_training
-from training.tools.bench_loader import images_per_cpu_second, keep_decoded
+from training.tools.check import images_per_cpu_second, keep_decoded
 from training.tools.prepare import prepare
 
 IMAGES, BATCH, ROUNDS, SECONDS = 1000, 125, 5, 0.5

@@ -22,7 +22,7 @@ from benchmarks.common import ROOT, imagenet18
 from imagenet18.formats.attempts import Attempt
 from imagenet18.formats.record import Node
 from imagenet18.parallel import in_parallel
-from imagenet18.plan.commands import job_of
+from imagenet18.plan.plan import job_of
 from imagenet18.providers import get_provider, load_options
 from imagenet18.providers.deploy import Deployment
 from imagenet18.runs.planning import Planner

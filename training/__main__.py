@@ -15,19 +15,17 @@ from pathlib import Path
 from imagenet18.errors import Error
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.heartbeat import HeartbeatWriter
 from imagenet18.formats.job import (
     BARRIER_FILE,
     COMPILE_CACHE_VARIABLE,
     LAUNCHER_PID_VARIABLE,
     WORKERS_FOLDER_VARIABLE,
 )
-from imagenet18.formats.states import NodeStatus, State
+from imagenet18.formats.states import HeartbeatWriter, NodeStatus, State
 from imagenet18.paths import absolute
 from imagenet18.signals import SignalFlag, die_if_gone, die_with_parent
 from training.args import GPU_INDEX_VARIABLE, TrainArgs, parse_args
-from training.errors import failure_of
-from training.extras import importing, needing
+from training.errors import failure_of, importing, needing
 
 
 def main() -> int:

@@ -1,11 +1,13 @@
 """Measures a fleet's steps or its network, in place of training, and writes events."""
 
+import io
 import time
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,11 +15,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from imagenet18.errors import UsageError
-from imagenet18.formats.heartbeat import Stage
+from imagenet18.formats.states import HeartbeatWriter, Stage
 from imagenet18.recipe.rings import links, machine_orders
 from imagenet18.recipe.schedule import Epoch, phase_starts
 from imagenet18.recipe.settings import COMPRESSIONS
-from training.args import TrainArgs
+from training.args import TrainArgs, parse_args
+from training.build import set_up
 from training.data.generated import open_jpegs, open_synthetic
 from training.data.sampler import EpochPlan, load_batches, plan_epochs
 from training.data.source import Dataset
@@ -34,6 +37,8 @@ _JPEG_ROUNDS = 10  # as one, which far outlasts the batches that the loader has 
 _ALL_REDUCE_BYTES = (4 << 10, 256 << 10, 4 << 20, 25 << 20)
 _LINK_BYTES = 16 << 20
 _REPEATS = 5
+_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 6, 4, 200  # for each size
+_MOST_CPU_PIXELS = 64 * 128**2  # in a pass; a CPU is no faster with more
 
 
 def bench(trainer: Trainer, args: TrainArgs, dataset: Dataset) -> Reason:
@@ -241,3 +246,38 @@ def _time(trainer: Trainer, action: Callable[[], None], repeats: int = _REPEATS)
         samples.append(time.perf_counter() - began)
     slowest = world.all_gather(torch.tensor(samples[1:], device=world.device.target)).amax(dim=0)
     return float(median(slowest.tolist()))
+
+
+def time_steps(argv: list[str], batches: list[tuple[int, int]]) -> dict[str, Any]:
+    """Times a few steps at each image size, in one process, for an estimate.
+
+    `argv` are the trainer's flags, and `batches` each size with the images in its pass.
+    """
+    with TemporaryDirectory() as logdir, redirect_stdout(io.StringIO()):  # the trainer's log
+        args = parse_args(["synthetic", *argv, "--logdir", logdir], world=1)
+        trainer, args, dataset = set_up(args, lambda: False, HeartbeatWriter())
+        speeds = []
+        for size, batch in batches:
+            if not trainer.world.device.is_gpu:
+                batch = min(batch, max(8, _MOST_CPU_PIXELS // size**2))
+            epoch = next(each for each in args.epochs if each.data.size == size)
+            seconds = _step_seconds(trainer, replace(epoch, batch=batch, passes=1), dataset)
+            speeds.append({"size": size, "batch": batch, "images_per_second": batch / seconds})
+        trainer.world.leave()
+    return {"speeds": speeds}
+
+
+def _step_seconds(trainer: Trainer, epoch: Epoch, dataset: Dataset) -> float:
+    """Returns the median of the later half of the steps, since the first ones are slow."""
+    trainer.train_images = epoch.batch
+    dataset = open_synthetic(dataset.parts, epoch.batch, len(dataset.classes))
+    config, world = trainer.config, trainer.world
+    plan = replace(plan_epochs((epoch,), 0, dataset, config, world)[0], validation=None)
+    trainer.capture_graph(plan)
+    times: list[float] = []
+    with closing(load_batches([plan] * _MOST_STEPS, dataset, config, world)) as batches:
+        while len(times) < _FEWEST_STEPS or (sum(times) < _SECONDS and len(times) < _MOST_STEPS):
+            began = time.perf_counter()
+            trainer.train(plan, batches)
+            times.append(time.perf_counter() - began)
+    return median(times[len(times) // 2 :])

@@ -1,5 +1,6 @@
-"""Builds a trainer from its arguments, and runs it."""
+"""Builds a trainer from its arguments, warms it up while the data arrives, and runs it."""
 
+import gc
 import os
 import time
 import zlib
@@ -9,11 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from imagenet18.errors import UsageError
-from imagenet18.formats.heartbeat import HeartbeatWriter
+from imagenet18.formats import pack
 from imagenet18.formats.job import REPLICA_FOLDER
+from imagenet18.formats.states import HeartbeatWriter
+from imagenet18.paths import absolute
 from imagenet18.recipe.catalog import with_weights
 from imagenet18.recipe.rings import STRIPING_ENV
 from imagenet18.recipe.settings import SMALLEST_CPU_BF16_SIZE, TrainConfig, combine
@@ -30,14 +34,15 @@ from training.data.datasets import open_for_training
 from training.data.source import Dataset
 from training.devices import choose_device
 from training.devices.base import MEAN, STD, Device
-from training.distributed.transport import logging_nccl_to, nccl_log
-from training.distributed.world import World
+from training.distributed.world import World, logging_nccl_to, nccl_log
 from training.engine.engine import Engine
 from training.events import EventWriter
 from training.models import build_model
+from training.optimizers import is_graphed
 from training.run import Reason, Run
 from training.trainer import Trainer
-from training.warm_up import warm_up
+
+_USUAL_CLASSES = 1000
 
 
 def train(
@@ -213,3 +218,44 @@ def _identity(args: TrainArgs, config: TrainConfig, dataset: Dataset) -> dict[st
         "batch_size": config.batch_size,
         "freeze_epochs": config.freeze_epochs,
     }
+
+
+def warm_up(
+    args: TrainArgs, config: TrainConfig, world: World, is_waiting: Callable[[], bool]
+) -> None:
+    """Compiles, and has cuDNN search for kernels, while a rank waits for its data.
+
+    It tries each training shape on a model that is then thrown away. `world` is not yet joined.
+    """
+    trains = not (config.evaluate or config.bench)
+    shapes_are_known = not config.min_steps  # or the data's size decides the batch
+    has_work = world.device.is_gpu or config.compile
+    if not (is_waiting() and trains and shapes_are_known and has_work):
+        return
+    shapes = list(dict.fromkeys(epoch.pass_shape for epoch in args.epochs))
+    if config.compile:  # the ranks share a cache, so each begins with another shape
+        first = world.local_rank % len(shapes)
+        shapes = shapes[first:] + shapes[:first]
+    model = build_model(config.arch, _classes(args.data), config.init_bn0, config.blurpool)
+    engine = Engine(model, config, world)
+    for batch, size in shapes:
+        if is_waiting():
+            _try_shape(engine, batch, size, is_graphed(config, world), world)
+    del engine, model
+    gc.collect()
+
+
+def _try_shape(engine: Engine, batch: int, size: int, graphed: bool, world: World) -> None:
+    if graphed:
+        engine.capture_graph(batch, size)
+        return
+    images = world.device.images(np.zeros((batch, size, size, 3), np.uint8))
+    labels = world.device.upload(np.zeros(batch, np.int64))
+    engine.forward_backward(images, labels, weight=1, reduce=False)
+
+
+def _classes(data: str) -> int:
+    """A pack's manifest arrives before its images."""
+    path = Path(absolute(data), pack.FILE)
+    manifest = pack.Manifest.decode(path.read_bytes() if path.is_file() else b"", path)
+    return len(manifest.classes) if manifest else _USUAL_CLASSES

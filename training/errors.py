@@ -1,11 +1,14 @@
-"""Classifies a rank's exception: a known cause, a consequence of another failure, or a bug."""
+"""Explains what went wrong in a rank or a tool: a missing extra, another known cause, or a bug."""
 
 import errno
+import gc
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from imagenet18.agent.redaction import redact_text
-from imagenet18.errors import Error
+from imagenet18.errors import Error, UsageError
 from imagenet18.formats.job import SECONDARY_ERROR
 from imagenet18.formats.states import Failure
 
@@ -42,3 +45,29 @@ def failure_of(error: Exception, rank: int) -> Failure:
         return Failure(redact_text(str(known)), time.time(), rank, non_retryable=True)
     message = redact_text(f"{type(error).__name__}: {error}").strip()
     return Failure(message, time.time(), rank, secondary=bool(SECONDARY_ERROR.search(message)))
+
+
+def missing(package: str | None, extra: str) -> UsageError:
+    return UsageError(
+        f"{package} is not installed; it comes with imagenet18's `{extra}` extra",
+        f'install it: pip install ".[{extra}]" in a checkout of imagenet18',
+    )
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise missing(error.name, extra) from error
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Pauses the garbage collector during imports, which saves a second for torch."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -12,8 +12,8 @@ import torch
 
 from imagenet18 import __version__
 from imagenet18.errors import Error
-from imagenet18.formats.heartbeat import Stage
 from imagenet18.formats.job import BEFORE_DECAY
+from imagenet18.formats.states import Stage
 from imagenet18.paths import located
 from imagenet18.recipe.epochs import few_steps_warning
 from imagenet18.recipe.schedule import Epoch
@@ -23,7 +23,7 @@ from training.checkpoint.files import LAST
 from training.data.loader import Batch
 from training.data.sampler import EpochPlan, keep_decoded, load_batches, plan_epochs
 from training.data.source import Dataset
-from training.distributed.transport import nccl_log, read_transport, slow_transport_warning
+from training.distributed.world import nccl_log, read_transport, slow_transport_warning
 from training.engine.compiling import precompiling
 from training.sharpness import Sample, load_sample, measure_sharpness
 from training.trainer import Trainer

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from imagenet18.formats.heartbeat import HeartbeatWriter, Stage
+from imagenet18.formats.states import HeartbeatWriter, Stage
 from imagenet18.recipe.settings import TrainConfig
 from training.checkpoint.checkpointer import Checkpointer, TrainState
 from training.checkpoint.files import LAST

@@ -23,9 +23,8 @@ from imagenet18.agent import rank as script_rank
 from imagenet18.formats import job as names
 from imagenet18.formats import locks
 from imagenet18.formats.files import atomic_write
-from imagenet18.formats.heartbeat import Heartbeat
 from imagenet18.formats.job import Job, command
-from imagenet18.formats.states import Failure, NodeStatus, State, root_cause
+from imagenet18.formats.states import Failure, Heartbeat, NodeStatus, State, root_cause
 from imagenet18.signals import die_with_parent
 from imagenet18.text import describe_exit, shell_command
 

@@ -24,14 +24,13 @@ from imagenet18.providers.base import Cloud
 from imagenet18.providers.survey import size_in_store
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
 from imagenet18.recipe.estimate import Basis
-from imagenet18.recipe.flags import parse_flags, to_flags
-from imagenet18.recipe.settings import TrainConfig
+from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import with_data_warnings
 from imagenet18.text import warn
 from imagenet18.training_tools import call_tool
-from imagenet18.views.comparison import Candidate, comparison_document, print_comparison
-from imagenet18.views.estimate import estimate_document, print_estimate
+from imagenet18.views.history import Candidate, comparison_document, print_comparison
+from imagenet18.views.plan import estimate_document, print_estimate
 
 _COMPARED_SIZES = (1, 4, 8, 16)
 # Values that suit the other schedules' SGD would spoil `sprint`, or be refused by it.

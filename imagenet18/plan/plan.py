@@ -1,10 +1,12 @@
-"""The plan: everything that a launch will do, decided before it does any of it."""
+"""The plan: all that a launch will do, decided before it does any, and the job made from it."""
 
+import os
+import posixpath
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from imagenet18.formats.attempts import Attempt
-from imagenet18.formats.job import COMPILE_CACHE_VARIABLE
+from imagenet18.formats.job import COMPILE_CACHE_VARIABLE, PIP_LINK, Command, Job, NodeSpec, command
 from imagenet18.paths import GENERATED_DATA
 from imagenet18.plan.budget import Budget, Spent, job_time_limit, make_budget
 from imagenet18.plan.fleet import Fleet
@@ -16,13 +18,13 @@ from imagenet18.plan.forecast import (
     hardware_key,
     possible_extensions,
 )
-from imagenet18.plan.options import Options
-from imagenet18.plan.script_options import parse_env
+from imagenet18.plan.options import Options, parse_env, seconds_in
 from imagenet18.plan.training import Training, schedule_warnings
 from imagenet18.plan.workload import Workload, script_notes
 from imagenet18.recipe.catalog import PUBLISHED, Evidence
-from imagenet18.recipe.flags import parse_flags
+from imagenet18.recipe.rings import STRIPING_ENV, nccl_rings
 from imagenet18.recipe.schedule import Epoch
+from imagenet18.recipe.settings import parse_flags
 from imagenet18.store import is_url
 from imagenet18.text import duration, plural
 
@@ -34,6 +36,7 @@ _NEVER_EXTENDED = (
     "--extensions does nothing here. It needs a target that ends the run, "
     "and a final decay that starts after epoch 0."
 )
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -195,3 +198,66 @@ def _budget_warnings(budget: Budget, expected: Forecast) -> list[str]:
     if budget.seconds < max(expected.seconds_with_extensions, if_slow):
         return [f"{budget.reason} will not reach the end if the run is slow or misses its target."]
     return []
+
+
+def master_address(plan: Plan) -> str:
+    alone = plan.fleet.machines == 1
+    return plan.options.master_addr or (LOOPBACK if alone else plan.fleet.nodes[0].address)
+
+
+def job_of(plan: Plan, run_id: str) -> Job:
+    """Returns all of the job that is the same on every provider."""
+    fleet, options, workload = plan.fleet, plan.options, plan.workload
+    nodes = [NodeSpec(node.python, _node_env(plan, n)) for n, node in enumerate(fleet.nodes)]
+    return Job(
+        run_id=run_id,
+        machines=fleet.machines,
+        nodes=nodes[:1] if nodes.count(nodes[0]) == len(nodes) else nodes,
+        argv=workload.argv,
+        launcher="launch" if options.launcher == "launch" else "run",
+        processes=fleet.gpus_per_machine,
+        on_gpu=fleet.on_gpu,
+        script=workload.script,
+        results=workload.logdir,
+        env=parse_env(options.env),
+        secret_names=list(options.secret),
+        has_code=bool(workload.code),
+        needs_weights=bool(workload.weights),
+        files={name: content.decode() for name, content in workload.files.items()},
+        packages=list(workload.packages),
+        pip=list(options.pip),
+        master_addr=master_address(plan),
+        first_attempt=plan.attempt,
+        max_restarts=options.max_restarts,
+        stall_seconds=None if workload.script else seconds_in(options.stall_timeout),
+    )
+
+
+def node_commands(plan: Plan) -> list[Command]:
+    job = job_of(plan, "")
+    return [command(job, rank, plan.attempt) for rank in range(job.machines)]
+
+
+def _node_env(plan: Plan, rank: int) -> dict[str, str]:
+    fleet, node, workload = plan.fleet, plan.fleet.nodes[rank], plan.workload
+    env: dict[str, str] = {}
+    if plan.options.rings != "none" and fleet.machines > 1:
+        rings = nccl_rings(fleet.machines, fleet.gpus_per_machine)
+        env |= {"NCCL_RINGS": rings, "NCCL_SINGLE_RING_THRESHOLD": "10"}
+        env |= STRIPING_ENV if plan.training and plan.training.settings.striped else {}
+    env["NCCL_DEBUG"] = "WARN"
+    if name := node.interface:  # or NCCL may pick a container's bridge, and gloo the loopback
+        env |= {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name}
+    theirs = parse_env(plan.options.env)
+    if not workload.script and fleet.on_gpu and "NCCL_DEBUG" not in theirs:
+        env["IMAGENET18_NCCL_LOG"] = "1"  # the trainer may raise the level, to learn the transport
+    ours = [
+        "setup_scripts/loopback" if master_address(plan) == LOOPBACK and rank == 0 else "",
+        workload.env.get("PYTHONPATH", ""),
+        PIP_LINK if plan.options.pip else "",
+        *node.env.get("PYTHONPATH", "").split(os.pathsep),
+    ]
+    base = ".." if workload.script else ""  # a script runs one folder down
+    paths = [posixpath.join(base, path) for path in ours if path] + [theirs.get("PYTHONPATH", "")]
+    env |= node.env | workload.env | theirs
+    return env | ({"PYTHONPATH": os.pathsep.join(filter(None, paths))} if any(paths) else {})

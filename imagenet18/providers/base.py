@@ -15,10 +15,9 @@ from imagenet18.formats.job import CompileCacheSpec, DataSpec, Job
 from imagenet18.formats.record import Handle, Node, RunRecord
 from imagenet18.formats.states import NodeStatus
 from imagenet18.formats.transitions import Restarted, RunEvent
-from imagenet18.plan.commands import job_of
 from imagenet18.plan.fleet import DataSize, Finding, Fleet, Spec
 from imagenet18.plan.options import Options
-from imagenet18.plan.plan import Plan
+from imagenet18.plan.plan import Plan, job_of
 from imagenet18.providers.survey import size_in_store
 from imagenet18.store import is_url
 from imagenet18.store.base import Store

@@ -13,9 +13,8 @@ from imagenet18.errors import UsageError
 from imagenet18.formats.job import Job
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.paths import GENERATED_DATA, absolute, home
-from imagenet18.plan.commands import LOOPBACK
 from imagenet18.plan.fleet import Finding, Fleet, NodeConfig, Spec, describe_nodes
-from imagenet18.plan.plan import Plan
+from imagenet18.plan.plan import LOOPBACK, Plan
 from imagenet18.providers.base import Launch, Log, RunContext, User
 from imagenet18.providers.data import packs_folder, stage, with_moved_pack
 from imagenet18.providers.deploy import relative_results

@@ -37,7 +37,7 @@ from imagenet18.providers.deploy import (
 )
 from imagenet18.remote.connection import Connection
 from imagenet18.remote.endpoint import Endpoint, openssh_command
-from imagenet18.remote.network import HostInfo
+from imagenet18.remote.hosts import HostInfo
 from imagenet18.store import results
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore

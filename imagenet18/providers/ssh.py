@@ -25,8 +25,14 @@ from imagenet18.providers.nodes import (
 from imagenet18.providers.survey import size_on_node
 from imagenet18.recipe.rings import MAX_GPUS_PER_MACHINE
 from imagenet18.remote.endpoint import Endpoint, resolve
-from imagenet18.remote.hosts import Host, parse_host, read_hosts
-from imagenet18.remote.network import HostInfo, cluster_addresses, interface_of
+from imagenet18.remote.hosts import (
+    Host,
+    HostInfo,
+    cluster_addresses,
+    interface_of,
+    parse_host,
+    read_hosts,
+)
 
 _MOST_NAMED = 4
 

@@ -7,7 +7,7 @@ import pytest
 from torch.distributed import launch, run
 from torch.distributed.elastic.utils import macros
 
-from imagenet18.plan.commands import node_commands
+from imagenet18.plan.plan import node_commands
 from imagenet18.providers import get_provider, load_options
 from imagenet18.runs.planning import Planner
 from training.args import parse_args

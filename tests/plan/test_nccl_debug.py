@@ -6,7 +6,7 @@ import pytest
 
 from imagenet18.cli.bench import network_document, print_network
 from tests.support.script import SCRIPT
-from training.distributed import transport
+from training.distributed import world
 
 INIT_LOG = """\
 a:1:1 [0] NCCL INFO NET/OFI Initializing aws-ofi-nccl 1.22.0
@@ -28,20 +28,20 @@ def test_a_script_shows_nccls_warnings(cli):
 def test_the_trainer_logs_to_a_file_and_repeats_the_warnings(cli, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", planned_env(cli))
     assert os.environ["NCCL_DEBUG"] == "WARN"
-    with pytest.raises(RuntimeError), transport.logging_nccl_to(log := tmp_path / "new/nccl.log"):
+    with pytest.raises(RuntimeError), world.logging_nccl_to(log := tmp_path / "new/nccl.log"):
         assert (os.environ["NCCL_DEBUG"], os.environ["NCCL_DEBUG_FILE"]) == ("INFO", str(log))
-        assert transport.read_transport(log) is None
+        assert world.read_transport(log) is None
         log.write_text(INIT_LOG)
         raise RuntimeError("NCCL did not start")
     assert capsys.readouterr().err.splitlines() == [INIT_LOG.splitlines()[2]]
-    assert transport.read_transport(log) == "Socket"
+    assert world.read_transport(log) == "Socket"
 
 
 @pytest.mark.parametrize("setting", ["NCCL_DEBUG=WARN", "NCCL_DEBUG_FILE=mine.log"])
 def test_the_users_own_setting_is_left_alone(cli, tmp_path, monkeypatch, setting):
     planned = planned_env(cli, "--env", setting)
     monkeypatch.setattr(os, "environ", dict(planned))
-    with transport.logging_nccl_to(tmp_path / "nccl.log"):
+    with world.logging_nccl_to(tmp_path / "nccl.log"):
         assert os.environ == planned
 
 

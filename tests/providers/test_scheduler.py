@@ -12,7 +12,7 @@ from imagenet18.formats.attempts import Attempt, should_restart
 from imagenet18.formats.job import Job, command
 from imagenet18.formats.record import Node, RunRecord
 from imagenet18.formats.states import NodeStatus, State
-from imagenet18.plan.commands import node_commands
+from imagenet18.plan.plan import node_commands
 from imagenet18.providers import load_options
 from imagenet18.providers.scheduler import JobState, batch_job
 from imagenet18.runs import models

@@ -7,7 +7,7 @@ from pathlib import Path
 import paramiko
 import pytest
 
-from imagenet18.remote.network import cluster_addresses
+from imagenet18.remote.hosts import cluster_addresses
 from imagenet18.remote.paramiko_client import BufferedChannel
 from tests.rig.sandbox import LOGIN, make_key
 from tests.support.cli import wait_for

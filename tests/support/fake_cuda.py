@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from imagenet18.formats.heartbeat import HeartbeatWriter
+from imagenet18.formats.states import HeartbeatWriter
 from imagenet18.recipe.settings import OPTIMIZERS, combine
 from training.args import parse_args
 from training.build import build_trainer
@@ -184,8 +184,8 @@ def stand_ins(watch, written, model):
         "training.devices.cuda.CudaDevice.capture": watch.capture,
         "training.devices.cuda.CudaDevice.synchronize": MagicMock(),
         # These compare values, which fake tensors lack.
-        "training.engine.graph_check._require": MagicMock(),
-        "training.engine.graph_check._time": lambda action, world: 1,
+        "training.engine.graphs._require": MagicMock(),
+        "training.engine.graphs._time": lambda action, world: 1,
         "training.distributed.world.World.all_gather_text": lambda world, text: [text],
         # In this thread, since a dispatch mode sees no other.
         "training.checkpoint.files.BackgroundWriter.start": lambda writer, write: write(),

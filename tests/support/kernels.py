@@ -11,8 +11,7 @@ from torch import nn
 from torch.nn.functional import max_pool2d
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
-from training.kernels.batch_norm import batch_norm, batch_norm_and_fork
-from training.kernels.resnet import FusedResNet
+from training.kernels.resnet import FusedResNet, batch_norm, batch_norm_and_fork
 
 CASES = ("plain", "relu", "fork", "residual", "pool")
 

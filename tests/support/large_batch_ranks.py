@@ -144,7 +144,7 @@ def overlapped(world, **settings):
             engine.end_step()
         return torch.cat([t.flatten() for t in flat_state(engine).values()]), early
 
-    with patch("training.engine.graph_check._time", lambda action, _: action() or 1):
+    with patch("training.engine.graphs._time", lambda action, _: action() or 1):
         (ours, early), (plain, plain_early) = trained(True), trained(False)
     return [largest_difference(world, ours, plain), early, plain_early]
 

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from imagenet18.formats.heartbeat import HeartbeatWriter, Stage
+from imagenet18.formats.states import HeartbeatWriter, Stage
 from tests.support.datasets import SMALL_ARCH
 from training.args import parse_args
 from training.build import train

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from imagenet18.formats.heartbeat import HeartbeatWriter
+from imagenet18.formats.states import HeartbeatWriter
 from tests.rig.hub import MEAN
 from tests.support.cli import ROOT, read_events
 from training.args import parse_args

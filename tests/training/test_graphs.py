@@ -103,7 +103,7 @@ def test_graphed_steps_follow_the_rate_and_momentum_and_skip_an_overflow(name, d
         assert skipped == [0, 1, 0, 0, 0]
         return flat_weights(engine)
 
-    monkeypatch.setattr("training.engine.graph_check._time", lambda action, _: action() or 1)
+    monkeypatch.setattr("training.engine.graphs._time", lambda action, _: action() or 1)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_close(trained(True), trained(False), atol=1e-6 if device == "cpu" else 1e-4, rtol=0)
 

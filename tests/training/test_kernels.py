@@ -53,7 +53,7 @@ def test_on_a_gpu_they_equal_torchs_operations(shape):
 def test_the_check_keeps_sound_kernels_and_falls_back_from_a_wrong_one(arch, monkeypatch):
     from training.kernels import resnet
 
-    monkeypatch.setattr("training.engine.graph_check._time", lambda action, _: action() or 1)
+    monkeypatch.setattr("training.engine.graphs._time", lambda action, _: action() or 1)
     config = TrainConfig(precision="fp16", cuda_graphs=True)
     engine = Engine(build_model(arch, 10, init_bn0=True), config, World(choose_device("cuda", 0)))
     assert engine.capture_graph(32, 64).problems == {}

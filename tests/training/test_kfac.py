@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from imagenet18.errors import UsageError
-from imagenet18.formats.heartbeat import HeartbeatWriter
+from imagenet18.formats.states import HeartbeatWriter
 from imagenet18.recipe.settings import TrainConfig
 from tests.support.cli import read_events
 from tests.support.datasets import SMALL_ARCH
@@ -197,7 +197,7 @@ def test_the_loss_scale_does_not_reach_the_factors():
 def test_only_steps_that_leave_the_factors_alone_replay_a_graph():
     device = ReplayingDevice()
     graphed, eager = small_engine(World(device), optimizer="kfac"), small_engine(optimizer="kfac")
-    with patch("training.engine.graph_check._time", return_value=1):
+    with patch("training.engine.graphs._time", return_value=1):
         assert graphed.capture_graph(8, 9).graphs
     device.replays = 0
     for engine in (graphed, eager):

@@ -11,8 +11,12 @@ from imagenet18.recipe.settings import COMPRESSIONS
 from tests.support.engines import batch, flat_state, small_engine
 from training.devices import choose_device
 from training.distributed.adasum import AdasumReducer
-from training.distributed.transport import logging_nccl_to, read_transport, slow_transport_warning
-from training.distributed.world import World
+from training.distributed.world import (
+    World,
+    logging_nccl_to,
+    read_transport,
+    slow_transport_warning,
+)
 from training.machine import cores_to_bind
 
 
@@ -92,8 +96,8 @@ def test_one_rank_with_each_reducer_trains_as_a_process_alone(one_rank, monkeypa
             engine.end_step()
         return world.device.snapshot(flat_state(engine))()
 
-    monkeypatch.setattr("training.engine.graph_check._time", lambda action, _: action() or 1)
-    monkeypatch.setattr("training.distributed.buckets.FIRST_BUCKET_BYTES", 400)
+    monkeypatch.setattr("training.engine.graphs._time", lambda action, _: action() or 1)
+    monkeypatch.setattr("training.distributed.gradients.FIRST_BUCKET_BYTES", 400)
     alone, ours = trained(World(one_rank.device)), trained(one_rank)
     torch.testing.assert_close(ours, alone, atol=2e-3, rtol=0)
     assert not torch.equal(ours["/model/0.weight"], flat_state(small_engine())["/model/0.weight"])

@@ -19,7 +19,7 @@ from tests.support.trainer import assert_identical, train_here, weights
 from training.__main__ import _share_compile_cache
 from training.args import parse_args
 from training.data import sampler
-from training.distributed.buckets import backward
+from training.distributed.gradients import backward
 from training.distributed.world import World
 from training.engine.compiling import compile_call
 from training.engine.engine import Engine

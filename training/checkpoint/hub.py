@@ -9,7 +9,7 @@ from typing import Any
 from imagenet18.errors import Error, UsageError, suggest
 from imagenet18.text import warn
 from training.data.names import is_imagenet
-from training.extras import needing
+from training.errors import needing
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"

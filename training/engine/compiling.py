@@ -6,10 +6,11 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +18,10 @@ from imagenet18 import bundle
 from imagenet18.formats import locks
 from imagenet18.recipe.schedule import Epoch
 from imagenet18.recipe.settings import TrainConfig
-from training.distributed.buckets import BUCKET_BYTES, FIRST_BUCKET_BYTES
+from training.devices import choose_device
+from training.distributed.gradients import BUCKET_BYTES, FIRST_BUCKET_BYTES
 from training.distributed.world import World
+from training.models import build_model
 
 Call = Callable[[nn.Module, Tensor], Tensor]
 Backend = Callable[[Any, list[Any]], Any]
@@ -82,3 +85,41 @@ def _inductor(graph: Any, inputs: list[Any]) -> Any:
     at_once = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
     with locks.first_alone(lock), at_once:
         return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
+class _CompiledError(Exception):
+    """Ends a call before it allocates activations on a GPU that a rank is training on."""
+
+
+def precompile(
+    arch: str,
+    classes: int,
+    blurpool: bool,
+    precision: str,
+    device: str,
+    split: bool,
+    threads: int,
+    shapes: list[list[int]],
+) -> dict[str, Any]:
+    """Compiles a model's training shapes into Inductor's cache, without running them."""
+    torch.set_num_threads(threads)  # a CPU's kernels are written for that many
+    processor = choose_device(device, local_rank=0)
+    processor.autotune(True)
+    model = build_model(arch, classes, blurpool=blurpool).to(processor.target)
+    call = compile_call(split, _without_running)
+    for batch, size in shapes:
+        images = processor.images(np.zeros((batch, size, size, 3), np.uint8))
+        with processor.autocast(precision), suppress(_CompiledError):
+            call(model, images)
+    return {"shapes": shapes}
+
+
+def _without_running(backend: Backend) -> Backend:
+    def refuse_to_run(*_: object) -> NoReturn:
+        raise _CompiledError
+
+    def compile_only(graph: Any, inputs: list[Any]) -> Any:
+        backend(graph, inputs)
+        return refuse_to_run
+
+    return compile_only

@@ -13,19 +13,20 @@ from torch.futures import Future
 from imagenet18.recipe.settings import TrainConfig
 from training.checkpoint.weights import load_weights
 from training.distributed.adasum import AdasumReducer
-from training.distributed.buckets import (
+from training.distributed.gradients import (
     Bucket,
     FlatGradients,
+    MeanReducer,
+    Reducer,
     backward,
     backward_order,
     cut_into_buckets,
+    ring_groups,
 )
-from training.distributed.gradients import MeanReducer, Reducer, ring_groups
 from training.distributed.world import World
-from training.engine import graph_check
+from training.engine import graphs
 from training.engine.compiling import Call, call_model, compile_call
-from training.engine.graph_check import GraphCheck, StepGraphs
-from training.engine.graphs import GraphedPass
+from training.engine.graphs import GraphCheck, GraphedPass, StepGraphs
 from training.engine.loss import PassInputs, mix, score, training_loss
 from training.engine.optimizer import CombinedOptimizer, OverlappedOptimizer
 from training.engine.update import WeightUpdate
@@ -151,8 +152,8 @@ class Engine:
         candidates = {"a CUDA graph": partial(self._capture, inputs, fused=False)}
         if not self._config.compile and can_fuse(self.model, self._device):
             candidates = {"fused kernels": partial(self._capture, inputs, fused=True)} | candidates
-        with graph_check.nonzero_weights(self.model):
-            check = graph_check.first_sound(candidates, run_pass, self._world)
+        with graphs.nonzero_weights(self.model):
+            check = graphs.first_sound(candidates, run_pass, self._world)
         self._discard_gradients()
         self._graphs = check.graphs
         return check
@@ -236,7 +237,7 @@ class Engine:
     def _capture(self, inputs: PassInputs, fused: bool) -> StepGraphs:
         """Captures a step and checks it on `inputs`, which differ from those that it captures."""
         self._discard_gradients()
-        stages = graph_check.capture_update(self._update, self._config.momentum, self._device)
+        stages = graphs.capture_update(self._update, self._config.momentum, self._device)
         example = self._random_inputs(len(inputs.images), inputs.images.shape[2], seed=1)
         forward = partial(self._forward, self._call)
         graph = GraphedPass(self.model, forward, example, self.gradients, self._device, fused)
@@ -247,7 +248,7 @@ class Engine:
             images = inputs.images * (1 + error * torch.randn_like(inputs.images))
             nudged = self._trial(inputs._replace(images=images), None)
         self._trial(inputs, graph)  # a graph that keeps anything is right the first time
-        graph_check.check_pass(self._trial(inputs, graph), expected, nudged)
+        graphs.check_pass(self._trial(inputs, graph), expected, nudged)
         return StepGraphs(graph, stages)
 
     def _trial(self, inputs: PassInputs, graph: GraphedPass | None) -> list[Tensor]:
@@ -255,7 +256,7 @@ class Engine:
         self._discard_gradients()
         self._device.seed(0)
         before = self.bn_stats.get()
-        with graph_check.restoring(self.model.buffers()):
+        with graphs.restoring(self.model.buffers()):
             scored = self._run_pass(inputs, False, graph, self._call)
             change = self.bn_stats.get() - before
         return [scored, change, *(view.clone() for view in self.gradients.views.values())]

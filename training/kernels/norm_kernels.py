@@ -1,4 +1,4 @@
-"""The Triton kernels of `training.kernels.batch_norm`.
+"""The Triton kernels of `training.kernels.resnet`.
 
 A channels-last tensor is a matrix here, with a row for each pixel, and a program works on tiles of
 ROWS x COLUMNS. Sums go through one partial sum for each program, so their order is fixed. They run

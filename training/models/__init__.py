@@ -15,7 +15,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from imagenet18 import bundle
 from imagenet18.errors import UsageError
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
-from training.extras import needing
+from training.errors import needing
 from training.models._antialiasing import add_blurpool
 
 # Left alone, these two return auxiliary logits in training, and warn about their initialisation.

@@ -13,24 +13,24 @@ from collections.abc import Iterator
 from imagenet18.agent.redaction import redact_text
 from imagenet18.errors import Error
 from imagenet18.signals import die_with_parent
-from training.extras import importing, needing
+from training.errors import importing, needing
 
 # Each tool's module, and the extra that it needs.
 _TOOLS = {
-    "survey": ("survey", "data"),
-    "prepare": ("prepare", "data"),
-    "link_or_pack": ("prepare", "data"),
-    "check": ("check", "data"),
-    "bench_loader": ("bench_loader", "data"),
-    "check_node": ("check_node", "train"),
-    "check_model": ("models", "train"),
-    "check_weights": ("models", "train"),
-    "merge_settings": ("models", "train"),
-    "export": ("models", "train"),
-    "evaluate": ("score", "train"),
-    "predict": ("score", "train"),
-    "precompile": ("precompile", "train"),
-    "time_steps": ("time_steps", "train"),
+    "survey": ("tools.prepare", "data"),
+    "prepare": ("tools.prepare", "data"),
+    "link_or_pack": ("tools.prepare", "data"),
+    "check": ("tools.check", "data"),
+    "bench_loader": ("tools.check", "data"),
+    "check_node": ("tools.check_node", "train"),
+    "check_model": ("tools.models", "train"),
+    "check_weights": ("tools.models", "train"),
+    "merge_settings": ("tools.models", "train"),
+    "export": ("tools.models", "train"),
+    "evaluate": ("tools.score", "train"),
+    "predict": ("tools.score", "train"),
+    "precompile": ("engine.compiling", "train"),
+    "time_steps": ("bench", "train"),
 }
 
 
@@ -42,7 +42,7 @@ def main(tool: str) -> int:
     try:
         with needing(extra):
             with importing():
-                module = importlib.import_module(f"training.tools.{name}")
+                module = importlib.import_module(f"training.{name}")
             answer = getattr(module, tool)(**arguments)
             if isinstance(answer, Iterator):
                 for item in answer:

@@ -1,5 +1,12 @@
-"""Verifies a dataset, by a pack's checksums or by decoding every image, and draws its crops."""
+"""Inspects a dataset: verifies it, draws its crops, and measures the loader on it."""
 
+import os
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +18,18 @@ from imagenet18.formats import pack
 from imagenet18.formats.files import replacing
 from imagenet18.formats.pack import Manifest
 from imagenet18.progress import progress
+from imagenet18.recipe.catalog import load_schedule
+from imagenet18.recipe.schedule import Epoch, phase_starts, resolve
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.store import is_url, open_store
 from imagenet18.text import warn
-from training.data import crops, names
+from training.data import crops, loader, names
+from training.data.batches import BatchSpec, train_specs
 from training.data.classes import find_splits
-from training.data.datasets import open_parts
-from training.data.packed import read_manifest
-from training.data.source import Images, Integers, Pixels, Split
+from training.data.datasets import open_for_training, open_parts
+from training.data.loader import load
+from training.data.packed import PackedImages, read_manifest
+from training.data.source import Dataset, Images, Integers, Pixels, Split
 from training.data.trees import Disk
 from training.packing import encoding
 from training.packing.layout import ReadOptions
@@ -28,6 +40,8 @@ _CELL, _CAPTION = 128, 16  # pixels
 _COLUMNS, _ROWS = 8, 3  # of each split
 _CELLS = _COLUMNS * _ROWS
 _HALVES: dict[Split, str] = {"train": "train", "validation": "val"}
+_MOST_IMAGES = 4096  # far more than a processor's cache holds, and few enough to keep decoded
+_BATCH = 128
 
 
 def check(
@@ -128,3 +142,64 @@ def _crops(images: Images, indices: Integers, split: Split) -> Pixels:
     pixels = np.empty((len(indices), _CELL, _CELL, 3), np.uint8)
     images.render(indices, chosen, pixels)
     return pixels
+
+
+def bench_loader(data: str, schedule: str, workers: int, seconds: float) -> dict[str, Any]:
+    """Measures the images that the loader delivers a CPU-second, its workers included."""
+    loaded = load_schedule(schedule)
+    epochs = resolve(loaded, loaded.tuned_world or 1)
+    phases = []
+    for epoch in phase_starts(epochs):
+        if epoch.data.keep_dl:
+            continue
+        dataset = open_for_training(data, (epoch,))
+        images = dataset.parts["train", epoch.data.trndir]
+        epoch = replace(epoch, world=1, batch=_BATCH, passes=1)
+        speeds = {"jpeg": images_per_cpu_second(dataset, epoch, workers, seconds)}
+        if isinstance(images, PackedImages):
+            keep_decoded(images)
+            speeds["decoded"] = images_per_cpu_second(dataset, epoch, workers, seconds)
+        phases += [
+            {"size": epoch.data.size, "mode": mode, "images_per_cpu_second": speed}
+            for mode, speed in speeds.items()
+        ]
+    return {"workers": workers, "phases": phases}
+
+
+def keep_decoded(images: PackedImages) -> None:
+    path = loader.reserve_shared(1)
+    os.truncate(path, images.decoded_bytes)  # sparse: only what is touched takes room
+    images.keep_decoded_in(path)
+    path.unlink()
+
+
+def images_per_cpu_second(dataset: Dataset, epoch: Epoch, workers: int, seconds: float) -> float:
+    images = min(dataset.count("train"), _MOST_IMAGES)
+
+    def deliver(passes: Iterator[int], seconds: float) -> int:
+        def specs() -> Iterator[BatchSpec]:
+            for number in passes:
+                shuffled = replace(epoch, number=number)
+                yield from train_specs(
+                    shuffled, images, range(0, images, epoch.batch), 0, TrainConfig()
+                )
+
+        delivered = 0
+        size = epoch.batch * epoch.data.size**2 * 3
+        end = time.monotonic() + seconds
+        with closing(load(dataset.parts, specs(), workers, size, size)) as batches:
+            for _, _, labels in batches:
+                delivered += len(labels)
+                if time.monotonic() > end:
+                    break
+        return delivered
+
+    deliver(iter([0]), float("inf"))  # fills the page cache, and any cache of ours
+    began = _cpu_seconds()
+    return deliver(count(1), seconds) / (_cpu_seconds() - began)
+
+
+def _cpu_seconds() -> float:
+    """Returns the CPU time of this process and of its children that have ended."""
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)

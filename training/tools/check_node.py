@@ -10,7 +10,7 @@ from typing import Any
 
 from imagenet18.errors import UsageError
 from imagenet18.formats.job import INITIAL_WEIGHTS
-from training.extras import missing
+from training.errors import missing
 from training.machine import wait_for_fabric_manager
 
 

@@ -22,9 +22,9 @@ from training.checkpoint.weights import (
     settings_beside,
     sidecar_of,
 )
-from training.extras import needing
-from training.inference import eval_config_of, output_names
+from training.errors import needing
 from training.models import MissingPackageError, build_model
+from training.validation import eval_config_of, output_names
 
 
 def check_model(arch: str, phases: list[dict[str, Any]], partial: bool = False) -> dict[str, Any]:

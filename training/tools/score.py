@@ -34,11 +34,18 @@ from training.data.source import Dataset, Part, Pixels
 from training.data.trees import Disk
 from training.distributed.world import World
 from training.engine.loss import ranked
-from training.inference import CPU_BATCH, eval_config_of, output_names, ready_model
 from training.packing.layout import ReadOptions
 from training.packing.recognise import recognise
 from training.sharpness import load_sample, measure_sharpness
-from training.validation import all_sizes, classify, validate
+from training.validation import (
+    CPU_BATCH,
+    all_sizes,
+    classify,
+    eval_config_of,
+    output_names,
+    ready_model,
+    validate,
+)
 
 _PART: Part = ("validation", "")
 

@@ -47,7 +47,7 @@ from imagenet18.providers.data import DataUploader
 from imagenet18.providers.deploy import Deployment, check_wheelhouse
 from imagenet18.providers.nodes import RemoteProvider, lay_out, read_status
 from imagenet18.remote.endpoint import Endpoint
-from imagenet18.remote.network import interface_of
+from imagenet18.remote.hosts import interface_of
 from imagenet18.store.base import Store
 from imagenet18.store.s3 import S3Store
 
