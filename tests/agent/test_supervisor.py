@@ -42,7 +42,7 @@ def test_no_node_waits_for_a_save_when_another_stopped_before_starting_its_worke
 
 def test_a_deadline_holds_on_a_host_whose_clock_is_wrong(cli):
     ahead = time.time() + 86_400  # the launcher's time
-    job = shell_job(cli.folder, "sleep 999", deadline=ahead + 0.01, sent=ahead)
+    job = shell_job(cli.folder, "sleep 999", deadline=ahead, sent=ahead)
     agent = [sys.executable, "-m", "imagenet18.agent", "start"]
     subprocess.check_output(agent, input=job.encode(), cwd=cli.folder, env=cli.env)
     wait_for(lambda: not cli.processes(), 60)
