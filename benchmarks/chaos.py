@@ -149,7 +149,8 @@ class Scene:
             output = self.command.communicate()[0]
             (self.cli.folder / "said.txt").open("a").write(output)
             assert self.command.returncode in (0, -signal.SIGKILL) or "Error: " in output, output
-            assert "Traceback" not in output and "This is a bug" not in output, output
+            ours = "imagenet18/cli/" if self.is_script else "Traceback"  # a script prints its own
+            assert ours not in output and "This is a bug" not in output, output
         state = self.cli.json("status")["state"]
         if state in ("failed", "lost", "stopped"):
             self.command = self.cli.spawn("resume", "--yes", *self.detach)
