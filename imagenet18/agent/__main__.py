@@ -42,7 +42,7 @@ _KILL_SECONDS = 20
 def prefetch(job: Job) -> None:
     downloader.cancel_prefetch()
     if job.data and job.data.source:
-        _detached(lambda: locks.hold(downloader.PREFETCH_LOCK), lambda _: downloader.download(job))
+        _detached(lambda: locks.hold(Path(names.PREFETCH_LOCK)), lambda _: downloader.download(job))
     if cache := job.compile_cache:  # so that the agent finds it there, and need not wait
         _detached(lambda: None, lambda _: compile_cache.restore(cache, job.region))
     prepare.check_stores(job)

@@ -23,14 +23,13 @@ from imagenet18.agent.processes import kill_group, kill_holder
 from imagenet18.errors import Error, UnreachableError
 from imagenet18.formats import locks, pack
 from imagenet18.formats.files import atomic_write, replacing
-from imagenet18.formats.job import DATA_LINK, DataSpec, Job
+from imagenet18.formats.job import DATA_LINK, PREFETCH_LOCK, DataSpec, Job
 from imagenet18.signals import die_with_parent
 from imagenet18.store import list_data, open_store
 from imagenet18.store.folder import FolderStore
 from imagenet18.store.mirror import DataFile, copy_pack, pack_files
 from imagenet18.text import amount
 
-PREFETCH_LOCK = Path("prefetch.lock")
 _HEARTBEAT_FILE = Path("data-moving")
 _HUNG_SECONDS = 300  # longer than any one request, with its retries
 _TRIES = 8  # over about two minutes
@@ -97,14 +96,14 @@ class _File(NamedTuple):
 
 
 def cancel_prefetch() -> None:
-    while kill_holder(PREFETCH_LOCK):
+    while kill_holder(Path(PREFETCH_LOCK)):
         time.sleep(0.01)
 
 
 def finish_download(job: Job) -> None:
     """Waits for any prefetch, then downloads what is missing, and raises if that fails."""
     die_with_parent()
-    while locks.holder(PREFETCH_LOCK):
+    while locks.holder(Path(PREFETCH_LOCK)):
         time.sleep(0.2)
     download(job)
 

@@ -13,11 +13,12 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from imagenet18.formats.files import replacing
+from imagenet18.formats.job import EFA_FOLDER
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _INSTALLED = Path("/opt/amazon")
 _LIBRARIES = ("ofi-nccl/lib*/**/libnccl-net*.so", "efa/lib*/libfabric.so*")
-_LINK_FOLDER = Path("efa-lib")  # in the node's folder
+_LINK_FOLDER = Path(EFA_FOLDER)
 
 
 def prepare(env: Mapping[str, str], folder: Path) -> dict[str, str]:

@@ -15,11 +15,18 @@ from imagenet18.errors import Error
 from imagenet18.formats import job as names
 from imagenet18.formats import outputs
 from imagenet18.formats.job import Job
-from imagenet18.formats.outputs import WORKING, Baseline, Manifest, Stamp, manifest_name
+from imagenet18.formats.outputs import BESIDE, Baseline, Manifest, Stamp, manifest_name
 from imagenet18.store import listing, open_store, results
 from imagenet18.store.base import Store
 from imagenet18.store.folder import FolderStore
-from imagenet18.store.mirror import Checkpoints, Copy, is_checkpoint, mirror, move_obstacle
+from imagenet18.store.mirror import (
+    Checkpoints,
+    Copy,
+    is_checkpoint,
+    mirror,
+    move_obstacle,
+    set_attributes,
+)
 from imagenet18.store.results import Outputs
 
 _SCAN_SECONDS = 1
@@ -49,7 +56,7 @@ def repeat(task: Callable[[], object], what: str, pause: float, closed: threadin
 
 
 class ScriptFiles:
-    """What a script writes on this node, in IMAGENET18_RESULTS and in its working folder."""
+    """What a script writes on this node, in IMAGENET18_RESULTS, its working folder and `..`."""
 
     def __init__(self, job: Job, closed: threading.Event) -> None:
         self._job = job
@@ -143,7 +150,9 @@ class ScriptFiles:
         if not own.baseline:  # no script has run here, so all that `code/` holds was launched
             code = Outputs(self._disk, own.node, {}, Baseline(0, has_working=has_working)).stamps()
             launched = {path: stamp for path, stamp in code.items() if outputs.is_working(path)}
-            baseline = Baseline(0, copies=launched, has_working=has_working, restoring=True)
+            delivered = sorted(path.name for path in (folder / BESIDE).iterdir())
+            baseline = Baseline(0, copies=launched, has_working=has_working, delivered=delivered)
+            baseline = replace(baseline, restoring=True)
             own = replace(own, baseline=baseline)
             self._disk.write(outputs.baseline_name(own.node), baseline.encode())
         assert own.baseline
@@ -160,7 +169,7 @@ class ScriptFiles:
             if entry.stamp.link:
                 mirror(self._disk, self._disk, [copy])
             elif file.is_file():
-                os.utime(file, ns=(entry.stamp.modified_ns, entry.stamp.modified_ns))
+                set_attributes(file, entry.stamp)
         return own
 
     def _offered(self, held: list[Outputs]) -> dict[str, Path]:
@@ -210,8 +219,8 @@ class ScriptFiles:
         }
         since = {path: entry.since for path, entry in mine.items()}
         copies = {path: stamps[path] for path in present.keys() - mine.keys()}
-        has_working = own.baseline.has_working
-        baseline = Baseline(attempt, since, launched | copies, sorted(copies), has_working)
+        baseline = replace(own.baseline, attempt=attempt, since=since, restoring=False)
+        baseline = replace(baseline, copies=launched | copies, received=sorted(copies))
         own = Outputs(self._disk, own.node, mine, baseline)
         self._save(own)
         self._write_baseline(baseline)
@@ -229,7 +238,7 @@ class ScriptFiles:
         return {path: stamp for path, stamp in baseline.copies.items() if path not in received}
 
     def _copy_to_own(self, path: str, source: str, stamp: Stamp) -> Copy:
-        root = WORKING[:-1] if outputs.is_working(path) else names.output_name(self._job.node)
+        root = path.removesuffix(outputs.plain(path))[:-1] or names.output_name(self._job.node)
         return Copy(source, f"{root}/{outputs.plain(path)}", stamp, root)
 
     def _save(self, files: Outputs) -> None:

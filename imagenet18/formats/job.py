@@ -30,7 +30,8 @@ COMPILE_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 SIGNING_KEY_VARIABLE = "IMAGENET18_SIGNING_KEY"
 
 # In a node's folder.
-JOB_FILE, AGENT_LOCK = "job.json", "agent.lock"
+JOB_FILE, AGENT_LOCK, PREFETCH_LOCK = "job.json", "agent.lock", "prefetch.lock"
+EFA_FOLDER = "efa-lib"
 WORKERS_FOLDER = "workers"
 BARRIER_FILE = "barrier"  # in WORKERS_FOLDER: while it exists, the trainer waits after its imports
 IMPORT_SECONDS_FILE = "import-seconds"  # how long the node's first import of torch took

@@ -1,9 +1,11 @@
 """A script's files. Each node lists those that it wrote, and the lists are merged.
 
 Nodes share no disk, so a node's copy of another's file must not count as its own. A path in a list
-is one in IMAGENET18_RESULTS, or after WORKING, one in the script's working folder.
+is one in IMAGENET18_RESULTS; after WORKING, one in the script's working folder; and after BESIDE,
+one in the node's folder, which the script reaches as `..`.
 """
 
+import glob
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,13 +13,22 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self
 
 from imagenet18.errors import Error
+from imagenet18.formats import job as names
 from imagenet18.formats.files import decode, encode, known_fields
-from imagenet18.formats.job import CODE_FOLDER
 
 VERSION = 1
 RESULTS_FOLDER = "results"  # in the run's folder
 REPLACED_FOLDER = "results-replaced"  # a fetched file whose name is now a folder's, or the reverse
-WORKING = f"../{CODE_FOLDER}/"  # which leads from a node's results to its working folder
+BESIDE = "../"  # which leads from a node's results to its folder
+WORKING = f"{BESIDE}{names.CODE_FOLDER}/"
+_PREFIXES = {"working": WORKING, "beside": BESIDE, "files": ""}  # by their keys in a stored list
+_HOME_ORDER = ("files", "working", "beside")  # of their claims to a name in RESULTS_FOLDER
+# What the launcher, the agent and Slurm may add to a node's folder after the script has started.
+_LATER_IN_FOLDER = (
+    *(names.CODE_FOLDER, names.CODE_FILE, names.PACKAGES_LINK, names.PIP_LINK, names.CACHE_LINK),
+    *(names.WORKERS_FOLDER, names.IMPORT_SECONDS_FILE, names.EFA_FOLDER, names.PREFETCH_LOCK),
+    *(".*.part", "job-[0-9]*.sh", "job-[0-9]*.ids", "job-[0-9]*.starts", "slurm-[0-9]*.out"),
+)
 CACHES = ("__pycache__", ".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache")  # are left out
 # So much of the working folders comes home unasked. The rest may be a dataset.
 UNASKED_BYTES, UNASKED_FILES = 2 * 10**9, 10_000
@@ -29,6 +40,7 @@ class Stamp(NamedTuple):
     size: int
     modified_ns: int
     link: str = ""  # a link's target, from the root of its folder
+    executable: bool = False
 
 
 class Entry(NamedTuple):
@@ -51,6 +63,12 @@ class Baseline:
     received: list[str] = field(default_factory=list)  # those of the copies that are other nodes'
     has_working: bool = True  # False if node 0 has the same working folder, and lists it
     restoring: bool = False  # the folders are being filled, so only the node's list is exact
+    delivered: list[str] | None = None  # the names in the node's folder before any script ran
+
+    def skipped_beside(self) -> list[str]:
+        """Returns the patterns of what is in the node's folder and is no script's."""
+        ours = [*map(glob.escape, self.delivered or ()), *_LATER_IN_FOLDER]
+        return [*CACHES, *(f"/{pattern}" for pattern in ours)]
 
     def encode(self) -> bytes:
         return json.dumps(vars(self)).encode()
@@ -73,23 +91,24 @@ def baseline_name(node: int) -> str:
     return f".restored-{node}.json"
 
 
-def listed_nodes(names: Iterable[str]) -> list[int]:
-    """Returns the nodes whose manifests are among these names."""
-    numbers = {name: name.removeprefix("output-").removesuffix(".json") for name in names}
+def listed_nodes(files: Iterable[str]) -> list[int]:
+    """Returns the nodes whose manifests are among these files."""
+    numbers = {name: name.removeprefix("output-").removesuffix(".json") for name in files}
     nodes = {name: int(number) for name, number in numbers.items() if number.isdecimal()}
     return sorted(node for name, node in nodes.items() if name == manifest_name(node))
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    results = {path: entry for path, entry in manifest.items() if not is_working(path)}
-    working = {plain(path): entry for path, entry in manifest.items() if is_working(path)}
-    return encode({"files": results, "working": working}, VERSION)
+    content: dict[str, Manifest] = {key: {} for key in _PREFIXES}
+    for path, entry in manifest.items():
+        content[place_of(path)][plain(path)] = entry
+    return encode(content, VERSION)
 
 
 def decode_manifest(raw: bytes) -> Manifest:
     content = decode(raw, VERSION, "a node's list of results") if raw else {}
     manifest = {}
-    for key, prefix in (("files", ""), ("working", WORKING)):
+    for key, prefix in _PREFIXES.items():
         for path, (fields, *attempts) in content.get(key, {}).items():
             stamp = Stamp(*fields)
             if {"", ".."} & {*path.split("/"), *(stamp.link or ".").split("/")}:
@@ -98,13 +117,19 @@ def decode_manifest(raw: bytes) -> Manifest:
     return manifest
 
 
+def place_of(path: str) -> str:
+    """Returns `files`, `working` or `beside`."""
+    return next(key for key, prefix in _PREFIXES.items() if path.startswith(prefix))
+
+
 def is_working(path: str) -> bool:
-    return path.startswith(WORKING)
+    """True in the working folder, and beside it."""
+    return path.startswith(BESIDE)
 
 
 def plain(path: str) -> str:
     """Returns a path from the root of its own folder."""
-    return path.removeprefix(WORKING)
+    return path.removeprefix(_PREFIXES[place_of(path)])
 
 
 def updated(manifest: Manifest, baseline: Baseline, stamps: Mapping[str, Stamp]) -> Manifest:
@@ -140,9 +165,10 @@ def merge(manifests: Mapping[int, Manifest], prefer: int = 0) -> dict[str, int]:
 
 def home_folders(manifests: Mapping[int, Manifest]) -> dict[File, str]:
     """Places each node's current files in the run's folder. Where names clash, all are kept."""
-    files = sorted(current(manifests), key=lambda file: (is_working(file[1]), file))
+    ranks = {file: _HOME_ORDER.index(place_of(file[1])) for file in current(manifests)}
+    files = sorted(ranks, key=lambda file: (ranks[file], file))
     folders = {
-        (node, path): f"{'working' if is_working(path) else RESULTS_FOLDER}-node-{node}"
+        (node, path): f"{place_of(path) if is_working(path) else RESULTS_FOLDER}-node-{node}"
         for node, path in files
     }
     winners = _without_clashes({file: plain(file[1]) for file in files})

@@ -38,7 +38,7 @@ _SLOW_SECONDS = 1800  # as to install packages, or to list a million files on a 
 _AGENT = 'PYTHONPATH=packages${PYTHONPATH:+:$PYTHONPATH} exec "$0" -m imagenet18.agent "$1"'
 # Where no agent has started there is nothing to probe or to kill, and perhaps no code to do so.
 _IF_STARTED = (
-    f'[ -e "$0/{names.JOB_FILE}" ] || [ -e "$0/prefetch.lock" ] || exit 0; cd "$0" && "$@"'
+    f'[ -e "$0/{names.JOB_FILE}" ] || [ -e "$0/{names.PREFETCH_LOCK}" ] || exit 0; cd "$0" && "$@"'
 )
 _REMOVE = 'rm -rf -- "$1" && { [ ! -e "$0" ] || mv -- "$0" "$1"; } && rm -rf -- "$1"'
 _TRY_TO_WRITE = """

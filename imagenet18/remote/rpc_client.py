@@ -263,7 +263,7 @@ class RemoteStore(Store):
         for file in self.connection.ask(request, io.BytesIO(), io.BytesIO())["files"]:
             yield FileInfo(*file)
 
-    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, tuple[int, int, str]]:
+    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, listing.Stamp]:
         line, path = f'exec {self.connection.program} -IS - "$@"', f"{self.folder}/{folder}"
         source = Path(listing.__file__).read_bytes()
         result = self.connection.run(["sh", "-c", line, "sh", path, *skipped], None, source, 1800)

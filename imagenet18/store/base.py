@@ -8,6 +8,7 @@ from typing import IO, ClassVar, NamedTuple
 
 from imagenet18.errors import Error
 from imagenet18.formats.files import replacing
+from imagenet18.store import listing
 
 
 class MissingError(Error):
@@ -43,7 +44,7 @@ class Store(ABC):
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
 
-    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, tuple[int, int, str]]:
+    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, listing.Stamp]:
         """Lists a folder of a disk, as `listing.stamps` does."""
         raise NotImplementedError
 

@@ -36,7 +36,7 @@ class FolderStore(Store):
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
 
-    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, tuple[int, int, str]]:
+    def stamps(self, folder: str, skipped: Sequence[str] = ()) -> dict[str, listing.Stamp]:
         return listing.stamps(str(self.path / folder), skipped)
 
     def read(self, name: str, offset: int = 0, limit: int | None = None) -> bytes:

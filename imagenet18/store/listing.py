@@ -9,41 +9,58 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Dict, Optional, Sequence, Tuple
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 
 
-def stamp(root: str, path: str) -> tuple[int, int, str] | None:
-    """Returns a file's size and time, or the target of a link within `root`.
+Stamp = Tuple[int, int, str, bool]
 
-    A link to a file outside counts as that file. Anything else gives None.
+
+def stamp(root: str, path: str, skipped: Sequence[str] = ()) -> Optional[Stamp]:
+    """Returns a file's size, time and execute bit, or the target of a link within `root`.
+
+    A link to a file that is outside or `skipped` counts as that file. Anything else gives None.
     """
     file = Path(root, path)
     try:
         if file.is_symlink():
             target = os.path.relpath(os.path.realpath(file), os.path.realpath(root))
-            if target.partition("/")[0] != "..":
-                return 0, 0, target
+            if target.partition("/")[0] != ".." and not _is_skipped(target, skipped):
+                return 0, 0, target, False
         status = file.stat()
     except OSError as error:
         _raise_unless_gone(error)
         return None
-    return (status.st_size, status.st_mtime_ns, "") if stat.S_ISREG(status.st_mode) else None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return status.st_size, status.st_mtime_ns, "", bool(status.st_mode & stat.S_IXUSR)
 
 
-def stamps(root: str, skipped: Sequence[str]) -> dict[str, tuple[int, int, str]]:
-    """Stamps all that is under `root`, less the folders with a `skipped` name."""
+def stamps(root: str, skipped: Sequence[str]) -> Dict[str, Stamp]:
+    """Stamps all that is under `root`, less the folders with a `skipped` name.
+
+    One of those that begins with '/' is a pattern, for the files and folders in `root` itself.
+    """
     root, found = root.rstrip("/"), {}
     for parent, folders, files in os.walk(root, onerror=_raise_unless_gone):
-        folders[:] = [name for name in folders if name not in skipped]
         prefix = (parent + "/")[len(root) + 1 :]
+        folders[:] = [name for name in folders if not _is_skipped(f"{prefix}{name}/", skipped)]
+        files = [name for name in files if prefix or not _is_skipped(name, skipped)]
         for name in folders + files:  # a link to a folder is among the folders
-            version = stamp(root, prefix + name)
+            version = stamp(root, prefix + name, skipped)
             if version:
                 found[prefix + name] = version
     return found
+
+
+def _is_skipped(path: str, skipped: Sequence[str]) -> bool:
+    parts = path.split("/")
+    patterns = [each[1:] for each in skipped if each.startswith("/")]
+    in_skipped_folder = any(folder in skipped for folder in parts[:-1])
+    return in_skipped_folder or any(fnmatchcase(parts[0], pattern) for pattern in patterns)
 
 
 def _raise_unless_gone(error: OSError) -> None:

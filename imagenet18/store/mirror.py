@@ -85,7 +85,16 @@ def identify(source: Source, name: str, size: int) -> tuple[int, bytes]:
 def holds(folder: Path, copy: Copy) -> bool:
     """Whether a folder has this version of a script's file."""
     path = os.path.relpath(copy.target, copy.root)
-    return listing.stamp(str(folder / copy.root), path) == copy.stamp
+    found = listing.stamp(str(folder / copy.root), path)
+    # Some disks make every file executable.
+    return copy.stamp is not None and found in (copy.stamp, copy.stamp._replace(executable=True))
+
+
+def set_attributes(file: Path, stamp: Stamp) -> None:
+    if stamp.executable:
+        mode = file.stat().st_mode
+        file.chmod(mode | (mode & 0o444) >> 2)  # for whoever may read it
+    os.utime(file, ns=(stamp.modified_ns, stamp.modified_ns))
 
 
 def _download(source: Source, target: Store, copy: Copy, held: Checkpoints | None) -> bool:
@@ -115,7 +124,7 @@ def _place(source: Source, folder: Path, copy: Copy, stamp: Stamp) -> None:
             tmp.symlink_to(os.path.relpath(root / stamp.link, file.parent))
     else:
         source.download(copy.source, file)
-        os.utime(file, ns=(stamp.modified_ns, stamp.modified_ns))
+        set_attributes(file, stamp)
 
 
 def move_obstacle(root: Path, file: Path, aside: Path) -> None:

@@ -13,7 +13,15 @@ from typing import NamedTuple
 from imagenet18.errors import UnreachableError
 from imagenet18.formats import job as names
 from imagenet18.formats import outputs
-from imagenet18.formats.outputs import WORKING, Baseline, File, Manifest, Stamp, manifest_name
+from imagenet18.formats.outputs import (
+    BESIDE,
+    WORKING,
+    Baseline,
+    File,
+    Manifest,
+    Stamp,
+    manifest_name,
+)
 from imagenet18.formats.states import NodeStatus
 from imagenet18.parallel import in_parallel
 from imagenet18.store.base import Store
@@ -25,7 +33,9 @@ _LONGEST_KEY_BYTES = 700  # S3 allows 1,024, with the run's prefix
 
 def stored_name(store: Store, node: int, path: str) -> str:
     """Names a script's file in a store, or on a disk where no script is working on it."""
-    folder = f"working-{node}" if outputs.is_working(path) else names.output_name(node)
+    folder = names.output_name(node)
+    if outputs.is_working(path):
+        folder = f"{outputs.place_of(path)}-{node}"
     path = outputs.plain(path)
     if not store.is_disk and len(path.encode(errors="backslashreplace")) > _LONGEST_KEY_BYTES:
         return f"{folder}.long/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
@@ -66,6 +76,9 @@ class Outputs:
         if self.baseline and self.baseline.has_working:
             working = self.store.stamps(WORKING, outputs.CACHES)
             found |= {WORKING + path: stamp for path, stamp in working.items()}
+            if self.baseline.delivered is not None:
+                beside = self.store.stamps(BESIDE, self.baseline.skipped_beside())
+                found |= {BESIDE + path: stamp for path, stamp in beside.items()}
         return {path: Stamp(*stamp) for path, stamp in found.items()}
 
     def rescanned(self) -> "Outputs":

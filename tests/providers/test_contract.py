@@ -317,9 +317,16 @@ if (rank, attempt) == ("0", "1"):
     for path in (deep / "model", Path("config"), Path(os.environ["IMAGENET18_RESULTS"], "score")):
         path.write_text("new")
     Path("latest").symlink_to(deep)
+    for path in (Path("../out/results/tool"), Path(".cache/weights")):
+        path.parent.mkdir(parents=True)
+        path.write_text("new")
+    Path("../out/results/tool").chmod(0o755)
+    Path("best").symlink_to(".cache/weights")
     sys.exit("it crashes")
 if attempt != "1":
     seen = [Path(name).read_text() for name in ("latest/model", "config")]
+    assert Path("best").read_text() == Path("../out/results/tool").read_text() == "new"
+    assert os.stat("../out/results/tool").st_mode & 0o100
     seen.append(Path(os.environ["IMAGENET18_RESULTS"], "score").read_text())
     print(f"attempt {attempt} sees", *seen)
 time.sleep(999 * (attempt != "3"))
@@ -329,17 +336,16 @@ time.sleep(999 * (attempt != "3"))
     cli("launch", *fleet.options, *options)
     wait_for(lambda: cli("logs", "--all").stdout.count("attempt 2 sees new new new") == 2, pause=1)
     results = Path(cli.json("stop")["results"])
-    assert sorted(path.name for path in results.iterdir()) == [
-        "config",
-        "latest",
-        "score",
-        "猫" * 80,
-    ]
-    assert (results / "latest/model").read_text() == "new"
+    expected = ["best", "config", "latest", "out", "score", "猫" * 80]
+    assert sorted(path.name for path in results.iterdir()) == expected
+    for name in ("latest/model", "best", "out/results/tool"):
+        assert (results / name).read_text() == "new"
+    assert (results / "out/results/tool").stat().st_mode & 0o100
     cli("down")
     cli("resume", "--yes")
     assert cli("logs", "--all").stdout.count("attempt 3 sees new new new") == 2
     cli("down")
+    assert sorted(path.name for path in results.iterdir()) == expected
 
 
 def test_a_job_waits_in_a_queue_with_its_reason(cli, queue_fleet):

@@ -1,14 +1,18 @@
 """The request loop over a local program's pipes."""
 
+import ast
+import inspect
 import os
+import re
 import sys
 
 import pytest
 
 from imagenet18.errors import UnreachableError
 from imagenet18.parallel import in_parallel
-from imagenet18.remote import rpc_client
+from imagenet18.remote import host_info, rpc_client, rpc_server
 from imagenet18.remote.connection import RefusedError
+from imagenet18.store import listing
 
 
 class ProcessConnection(rpc_client.RpcConnection):
@@ -76,3 +80,12 @@ def test_a_silent_program_is_given_up_on(monkeypatch):
     monkeypatch.setattr(rpc_client.Stream, "timeout", 0.1)
     with pytest.raises(UnreachableError, match="did not answer"):
         through("sleep 600").run(["true"])
+
+
+@pytest.mark.parametrize("module", [host_info, rpc_server, listing])
+def test_what_is_sent_as_source_suits_python_3_6(module):
+    tree = ast.parse(inspect.getsource(module), feature_version=(3, 6))
+    nodes = list(ast.walk(tree))
+    subscripted = {ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript)}
+    assert not subscripted & {"dict", "list", "set", "tuple"}
+    assert not re.search(r"collections\.abc|\| None", ast.unparse(tree))
