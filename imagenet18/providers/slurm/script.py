@@ -38,7 +38,8 @@ port=$((20000 + SLURM_JOB_ID % 5000 * 2))
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
-status=$?
+status=$(($? & 255)) # bash gives -1 if a signal came just as srun ended
+trap '' TERM # Slurm signals every process, and must not end those below
 
 # The agents ask for a restart with status {restart}. Over 128, they were killed.
 ((status == {restart} || status > 128)) || exit "$status"

@@ -1,6 +1,7 @@
 """The batch script and Slurm's answers, with no cluster."""
 
 import math
+import os
 import re
 import subprocess
 import sys
@@ -66,6 +67,20 @@ def test_the_script_asks_by_node_and_repeats_the_cores_for_srun():
 def test_a_flag_is_added_replaced_or_removed(flags, added, removed):
     before, after = set(directives(max_hours=1)), set(directives(max_hours=1, sbatch=flags))
     assert (after - before, before - after) == (set(added), set(removed))
+
+
+def test_a_late_sigterm_does_not_stop_the_job_from_being_requeued(tmp_path):
+    programs = {
+        "srun": "exit 75",
+        "squeue": "kill -TERM 0; echo COMPLETING NodeDown N/A 0",  # as Slurm signals every process
+        "scontrol": 'echo "$@" >asked',
+    }
+    for name, line in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7"}
+    done = subprocess.run(["bash", "-c", script()], cwd=tmp_path, env=env, start_new_session=True)
+    assert (done.returncode, (tmp_path / "asked").read_text()) == (75, "requeue 7\n")
 
 
 def test_a_container_gets_its_own_python_and_flags_stay_text():
