@@ -13,7 +13,8 @@ from itertools import islice
 
 import torch
 
-from imagenet18.recipe.settings import combine, parse_flags
+from imagenet18.recipe.flags import parse_flags
+from imagenet18.recipe.settings import combine
 from training.args import make_args
 from training.data.datasets import open_for_training
 from training.data.sampler import keep_decoded, load_batches, plan_epochs

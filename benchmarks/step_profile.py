@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from imagenet18.recipe.settings import combine, parse_flags
+from imagenet18.recipe.flags import parse_flags
+from imagenet18.recipe.settings import combine
 from training.devices import choose_device
 from training.distributed.world import World
 from training.engine.engine import Engine

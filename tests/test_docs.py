@@ -7,8 +7,9 @@ import pytest
 import typer.main
 
 from imagenet18.cli.app import COMMANDS, build_app
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.parser import parse_schedule
-from imagenet18.recipe.settings import SCHEDULE_READERS, parse_flags
+from imagenet18.recipe.settings import SCHEDULE_READERS
 from tests.support.cli import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

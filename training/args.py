@@ -7,8 +7,9 @@ from typing import Any
 from imagenet18.errors import UsageError
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags
 from imagenet18.recipe.epochs import apply_config
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.schedule import Epoch, Schedule
-from imagenet18.recipe.settings import TrainConfig, check_frozen, override, parse_flags
+from imagenet18.recipe.settings import TrainConfig, check_frozen, override
 
 GPU_INDEX_VARIABLE = "IMAGENET18_GPU_INDEX"  # set if it is not the local rank
 

@@ -17,7 +17,7 @@ from imagenet18.plan.fleet import Spec
 from imagenet18.plan.options import READING, Options
 from imagenet18.providers import get_provider
 from imagenet18.recipe.catalog import builtin_names
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.text import print_table, say
 from imagenet18.training_tools import call_tool
 

@@ -10,8 +10,9 @@ from imagenet18.declarations import Scope
 from imagenet18.errors import Error, UsageError
 from imagenet18.json_output import error_keys, print_json
 from imagenet18.plan.fleet import Finding
-from imagenet18.plan.options import Options, read_secrets
+from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Plan
+from imagenet18.plan.script_options import read_secrets
 from imagenet18.providers import IMPLIED_BY, provider_like
 from imagenet18.providers.base import Launch, Provider
 from imagenet18.providers.survey import local_source

@@ -24,7 +24,8 @@ from imagenet18.providers.base import Cloud
 from imagenet18.providers.survey import size_in_store
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
 from imagenet18.recipe.estimate import Basis
-from imagenet18.recipe.settings import TrainConfig, parse_flags, to_flags
+from imagenet18.recipe.flags import parse_flags, to_flags
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import with_data_warnings
 from imagenet18.text import warn

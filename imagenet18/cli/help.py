@@ -53,7 +53,7 @@ def explain_usage_error(error: Any) -> UsageError:
     pointer = f"`{context.command_path} --help` lists the options"
     if not hasattr(error, "possibilities"):
         return UsageError(error.format_message(), pointer)
-    from imagenet18.recipe.settings import flag_names
+    from imagenet18.recipe.flags import flag_names
 
     name, parameters = error.option_name, context.command.get_params(context)
     if name in flag_names() and any(each.name == "trainer_flags" for each in parameters):

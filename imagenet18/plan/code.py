@@ -14,7 +14,8 @@ from pathspec import GitIgnoreSpec
 from imagenet18.documents import read_text
 from imagenet18.errors import UsageError
 from imagenet18.paths import absolute, home
-from imagenet18.plan.options import Options, check_for_secrets
+from imagenet18.plan.options import Options
+from imagenet18.plan.script_options import check_for_secrets
 from imagenet18.plan.workload import Code
 from imagenet18.text import amount, plural
 

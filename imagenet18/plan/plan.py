@@ -18,13 +18,14 @@ from imagenet18.plan.forecast import (
     hardware_key,
     possible_extensions,
 )
-from imagenet18.plan.options import Options, parse_env, seconds_in
+from imagenet18.plan.options import Options, seconds_in
+from imagenet18.plan.script_options import parse_env
 from imagenet18.plan.training import Training, schedule_warnings
 from imagenet18.plan.workload import Workload, script_notes
 from imagenet18.recipe.catalog import PUBLISHED, Evidence
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.rings import STRIPING_ENV, nccl_rings
 from imagenet18.recipe.schedule import Epoch
-from imagenet18.recipe.settings import parse_flags
 from imagenet18.store import is_url
 from imagenet18.text import duration, plural
 

@@ -25,6 +25,7 @@ from imagenet18.plan.workload import (
 from imagenet18.recipe.architectures import TIMM_PREFIX, is_users
 from imagenet18.recipe.catalog import QUICK, QUICK_IMAGES, is_for_imagenet
 from imagenet18.recipe.epochs import SMALL_BATCH, apply_config, few_steps_warning
+from imagenet18.recipe.flags import to_flags
 from imagenet18.recipe.schedule import IMAGENET_TRAIN_IMAGES, Epoch, Schedule, phase_starts
 from imagenet18.recipe.settings import (
     SMALLEST_CPU_BF16_SIZE,
@@ -32,7 +33,6 @@ from imagenet18.recipe.settings import (
     check_frozen,
     combine,
     override_notes,
-    to_flags,
 )
 from imagenet18.text import plural
 

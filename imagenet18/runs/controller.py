@@ -13,7 +13,8 @@ from imagenet18.formats.transitions import Fetched
 from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan
 from imagenet18.providers.base import Log, User
-from imagenet18.recipe.settings import parse_flags, target_of
+from imagenet18.recipe.flags import parse_flags
+from imagenet18.recipe.settings import target_of
 from imagenet18.runs.fetch import fetch, read_progress, upload_rescued
 from imagenet18.runs.planning import ResumePlanner, changed_options
 from imagenet18.runs.preflight import clear_for_launch

@@ -16,10 +16,11 @@ from imagenet18.errors import Error
 from imagenet18.formats.event_types import Start, read_events, select
 from imagenet18.formats.job import CODE_FILE, INITIAL_WEIGHTS
 from imagenet18.paths import absolute, is_model_name, located, names_a_file
-from imagenet18.plan.options import Options, parse_env, read_secrets
+from imagenet18.plan.options import Options
+from imagenet18.plan.script_options import parse_env, read_secrets
 from imagenet18.plan.workload import Code, InitialWeights
 from imagenet18.recipe.architectures import is_users
-from imagenet18.recipe.settings import parse_flags
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.runs import registry
 from imagenet18.runs.fetch import checkpoint_in, weights_of
 from imagenet18.runs.observe import observe

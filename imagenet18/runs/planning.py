@@ -16,8 +16,9 @@ from imagenet18.paths import absolute
 from imagenet18.plan.budget import Spent
 from imagenet18.plan.fleet import DataSize, Fleet, Spec
 from imagenet18.plan.forecast import GENERATED_SIZES, Measured, read_history
-from imagenet18.plan.options import Options, check_for_secrets, read_secrets
+from imagenet18.plan.options import Options
 from imagenet18.plan.plan import Past, Plan, make_plan
+from imagenet18.plan.script_options import check_for_secrets, read_secrets
 from imagenet18.plan.training import choose_settings, plan_training, trainer_workload
 from imagenet18.plan.workload import (
     DATA_PLACEHOLDER,
@@ -33,9 +34,10 @@ from imagenet18.providers.base import Provider
 from imagenet18.providers.survey import local_source, packing_arguments, read_manifest
 from imagenet18.recipe.catalog import default_schedule, schedule_from_flags, with_weights
 from imagenet18.recipe.epochs import reshaped
+from imagenet18.recipe.flags import flag_names, parse_flags
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Schedule
-from imagenet18.recipe.settings import SETTINGS, flag_names, parse_flags
+from imagenet18.recipe.settings import SETTINGS
 from imagenet18.runs import registry
 from imagenet18.runs.models import Pretrained, launched_code, resume_file_to_send
 from imagenet18.runs.run import Run

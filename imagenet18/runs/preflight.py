@@ -9,8 +9,9 @@ from typing import Any
 from imagenet18.declarations import flag
 from imagenet18.errors import Error, UsageError
 from imagenet18.plan.fleet import Finding
-from imagenet18.plan.options import READING, Options, pip_paths
+from imagenet18.plan.options import READING, Options
 from imagenet18.plan.plan import Plan
+from imagenet18.plan.script_options import pip_paths
 from imagenet18.plan.workload import DATA_PLACEHOLDER
 from imagenet18.providers import get_provider
 from imagenet18.providers.base import Provider, User

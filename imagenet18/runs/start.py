@@ -18,8 +18,9 @@ from imagenet18.formats.record import RunRecord
 from imagenet18.formats.states import State
 from imagenet18.formats.transitions import Ended, Replaced, is_stale
 from imagenet18.paths import home, runs_folder
-from imagenet18.plan.options import read_secrets, seconds_in
+from imagenet18.plan.options import seconds_in
 from imagenet18.plan.plan import Plan, record_fields
+from imagenet18.plan.script_options import read_secrets
 from imagenet18.providers.base import Cloud, Launch, Log, Provider
 from imagenet18.runs import registry, watchdog
 from imagenet18.runs.observe import observe_afresh

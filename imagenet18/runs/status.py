@@ -16,7 +16,8 @@ from imagenet18.formats.states import RESUMABLE, State
 from imagenet18.json_output import quoted_fixes
 from imagenet18.plan.options import Options
 from imagenet18.providers.base import Cloud
-from imagenet18.recipe.settings import TrainConfig, parse_flags, target_of
+from imagenet18.recipe.flags import parse_flags
+from imagenet18.recipe.settings import TrainConfig, target_of
 from imagenet18.runs import registry
 from imagenet18.runs.fetch import read_progress
 from imagenet18.runs.observe import observe

@@ -24,9 +24,10 @@ from imagenet18.formats.states import State
 from imagenet18.recipe.catalog import record_top5
 from imagenet18.recipe.epochs import apply_config
 from imagenet18.recipe.estimate import epoch_of_the_target, seconds_left
+from imagenet18.recipe.flags import parse_flags
 from imagenet18.recipe.parser import parse_schedule
 from imagenet18.recipe.schedule import Epoch, phase_starts
-from imagenet18.recipe.settings import TrainConfig, parse_flags
+from imagenet18.recipe.settings import TrainConfig
 from imagenet18.remote import ssh
 from imagenet18.runs.observe import Update
 from imagenet18.text import clean, console, duration, metric_name, metrics, percent

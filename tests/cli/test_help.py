@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from imagenet18.cli.app import COMMANDS, build_app
 from imagenet18.errors import suggest
 from imagenet18.plan.options import seconds_in
-from imagenet18.recipe.settings import flag_names
+from imagenet18.recipe.flags import flag_names
 from imagenet18.text import duration
 from tests.support.script import local, wait_until_counting
 

@@ -14,7 +14,8 @@ from imagenet18.agent.redaction import copy_redacted, redact
 from imagenet18.documents import decode_text
 from imagenet18.errors import UsageError
 from imagenet18.plan.code import pack_code
-from imagenet18.plan.options import Options, read_pip
+from imagenet18.plan.options import Options
+from imagenet18.plan.script_options import read_pip
 from imagenet18.providers import get_provider, load_options
 from imagenet18.runs.planning import Planner
 from imagenet18.runs.preflight import CODE_CHECKS, run_checks

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from imagenet18.recipe.catalog import builtin_names, load_schedule, with_weights
 from imagenet18.recipe.epochs import apply_config
-from imagenet18.recipe.settings import TrainConfig, override, parse_flags, to_flags
+from imagenet18.recipe.flags import parse_flags, to_flags
+from imagenet18.recipe.settings import TrainConfig, override
 
 
 def epochs_of(name, world=1, images=None, **flags):

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imagenet18.errors import UsageError
-from imagenet18.recipe.settings import TrainConfig, combine, override_notes, parse_flags, to_flags
+from imagenet18.recipe.flags import parse_flags, to_flags
+from imagenet18.recipe.settings import TrainConfig, combine, override_notes
 
 TEXT = st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]))
 
