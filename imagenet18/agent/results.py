@@ -238,7 +238,7 @@ class ScriptFiles:
         return {path: stamp for path, stamp in baseline.copies.items() if path not in received}
 
     def _copy_to_own(self, path: str, source: str, stamp: Stamp) -> Copy:
-        root = path.removesuffix(outputs.plain(path))[:-1] or names.output_name(self._job.node)
+        root = outputs.root_of(path, self._job.node)
         return Copy(source, f"{root}/{outputs.plain(path)}", stamp, root)
 
     def _save(self, files: Outputs) -> None:

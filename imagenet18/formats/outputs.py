@@ -118,13 +118,18 @@ def decode_manifest(raw: bytes) -> Manifest:
 
 
 def place_of(path: str) -> str:
-    """Returns `files`, `working` or `beside`."""
+    """Returns which folder a path is in, as its key in a stored list."""
     return next(key for key, prefix in _PREFIXES.items() if path.startswith(prefix))
 
 
 def is_working(path: str) -> bool:
     """True in the working folder, and beside it."""
     return path.startswith(BESIDE)
+
+
+def root_of(path: str, node: int) -> str:
+    """Returns the folder that a path starts from, relative to the node's results."""
+    return _PREFIXES[place_of(path)].removesuffix("/") or names.output_name(node)
 
 
 def plain(path: str) -> str:
